@@ -1,0 +1,170 @@
+"""A KV cache, and decoding into it."""
+
+import ctypes
+import struct
+import time
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llama_capi.batch import Batch
+from llama_capi.declarations import GGML_TYPES, ParamsBlock
+from llama_capi.errors import CacheFullError, ContextError, DecodeError, LibraryError, ModelError
+from llama_capi.handle import Handle
+from llama_capi.model import Model
+
+MAX_SEQUENCES = 256
+_MAX_THREADS = 512
+_MAX_CELLS = 1 << 24
+_CACHE_FULL = 1
+_DECODE_FAILURES = {
+    2: "the decode was aborted",
+    -1: "libllama refused the batch",
+    -2: "libllama ran out of memory",
+    -3: "the computation failed",
+}
+
+
+class Context(Handle):
+    """All sequences share one pool of `n_ctx` cells, so a copy only tags cells.
+
+    libllama rounds the sizes; the attributes hold what it chose. Use it from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        n_ctx: int = 4096,
+        n_batch: int = 512,
+        n_seq_max: int = 1,
+        n_threads: int = 4,
+        flash_attn: bool | None = None,
+        cache_type: Literal["f16", "f32"] = "f16",
+    ) -> None:
+        _check_range("n_ctx", n_ctx, 1, _MAX_CELLS)
+        _check_range("n_batch", n_batch, 1, _MAX_CELLS)
+        _check_range("n_seq_max", n_seq_max, 1, min(MAX_SEQUENCES, n_batch, n_ctx))
+        _check_range("n_threads", n_threads, 1, _MAX_THREADS)
+        self.model = model
+        self._api = api = model.library.api
+        if api.llama_model_has_encoder(model.pointer):
+            raise _cannot_generate(model, "an encoder or encoder-decoder")
+        if api.llama_model_is_diffusion(model.pointer):
+            raise _cannot_generate(model, "a diffusion")
+
+        params = self._params(
+            n_ctx=n_ctx,
+            n_batch=n_batch,
+            n_ubatch=min(n_batch, 512),
+            n_seq_max=n_seq_max,
+            n_threads=n_threads,
+            n_threads_batch=n_threads,
+            flash_attn_type=-1 if flash_attn is None else flash_attn,
+            type_k=GGML_TYPES[cache_type],
+            type_v=GGML_TYPES[cache_type],
+        )
+        log = model.library.log
+        with log.capturing():
+            pointer = api.llama_init_from_model(model.pointer, params)
+            if not pointer:
+                raise ContextError(f"cannot create a context of {n_ctx} cells: {log.take_errors()}")
+            super().__init__(pointer, api.llama_free, parent=model)
+
+        self.n_ctx: int = api.llama_n_ctx(pointer)
+        self.n_batch: int = api.llama_n_batch(pointer)
+        self.n_seq_max: int = api.llama_n_seq_max(pointer)
+        self.n_threads: int = api.llama_n_threads(pointer)
+        self.decode_seconds = 0.0
+        self._has_row: list[int] = []
+        self._row_type = ctypes.c_float * len(model.vocab)
+        if not api.llama_get_memory(pointer):
+            self.close()
+            raise _cannot_generate(model, "an encoder-only")
+        threads = (self.n_threads, api.llama_n_threads_batch(pointer))
+        unified = api.llama_n_ctx_seq(pointer) == self.n_ctx
+        if threads != (n_threads, n_threads) or self.n_seq_max != n_seq_max or not unified:
+            self.close()
+            raise LibraryError(f"{model.library.path} did not take the parameters that we set")
+
+    def decode(self, batch: Batch) -> None:
+        """Runs the batch to its end. Rows from the decode before are no longer valid."""
+        pointer = self.pointer
+        _check_range("the batch's length", len(batch), 1, self.n_batch)
+        self._check_sequence(max(batch.sequences))
+        self.model.vocab.check_token(max(batch.tokens))
+        self._has_row = []
+        started = time.perf_counter()
+        code = self._api.llama_decode(pointer, batch.raw)
+        self._api.llama_synchronize(pointer)
+        self.decode_seconds += time.perf_counter() - started
+        if code == _CACHE_FULL:
+            raise CacheFullError(f"the cache has no room for {len(batch)} more tokens", code)
+        if code != 0:
+            failure = _DECODE_FAILURES.get(code, f"llama_decode returned {code}")
+            raise DecodeError(f"{failure}: {self.model.library.log.take_errors()}", code)
+        self._has_row = batch.wants_logits
+
+    def logits(self, index: int) -> NDArray[np.float32]:
+        """The row for the last batch's token at `index`.
+
+        It is a read-only view of libllama's buffer: copy it before the next decode or `close`.
+        """
+        pointer = self.pointer
+        if not (0 <= index < len(self._has_row) and self._has_row[index]):
+            raise ValueError(f"the last decode made no logits for index {index}")
+        address = self._api.llama_get_logits_ith(pointer, index)
+        if not address:
+            raise DecodeError(f"no logits came back: {self.model.library.log.take_errors()}", 0)
+        memory = self._row_type.from_address(address)
+        memory.owner = self  # type: ignore[attr-defined]  # The view keeps us from being collected.
+        row = np.frombuffer(memory, dtype=np.float32)
+        row.flags.writeable = False
+        return row
+
+    def copy_sequence(self, source: int, target: int) -> None:
+        """Makes `target`, which must be empty, a copy of the whole of `source`."""
+        self._check_sequence(source)
+        if self.positions(target):
+            raise ValueError(f"sequence {target} is not empty")
+        self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def remove_sequence(self, sequence: int, start: int = 0) -> bool:
+        """Removes positions from `start` on. A recurrent state refuses, unless `start` is 0."""
+        self._check_sequence(sequence)
+        _check_range("start", start, 0, 2**31 - 1)
+        return bool(self._api.llama_memory_seq_rm(self._memory, sequence, start or -1, -1))
+
+    def positions(self, sequence: int) -> range:
+        """The positions of `sequence` that the cache still holds."""
+        self._check_sequence(sequence)
+        memory = self._memory
+        last = self._api.llama_memory_seq_pos_max(memory, sequence)
+        if last < 0:
+            return range(0)
+        return range(self._api.llama_memory_seq_pos_min(memory, sequence), last + 1)
+
+    @property
+    def _memory(self) -> int:
+        return int(self._api.llama_get_memory(self.pointer))
+
+    def _check_sequence(self, sequence: int) -> None:
+        _check_range("a sequence id", sequence, 0, self.n_seq_max - 1)
+
+    def _params(self, **fields: int) -> ParamsBlock:
+        layout = self.model.library.context_layout
+        params: ParamsBlock = self._api.llama_context_default_params()
+        for name, value in fields.items():
+            struct.pack_into("=i", params, getattr(layout, name), value)
+        struct.pack_into("=?", params, layout.kv_unified, True)
+        return params
+
+
+def _check_range(name: str, value: int, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+
+
+def _cannot_generate(model: Model, kind: str) -> ModelError:
+    return ModelError(f"{model.path} is {kind} model, which does not write token by token")

@@ -1,0 +1,108 @@
+"""The parts of llama.h and ggml-backend.h that we call, as ctypes."""
+
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_int,
+    c_int8,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any
+
+LOG_ERROR = 4
+LOG_CONTINUED = 5
+DEVICE_GPU = 1
+DEVICE_INTEGRATED_GPU = 2
+VOCAB_NONE = 0
+VOCAB_BPE = 2
+ATTR_UNKNOWN = 1 << 0
+ATTR_CONTROL = 1 << 3
+NO_TOKEN = -1
+GGML_TYPES = {"f32": 0, "f16": 1}
+
+
+class ParamsBlock(Structure):
+    """Room for any build's parameter struct.
+
+    Every 64-bit ABI passes and returns structs of this size through memory, so the callee
+    touches only as much as its own struct covers.
+    """
+
+    _fields_ = (("words", c_uint64 * 64),)
+
+
+class RawBatch(Structure):
+    _fields_ = (
+        ("n_tokens", c_int32),
+        ("token", POINTER(c_int32)),
+        ("embd", c_void_p),
+        ("pos", POINTER(c_int32)),
+        ("n_seq_id", POINTER(c_int32)),
+        ("seq_id", POINTER(c_void_p)),
+        ("logits", POINTER(c_int8)),
+    )
+
+
+LogCallback = CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+
+# name: (result, *arguments)
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "llama_backend_init": (None,),
+    "llama_log_set": (None, LogCallback, c_void_p),
+    "llama_print_system_info": (c_char_p,),
+    "llama_supports_gpu_offload": (c_bool,),
+    "llama_model_default_params": (ParamsBlock,),
+    "llama_model_load_from_file": (c_void_p, c_char_p, ParamsBlock),
+    "llama_model_free": (None, c_void_p),
+    "llama_model_get_vocab": (c_void_p, c_void_p),
+    "llama_model_n_ctx_train": (c_int32, c_void_p),
+    "llama_model_meta_val_str": (c_int32, c_void_p, c_char_p, c_char_p, c_size_t),
+    "llama_model_chat_template": (c_char_p, c_void_p, c_char_p),
+    "llama_model_has_encoder": (c_bool, c_void_p),
+    "llama_model_is_recurrent": (c_bool, c_void_p),
+    "llama_model_is_hybrid": (c_bool, c_void_p),
+    "llama_model_is_diffusion": (c_bool, c_void_p),
+    "llama_model_n_swa": (c_int32, c_void_p),
+    "llama_vocab_type": (c_int, c_void_p),
+    "llama_vocab_n_tokens": (c_int32, c_void_p),
+    "llama_vocab_bos": (c_int32, c_void_p),
+    "llama_vocab_eos": (c_int32, c_void_p),
+    "llama_vocab_get_add_bos": (c_bool, c_void_p),
+    "llama_vocab_get_attr": (c_int, c_void_p, c_int32),
+    "llama_vocab_is_eog": (c_bool, c_void_p, c_int32),
+    "llama_tokenize": (c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool),
+    "llama_token_to_piece": (c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool),
+    "llama_context_default_params": (ParamsBlock,),
+    "llama_init_from_model": (c_void_p, c_void_p, ParamsBlock),
+    "llama_free": (None, c_void_p),
+    "llama_n_ctx": (c_uint32, c_void_p),
+    "llama_n_ctx_seq": (c_uint32, c_void_p),
+    "llama_n_batch": (c_uint32, c_void_p),
+    "llama_n_seq_max": (c_uint32, c_void_p),
+    "llama_n_threads": (c_int32, c_void_p),
+    "llama_n_threads_batch": (c_int32, c_void_p),
+    "llama_decode": (c_int32, c_void_p, RawBatch),
+    "llama_synchronize": (None, c_void_p),
+    "llama_get_logits_ith": (c_void_p, c_void_p, c_int32),
+    "llama_get_memory": (c_void_p, c_void_p),
+    "llama_memory_seq_cp": (None, c_void_p, c_int32, c_int32, c_int32, c_int32),
+    "llama_memory_seq_rm": (c_bool, c_void_p, c_int32, c_int32, c_int32),
+    "llama_memory_seq_pos_min": (c_int32, c_void_p, c_int32),
+    "llama_memory_seq_pos_max": (c_int32, c_void_p, c_int32),
+    "ggml_backend_load_all_from_path": (None, c_char_p),
+    "ggml_backend_reg_count": (c_size_t,),
+    "ggml_backend_dev_count": (c_size_t,),
+    "ggml_backend_dev_get": (c_void_p, c_size_t),
+    "ggml_backend_dev_name": (c_char_p, c_void_p),
+    "ggml_backend_dev_description": (c_char_p, c_void_p),
+    "ggml_backend_dev_type": (c_int, c_void_p),
+    "ggml_backend_dev_memory": (None, c_void_p, POINTER(c_size_t), POINTER(c_size_t)),
+    "ggml_commit": (c_char_p,),
+}

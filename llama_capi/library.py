@@ -1,0 +1,142 @@
+"""Loads libllama and its backends."""
+
+import ctypes
+import os
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+from llama_capi.declarations import DEVICE_GPU, DEVICE_INTEGRATED_GPU, SIGNATURES
+from llama_capi.errors import LibraryError
+from llama_capi.layout import locate_context_fields, locate_model_fields
+from llama_capi.log import NativeLog
+
+_FILE_PATTERNS = ("libllama.so", "libllama.so.*", "libllama.dylib", "llama.dll")
+_SUBFOLDERS = (".", "lib", "lib64", "bin", "build/bin", "Library/bin")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    is_gpu: bool
+    memory_bytes: int
+
+
+class Library:
+    """A loaded libllama. Get it from `load_library`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.api = _bind(path)
+            self.context_layout = locate_context_fields(
+                bytes(self.api.llama_context_default_params())
+            )
+            self.model_layout = locate_model_fields(bytes(self.api.llama_model_default_params()))
+        except (OSError, LibraryError) as error:
+            reason = str(error).removeprefix(f"{path}: ")
+            raise LibraryError(f"{path} is not a usable libllama: {reason}") from error
+        self.log = NativeLog()
+
+    @property
+    def commit(self) -> str:
+        return str(self.api.ggml_commit().decode(errors="replace"))
+
+    @property
+    def features(self) -> list[str]:
+        """What the backends were compiled with, such as AVX2 or NEON."""
+        info = self.api.llama_print_system_info().decode(errors="replace")
+        entries = (entry.rpartition(":")[2].partition("=") for entry in info.split("|"))
+        return [name.strip() for name, _, value in entries if value.strip() == "1"]
+
+    @property
+    def devices(self) -> list[Device]:
+        return [self._device(index) for index in range(self.api.ggml_backend_dev_count())]
+
+    @property
+    def has_gpu(self) -> bool:
+        return any(device.is_gpu for device in self.devices)
+
+    def _device(self, index: int) -> Device:
+        device = self.api.ggml_backend_dev_get(index)
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self.api.ggml_backend_dev_memory(device, free, total)
+        return Device(
+            name=self.api.ggml_backend_dev_name(device).decode(errors="replace"),
+            description=self.api.ggml_backend_dev_description(device).decode(errors="replace"),
+            is_gpu=self.api.ggml_backend_dev_type(device) in (DEVICE_GPU, DEVICE_INTEGRATED_GPU),
+            memory_bytes=total.value,
+        )
+
+    def _start_backends(self) -> None:
+        self.api.llama_log_set(self.log.callback, None)
+        with self.log.capturing():
+            for folder in _backend_folders(self.path):
+                if not self.api.ggml_backend_reg_count():
+                    self.api.ggml_backend_load_all_from_path(os.fsencode(folder))
+            # With none registered, llama_backend_init would load code from the current directory.
+            if not self.api.ggml_backend_reg_count():
+                raise LibraryError(f"found no ggml backend (libggml-cpu) beside {self.path}")
+            self.api.llama_backend_init()
+
+
+_loaded: Library | None = None
+_loading = threading.Lock()
+
+
+def load_library(path: str | os.PathLike[str]) -> Library:
+    """Loads the library at `path`, a file or its folder.
+
+    A process can hold only one: a second would be linked to the first one's ggml.
+    """
+    global _loaded
+    file = find_library_file(Path(path))
+    if file is None:
+        raise LibraryError(f"there is no libllama at {path}")
+    with _loading:
+        if _loaded is None:
+            library = Library(file)
+            library._start_backends()
+            _loaded = library
+        elif _loaded.path.resolve() != file.resolve():
+            raise LibraryError(f"cannot load {file}: this process already uses {_loaded.path}")
+        return _loaded
+
+
+def find_library_file(path: Path) -> Path | None:
+    """`path` if it is a file, else the libllama in that folder, install prefix or checkout."""
+    if path.is_file():
+        return path.absolute()
+    for subfolder in _SUBFOLDERS:
+        for pattern in _FILE_PATTERNS:
+            for file in sorted((path / subfolder).glob(pattern)):
+                if file.is_file():
+                    return file.absolute()
+    return None
+
+
+def _bind(path: Path) -> SimpleNamespace:
+    if ctypes.sizeof(ctypes.c_void_p) != 8:
+        raise LibraryError("this binding needs a 64-bit Python")
+    modules = [ctypes.CDLL(str(path))]
+    if sys.platform == "win32":  # Elsewhere a lookup covers the library's dependencies.
+        modules += [ctypes.CDLL(str(path.with_name(n))) for n in ("ggml.dll", "ggml-base.dll")]
+    api = SimpleNamespace()
+    for name, (result, *arguments) in SIGNATURES.items():
+        function = next((getattr(m, name) for m in modules if hasattr(m, name)), None)
+        if function is None:
+            raise LibraryError(f"it lacks {name}, so it is another library or too old a build")
+        function.restype, function.argtypes = result, arguments
+        setattr(api, name, function)
+    return api
+
+
+def _backend_folders(library: Path) -> list[Path]:
+    own = library.resolve().parent
+    folders = [own, own.parent / "bin", own.parent / "libexec"]
+    folders += [cellar.parent / "opt/ggml/libexec" for cellar in own.parents if cellar.name == "Cellar"]
+    folders += [*own.glob("ggml/backends*"), *own.parent.glob("ggml/backends*")]
+    return [folder for folder in folders if folder.is_dir()]

@@ -1,0 +1,55 @@
+"""Keeps libllama's log off the terminal, and its errors for our exception messages."""
+
+import logging
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llama_capi.declarations import LOG_CONTINUED, LOG_ERROR, LogCallback
+
+_logger = logging.getLogger("llama_capi")
+
+
+class NativeLog:
+    def __init__(self) -> None:
+        self._errors: deque[str] = deque(maxlen=8)
+        self._level = 0
+        self.callback = LogCallback(self._receive)
+
+    def take_errors(self) -> str:
+        """The first error since the last call: later ones only repeat it from further out."""
+        first = self._errors[0] if self._errors else "libllama gave no reason"
+        self._errors.clear()
+        return first
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Wraps a call that logs a lot.
+
+        Ctrl-C waits until the call returns, since ctypes prints and then drops an exception
+        that is raised inside a callback.
+        """
+        self._errors.clear()
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            yield
+            return
+        interrupts: list[int] = []
+        signal.signal(signal.SIGINT, lambda number, _frame: interrupts.append(number))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if interrupts:
+                signal.raise_signal(signal.SIGINT)
+
+    def _receive(self, level: int, text: bytes | None, _user_data: int | None) -> None:
+        if level != LOG_CONTINUED:
+            self._level = level
+        line = (text or b"").decode(errors="replace").strip()
+        if line:
+            _logger.debug("%s", line)
+            if self._level == LOG_ERROR:
+                self._errors.append(line)

@@ -1,0 +1,113 @@
+"""Text to tokens, and tokens to bytes."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from llama_capi.declarations import ATTR_CONTROL, ATTR_UNKNOWN, NO_TOKEN, VOCAB_BPE
+
+if TYPE_CHECKING:
+    from llama_capi.model import Model
+
+_MAX_TEXT_BYTES = 1 << 30
+_MAX_RUN = 4096
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN},}}|(?<!\s)\s{{{_MAX_RUN},}}")
+
+
+class Vocab:
+    """A model's vocabulary. It is usable for as long as the model is open."""
+
+    def __init__(self, model: "Model") -> None:
+        self._model = model
+        self._api = model.library.api
+        self._pieces: dict[tuple[int, bool], bytes] = {}
+        pointer = self._pointer
+        self._size: int = self._api.llama_vocab_n_tokens(pointer)
+        self.bos = _optional(self._api.llama_vocab_bos(pointer))
+        self.eos = _optional(self._api.llama_vocab_eos(pointer))
+        self.adds_bos: bool = self._api.llama_vocab_get_add_bos(pointer) and self.bos is not None
+
+    def __len__(self) -> int:
+        return self._size
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end a text or a turn."""
+        pointer, is_end = self._pointer, self._api.llama_vocab_is_eog
+        return frozenset(token for token in range(self._size) if is_end(pointer, token))
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
+        """The tokens that `tokenize` gives only with `parse_special`."""
+        pointer, attributes = self._pointer, self._api.llama_vocab_get_attr
+        mask = ATTR_CONTROL | ATTR_UNKNOWN
+        return frozenset(t for t in range(self._size) if attributes(pointer, t) & mask)
+
+    def tokenize(self, text: str, *, parse_special: bool = False) -> list[int]:
+        """The tokens of `text` alone, with no BOS or EOS added."""
+        is_bpe = self._api.llama_vocab_type(self._pointer) == VOCAB_BPE
+        parts = _split_long_runs(text) if is_bpe else [text]
+        return [token for part in parts for token in self._tokenize(part, parse_special)]
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes. Control tokens have none unless `special` is set."""
+        self._model.pointer  # noqa: B018 - a cached piece must not hide use after close
+        if (token, special) not in self._pieces:
+            self.check_token(token)
+            read = self._api.llama_token_to_piece
+            size = -read(self._pointer, token, None, 0, 0, special)
+            buffer = ctypes.create_string_buffer(size)
+            read(self._pointer, token, buffer, size, 0, special)
+            self._pieces[token, special] = buffer.raw
+        return self._pieces[token, special]
+
+    def check_token(self, token: int) -> None:
+        if not 0 <= token < self._size:
+            raise ValueError(f"token id {token} is outside the vocabulary (0 to {self._size - 1})")
+
+    @property
+    def _pointer(self) -> int:
+        return int(self._api.llama_model_get_vocab(self._model.pointer))
+
+    def _tokenize(self, text: str, parse_special: bool) -> list[int]:
+        try:
+            data = text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the text is not valid Unicode: it holds the lone surrogate "
+                f"U+{ord(text[error.start]):04X}"
+            ) from None
+        if len(data) > _MAX_TEXT_BYTES:
+            raise ValueError(f"cannot tokenize {len(data)} bytes; the limit is {_MAX_TEXT_BYTES}")
+        capacity = len(data) + 1
+        while True:
+            tokens = (ctypes.c_int32 * capacity)()
+            count = self._api.llama_tokenize(
+                self._pointer, data, len(data), tokens, capacity, False, parse_special
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            capacity = -count
+
+
+def _split_long_runs(text: str) -> Iterator[str]:
+    """Cuts runs of thousands of spaces or non-spaces.
+
+    Several of libllama's BPE pre-tokenizers use std::regex, which recurses once per character
+    of a match and overflows the stack.
+    """
+    start = 0
+    for run in _LONG_RUN.finditer(text):
+        for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
+            # Control tokens open with a bracket, and must stay whole.
+            bracket = max(text.rfind(opener, cut - 64, cut) for opener in "<[")
+            end = bracket if bracket >= 0 else cut
+            yield text[start:end]
+            start = end
+    yield text[start:]
+
+
+def _optional(token: int) -> int | None:
+    return None if token == NO_TOKEN else token
