@@ -119,7 +119,7 @@ class Context(Handle):
             raise DecodeError(f"no logits came back: {self.model.library.log.take_errors()}", 0)
         memory = self._row_type.from_address(address)
         memory.owner = self  # type: ignore[attr-defined]  # The view keeps us from being collected.
-        row = np.frombuffer(memory, dtype=np.float32)
+        row = np.frombuffer(memoryview(memory), dtype=np.float32)
         row.flags.writeable = False
         return row
 

@@ -137,6 +137,8 @@ def _bind(path: Path) -> SimpleNamespace:
 def _backend_folders(library: Path) -> list[Path]:
     own = library.resolve().parent
     folders = [own, own.parent / "bin", own.parent / "libexec"]
-    folders += [cellar.parent / "opt/ggml/libexec" for cellar in own.parents if cellar.name == "Cellar"]
+    folders += [
+        cellar.parent / "opt/ggml/libexec" for cellar in own.parents if cellar.name == "Cellar"
+    ]
     folders += [*own.glob("ggml/backends*"), *own.parent.glob("ggml/backends*")]
     return [folder for folder in folders if folder.is_dir()]

@@ -1,0 +1,6 @@
+"""Runs `entropy-sampler` from a checkout."""
+
+from entropy_sampler.commands.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The future-entropy sampler: it prefers tokens that leave the text many ways to go on."""
+
+from typing import TYPE_CHECKING, Any
+
+from entropy_sampler.errors import (
+    EntropySamplerError,
+    GenerationError,
+    LibraryError,
+    ModelError,
+    PromptError,
+    SettingsError,
+    StorageError,
+)
+from entropy_sampler.events import (
+    Candidate,
+    Event,
+    Finished,
+    PromptProgress,
+    Result,
+    Stats,
+    Step,
+    Token,
+)
+from entropy_sampler.settings import Settings
+
+if TYPE_CHECKING:
+    from entropy_sampler.sampler import EntropySampler
+
+__all__ = [
+    "Candidate",
+    "EntropySampler",
+    "EntropySamplerError",
+    "Event",
+    "Finished",
+    "GenerationError",
+    "LibraryError",
+    "ModelError",
+    "PromptError",
+    "PromptProgress",
+    "Result",
+    "Settings",
+    "SettingsError",
+    "Stats",
+    "Step",
+    "StorageError",
+    "Token",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # The engine brings NumPy, which `--help` should not wait for.
+        if name == "EntropySampler":
+            from entropy_sampler.sampler import EntropySampler
+
+            return EntropySampler
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

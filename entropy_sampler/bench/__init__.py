@@ -1,0 +1,1 @@
+"""Benchmarks behind `entropy-sampler bench`."""

@@ -1,0 +1,38 @@
+"""What every benchmark shares: its prompts, and a description of where it ran."""
+
+from typing import Any
+
+from entropy_sampler import machine
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.text.prompts import PromptEncoder
+from llama_capi import Model
+
+PROMPTS = (
+    "Write the opening of a ghost story.",
+    "Describe a harbour town at dawn, as a sailor coming home sees it.",
+    "Write a scene in which two sisters argue over their father's house.",
+    "Tell a fable about a fox who wanted to learn to read.",
+    "Write a letter from an astronaut to the daughter she left on Earth.",
+    "Write the first page of a detective novel set in a desert hotel.",
+    "Write a poem about the last tram of the night.",
+    "Tell the story of a baker who finds a key inside a loaf.",
+)
+
+
+def prompt_tokens(model: Model, index: int) -> list[int]:
+    encoder = PromptEncoder(model, model.n_ctx_train)
+    text = PROMPTS[index % len(PROMPTS)]
+    if encoder.template_source is None:
+        return encoder.encode_raw(f"{text}\n\n")
+    return encoder.encode_chat([{"role": "user", "content": text}])
+
+
+def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
+    gpus = [device.description for device in model.library.devices if device.is_gpu]
+    return {
+        "model": model.path.name,
+        "library": f"{model.library.commit} ({' '.join(model.library.features)})",
+        "processor": machine.processor_name(),
+        "gpus": gpus if options.n_gpu_layers else [],
+        "threads": options.threads or machine.usable_cores(),
+    }

@@ -1,0 +1,78 @@
+"""`entropy-sampler doctor`."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.terminal import printable
+
+if TYPE_CHECKING:
+    from llama_capi import Library
+
+# The processor's name for an instruction set, and ggml's.
+_FAST_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}
+
+
+@with_flags("options", LoadOptions, only=["lib"])
+def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
+    """Show the library and devices in use, and how to go faster.
+
+    It downloads and builds nothing.
+    """
+    from entropy_sampler import machine
+    from entropy_sampler.provision import libraries
+    from entropy_sampler.provision.cache import cache_home
+
+    found = libraries.find_library(options.get("lib"))
+    library = libraries.load_found(found) if found else None
+    report: dict[str, Any] = {
+        "library": {
+            "path": found and str(found.path),
+            "source": found and found.source,
+            "commit": library and library.commit,
+            "features": library.features if library else [],
+        },
+        "devices": [dataclasses.asdict(device) for device in library.devices] if library else [],
+        "processor": machine.processor_name(),
+        "threads": machine.usable_cores(),
+        "compiler": machine.find_compiler(),
+        "cache": str(cache_home()),
+        "advice": _advice(library),
+    }
+    print(json.dumps(report, indent=2) if as_json else printable(_as_text(report)))
+
+
+def _advice(library: "Library | None") -> list[str]:
+    from entropy_sampler import machine
+
+    if library is None:
+        return ["There is no libllama yet. `entropy-sampler setup` gets one, as does a first run."]
+    if library.has_gpu:
+        return []
+    advice = []
+    if machine.has_nvidia_gpu():
+        advice.append("This library cannot use your NVIDIA GPU. Run `entropy-sampler setup cuda`.")
+    flags, features = machine.processor_flags(), library.features
+    unused = [name for flag, name in _FAST_INSTRUCTIONS.items() if flag in flags]
+    if unused := [name for name in unused if name not in features]:
+        start = "Run" if machine.find_compiler() else "Install a C++ compiler, then run"
+        advice.append(
+            f"This library does not use your processor's {' or '.join(unused)}. "
+            f"{start} `entropy-sampler setup native` for a faster one."
+        )
+    return advice
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    library = report["library"]
+    rows = [("library", f"{library['path']} ({library['source']})" if library["path"] else "none")]
+    if library["path"]:
+        rows += [("commit", library["commit"]), ("features", " ".join(library["features"]))]
+    for device in report["devices"]:
+        memory = f", {device['memory_bytes'] / 2**30:.1f} GiB" if device["memory_bytes"] else ""
+        rows.append(("device", f"{device['name']}: {device['description']}{memory}"))
+    rows += [(key, report[key] or "none") for key in ("processor", "threads", "compiler", "cache")]
+    advice = report["advice"] or ["This library suits this machine."]
+    return "\n".join([*(f"{name:<10} {value}" for name, value in rows), "", *advice])

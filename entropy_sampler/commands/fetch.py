@@ -1,0 +1,50 @@
+"""`entropy-sampler pull` and `setup`."""
+
+import os
+from typing import Annotated, Literal
+
+import typer
+
+from entropy_sampler.options import LIBRARY_VARIABLE
+from entropy_sampler.terminal import notice
+
+
+def pull(
+    model: Annotated[
+        str | None, typer.Argument(help="As for --model. Without it, the default model.")
+    ] = None,
+) -> None:
+    """Download or convert a model, and print its GGUF's path.
+
+    \b
+    entropy-sampler pull HuggingFaceTB/SmolLM2-135M-Instruct:F32
+    """
+    from entropy_sampler.provision.models import resolve_model
+
+    print(resolve_model(model))
+
+
+def setup(
+    kind: Annotated[
+        Literal["native", "prebuilt", "cuda"] | None,
+        typer.Argument(case_sensitive=False, help="Without it, the best for this machine."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace it if it is there.")] = False,
+) -> None:
+    """Get a libllama, make it the one in use, and print its path.
+
+    \b
+    native    compiled for this processor: the fastest without a GPU
+    prebuilt  conda-forge's build: no compiler needed; Metal on macOS
+    cuda      conda-forge's build for NVIDIA GPUs
+    """
+    from entropy_sampler.provision import libraries
+
+    if kind is None:
+        found = libraries.install_best_library(force=force)
+    else:
+        found = libraries.install_library(kind, force=force)
+    libraries.prefer_library(found)
+    print(found.path)
+    if os.environ.get(LIBRARY_VARIABLE):
+        notice(f"{LIBRARY_VARIABLE} is set, and wins over this library until you unset it.")

@@ -1,0 +1,1 @@
+"""The one generation loop, for any number of requests at once."""

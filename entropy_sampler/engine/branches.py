@@ -1,0 +1,105 @@
+"""Sequence ids as leases, and an exact count of the cache cells that they hold."""
+
+from dataclasses import dataclass
+
+from llama_capi import Context
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Cell:
+    """One decoded token. Cells form a tree, as forks share them in libllama's cache."""
+
+    token: int
+    parent: "_Cell | None"
+    holders: int = 1
+
+
+class BranchPool:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.used_cells = 0
+        self.free_ids = list(reversed(range(context.n_seq_max)))
+
+    @property
+    def free_cells(self) -> int:
+        return self.context.n_ctx - self.used_cells
+
+    def lease(self) -> "Branch":
+        return Branch(self, self.free_ids.pop())
+
+
+class Branch:
+    """One sequence in the cache. `release` returns its id, and the cells that only it holds."""
+
+    def __init__(self, pool: BranchPool, sequence: int) -> None:
+        self.sequence = sequence
+        self.length = 0
+        self._pool = pool
+        self._tip: _Cell | None = None
+        self._is_released = False
+
+    def append(self, token: int) -> None:
+        """Records that `token` was decoded into this sequence."""
+        self._tip = _Cell(token, self._tip)
+        self.length += 1
+        self._pool.used_cells += 1
+
+    def tokens(self) -> list[int]:
+        tokens, cell = [], self._tip
+        while cell is not None:
+            tokens.append(cell.token)
+            cell = cell.parent
+        return tokens[::-1]
+
+    def fork(self) -> "Branch":
+        fork = self._pool.lease()
+        self._pool.context.copy_sequence(self.sequence, fork.sequence)
+        fork.length, fork._tip = self.length, self._tip
+        if self._tip is not None:
+            self._tip.holders += 1
+        return fork
+
+    def can_keep(self, length: int) -> bool:
+        """Whether decoding can go on from the first `length` tokens."""
+        if length == self.length:
+            return True
+        model = self._pool.context.model
+        if model.has_recurrent_state:
+            return False
+        # A sliding-window cache may have recycled cells that the shorter text would look at.
+        oldest = self._pool.context.positions(self.sequence).start
+        return oldest == 0 or 0 < model.sliding_window <= length - oldest
+
+    def truncate(self, length: int) -> bool:
+        """Keeps the first `length` tokens. False, with no change, if the model cannot."""
+        if length == self.length:
+            return True
+        if not (
+            self.can_keep(length) and self._pool.context.remove_sequence(self.sequence, length)
+        ):
+            return False
+        tip = self._tip
+        for _ in range(self.length - length):
+            tip = tip and tip.parent
+        self._move_tip(tip, length)
+        return True
+
+    def release(self) -> None:
+        if self._is_released:
+            return
+        self._is_released = True
+        if not self._pool.context.closed:
+            self._pool.context.remove_sequence(self.sequence)
+        self._move_tip(None, 0)
+        self._pool.free_ids.append(self.sequence)
+
+    def _move_tip(self, tip: _Cell | None, length: int) -> None:
+        if tip is not None:
+            tip.holders += 1
+        cell, self._tip, self.length = self._tip, tip, length
+        while cell is not None:
+            cell.holders -= 1
+            if cell.holders:
+                break
+            self._pool.used_cells -= 1
+            cell = cell.parent

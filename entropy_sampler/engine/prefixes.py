@@ -1,0 +1,100 @@
+"""Idle sequences, kept so that a prompt which starts the same way is not read again."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from entropy_sampler.engine.branches import Branch, BranchPool
+from entropy_sampler.sampling.rows import Row
+
+
+@dataclass(slots=True, eq=False)
+class _Prefix:
+    branch: Branch
+    tokens: NDArray[np.int32]
+    row: Row | None
+    """The logits after its last token, if they are known."""
+
+
+class PrefixCache:
+    """Holds at most `capacity` sequence ids. The least recently used gives way first."""
+
+    def __init__(self, pool: BranchPool, capacity: int) -> None:
+        self.capacity = capacity
+        self._pool = pool
+        self._prefixes: list[_Prefix] = []  # The next to give way is first.
+
+    def __len__(self) -> int:
+        return len(self._prefixes)
+
+    def keep(self, branch: Branch, row: Row | None, *, expendable: bool = False) -> None:
+        """Keeps a fork of `branch`. An expendable one is the first to give way."""
+        if not self.capacity or not branch.length:
+            return
+        tokens = np.array(branch.tokens(), dtype=np.int32)
+        for prefix in list(self._prefixes):
+            if np.array_equal(prefix.tokens, tokens):
+                if row is None:
+                    return
+                self._drop(prefix)
+        if len(self._prefixes) == self.capacity:
+            self._drop(self._least_valuable())
+        prefix = _Prefix(branch.fork(), tokens, None if row is None else row.copy())
+        self._prefixes.insert(0 if expendable else len(self._prefixes), prefix)
+
+    def start(self, tokens: list[int]) -> tuple[Branch, Row | None]:
+        """A new branch with as much of `tokens` as is cached; with their row if that is all."""
+        wanted = np.array(tokens, dtype=np.int32)
+        usable = [(self._usable_length(prefix, wanted), prefix) for prefix in self._prefixes]
+        length, prefix = max(reversed(usable), key=lambda pair: pair[0], default=(0, None))
+        if prefix is None or length == 0:
+            return self._pool.lease(), None
+        branch = prefix.branch.fork()
+        if not branch.truncate(length):
+            branch.release()
+            return self._pool.lease(), None
+        # Sharing only an opening, such as a system prompt, is no sign that the rest is wanted.
+        if 2 * length > len(prefix.tokens):
+            self._prefixes.remove(prefix)
+            self._prefixes.append(prefix)
+        return branch, prefix.row if length == len(tokens) else None
+
+    def free_cells(self, count: int) -> bool:
+        """Gives way until the pool has `count` free cells, trimming ends where it can."""
+        while self._prefixes and (shortfall := count - self._pool.free_cells) > 0:
+            prefix, before = self._prefixes[0], self._pool.free_cells
+            length = prefix.branch.length - shortfall
+            if length > 0 and prefix.branch.truncate(length) and self._pool.free_cells > before:
+                prefix.tokens, prefix.row = prefix.tokens[:length], None
+            else:
+                self._drop(prefix)
+        return self._pool.free_cells >= count
+
+    def clear(self) -> None:
+        for prefix in list(self._prefixes):
+            self._drop(prefix)
+
+    def _least_valuable(self) -> _Prefix:
+        """For want of an id: one that another holds in full, else the least recently used."""
+        for prefix in self._prefixes[:-1]:
+            size = len(prefix.tokens)
+            if any(
+                len(other.tokens) > size and np.array_equal(other.tokens[:size], prefix.tokens)
+                for other in self._prefixes
+            ):
+                return prefix
+        return self._prefixes[0]
+
+    def _usable_length(self, prefix: _Prefix, wanted: NDArray[np.int32]) -> int:
+        size = min(len(prefix.tokens), len(wanted))
+        differences = np.flatnonzero(prefix.tokens[:size] != wanted[:size])
+        length = int(differences[0]) if len(differences) else size
+        has_row = prefix.row is not None and length == len(prefix.tokens)
+        if length == len(wanted) and not has_row:
+            length -= 1  # The last token is decoded again for its logits.
+        return length if prefix.branch.can_keep(length) else 0
+
+    def _drop(self, prefix: _Prefix) -> None:
+        self._prefixes.remove(prefix)
+        prefix.branch.release()

@@ -1,0 +1,236 @@
+"""Admits requests, packs their tokens into one batch, decodes, and resumes their strategies."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+
+from entropy_sampler.engine.branches import Branch, BranchPool
+from entropy_sampler.engine.job import Job, Listener, Request, sequences_needed
+from entropy_sampler.engine.prefixes import PrefixCache
+from entropy_sampler.engine.work import Prefill, Round, Strategy, Work
+from entropy_sampler.errors import GenerationError
+from entropy_sampler.sampling.rows import Row
+from entropy_sampler.settings import Settings
+from llama_capi import Batch, CacheFullError, Context, DecodeError
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    max_length: int
+    """Tokens in one request, prompt included. The context has more cells, for forks."""
+    parallel: int = 1
+    cached_prefixes: int = 0
+    fork_width: int = 1
+    """For requests that leave it to the device."""
+    prefill_slice: int = 128
+    """Prompt tokens in a decode. It is a quarter of this while others are streaming."""
+
+
+@dataclass(slots=True)
+class _Running:
+    strategy: Strategy[None]
+    work: Work
+
+
+# For each job in the batch, its tokens in batch order.
+_Plan = list[tuple[Job, list[tuple[Branch, int]]]]
+
+
+class Engine:
+    """It owns the context. Call it from one thread at a time."""
+
+    def __init__(self, context: Context, limits: Limits) -> None:
+        self.context = context
+        self.limits = limits
+        self.pool = BranchPool(context)
+        self.prefixes = PrefixCache(self.pool, limits.cached_prefixes)
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, _Running] = {}  # Oldest first.
+        self._batch = Batch(context.n_batch)
+        self._sequences = context.n_seq_max - limits.cached_prefixes
+        self._is_crowded = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def prepare(self, request: Request, listener: Listener) -> Job:
+        """Checks the request. Unlike the other methods, any thread may call this."""
+        vocab = self.context.model.vocab
+        return Job(request, listener, vocab, self.limits.max_length, self._width(request.settings))
+
+    def submit(self, job: Job) -> Job:
+        self.waiting.append(job)
+        return job
+
+    def cancel(self, job: Job) -> None:
+        """Stops the job, if it is still going, and frees what it holds. It gets no more events."""
+        if job in self.running:
+            self._stop(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+    def fail_all(self, message: str) -> None:
+        for job in [*self.running, *self.waiting]:
+            self._fail(job, GenerationError(message))
+        self.prefixes.clear()
+
+    def step(self) -> None:
+        """At most one decode. A failure reaches the listeners of the requests that it hit."""
+        try:
+            self._admit()
+            if self.running:
+                self._decode(self._plan_within_cells())
+        except BaseException:
+            # Ctrl-C can land between a change to the cache and our record of it.
+            self.fail_all("generation was interrupted.")
+            self._start_afresh()
+            raise
+
+    def _width(self, settings: Settings) -> int:
+        """The fork width, narrowed to the ids and spare cells there are. The text is the same."""
+        width = settings.fork_width or self.limits.fork_width
+        spare_cells = self.context.n_ctx - self.limits.max_length
+        width = min(width, spare_cells // (1 + settings.word_depth))
+        while width > 1 and sequences_needed(settings, width) > self._sequences:
+            width -= 1
+        return width
+
+    def _admit(self) -> None:
+        self._is_crowded &= bool(self.running)
+        for job in list(self.waiting):
+            ids_left = self._sequences - sum(other.sequences for other in self.running)
+            is_full = len(self.running) >= self.limits.parallel or job.sequences > ids_left
+            if is_full or self._is_crowded:
+                return
+            if self._can_share_prefill(job):
+                continue
+            trunk, row = self.prefixes.start(job.tokens)
+            cells = self._promised_cells() + len(job.tokens) - trunk.length
+            if not self.prefixes.free_cells(cells + job.sequences) and self.running:
+                trunk.release()
+                self._is_crowded = True
+                return
+            self.waiting.remove(job)
+            self._resume(job, job.run(trunk, row, self.prefixes), None)
+
+    def _can_share_prefill(self, job: Job) -> bool:
+        return self.prefixes.capacity > 0 and any(
+            not other.has_read_prompt and other.tokens == job.tokens for other in self.running
+        )
+
+    def _promised_cells(self) -> int:
+        works = (running.work for running in self.running.values())
+        return sum(w.remaining if isinstance(w, Prefill) else len(w.moves) for w in works)
+
+    def _plan_within_cells(self) -> _Plan:
+        while True:
+            plan = self._plan()
+            cells = sum(len(moves) for _, moves in plan)
+            if self.prefixes.free_cells(cells) or not self._pause_youngest():
+                return plan
+
+    def _plan(self) -> _Plan:
+        """Every round, then a slice of prefill. All rounds fit: each token has a sequence id."""
+        plan: _Plan = [
+            (job, running.work.moves)
+            for job, running in self.running.items()
+            if isinstance(running.work, Round)
+        ]
+        room = min(
+            self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice,
+            self.context.n_batch - sum(len(moves) for _, moves in plan),
+        )
+        prefills = [(j, r.work) for j, r in self.running.items() if isinstance(r.work, Prefill)]
+        for job, work in sorted(prefills, key=lambda pair: pair[1].remaining):
+            if tokens := work.tokens[work.branch.length : work.branch.length + room]:
+                plan.append((job, [(work.branch, token) for token in tokens]))
+                room -= len(tokens)
+        return plan
+
+    def _pause_youngest(self) -> bool:
+        """Frees its cells. It is recomputed once another request has ended."""
+        if len(self.running) < 2:
+            return False
+        job = next(reversed(self.running))
+        self._stop(job)
+        self.waiting.appendleft(job)
+        self._is_crowded = True
+        return True
+
+    def _decode(self, plan: _Plan) -> None:
+        self._batch.clear()
+        wanted = [self._pack(self.running[job].work, moves) for job, moves in plan]
+        try:
+            self.context.decode(self._batch)
+        except DecodeError as error:
+            if not (isinstance(error, CacheFullError) and self._make_more_room()):
+                for job, _ in plan:
+                    self._fail(job, GenerationError(f"{error}. Try a smaller --ctx-size."))
+            return
+
+        for (job, moves), indices in zip(plan, wanted, strict=True):
+            for branch, token in moves:
+                branch.append(token)
+            if job.has_read_prompt:
+                job.stats.rows += len(moves)
+                job.stats.decodes += 1
+            running = self.running[job]
+            if isinstance(running.work, Prefill) and running.work.remaining:
+                running.work.on_slice(running.work.branch.length)
+            else:
+                self._resume(job, running.strategy, [self.context.logits(i) for i in indices])
+
+    def _pack(self, work: Work, moves: list[tuple[Branch, int]]) -> list[int]:
+        """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""
+        add = self._batch.add
+        if isinstance(work, Round):
+            return [add(token, branch.length, branch.sequence) for branch, token in moves]
+        indices = []
+        for position, (branch, token) in enumerate(moves, start=work.branch.length):
+            is_last = position == len(work.tokens) - 1
+            index = add(token, position, branch.sequence, logits=is_last)
+            if is_last:
+                indices.append(index)
+        return indices
+
+    def _make_more_room(self) -> bool:
+        """For a cache that is full by libllama's count, though not by ours."""
+        if len(self.prefixes):
+            self.prefixes.clear()
+            return True
+        return self._pause_youngest()
+
+    def _resume(self, job: Job, strategy: Strategy[None], rows: list[Row] | None) -> None:
+        try:
+            work = next(strategy) if rows is None else strategy.send(rows)
+        except StopIteration:
+            self._stop(job)
+        except FloatingPointError:
+            message = "the model's logits are NaN or infinite. Its file may be damaged."
+            self._fail(job, GenerationError(message))
+        except Exception as error:  # One request's fault must not end the others.
+            _logger.debug("a strategy failed", exc_info=True)
+            failure = GenerationError(f"generation failed ({type(error).__name__}: {error}).")
+            failure.__cause__ = error
+            self._fail(job, failure)
+        else:
+            self.running[job] = _Running(strategy, work)
+
+    def _stop(self, job: Job) -> None:
+        if running := self.running.pop(job, None):
+            running.strategy.close()
+            self._is_crowded = False
+
+    def _fail(self, job: Job, error: GenerationError) -> None:
+        self.cancel(job)
+        job.listener(error)
+
+    def _start_afresh(self) -> None:
+        if not self.context.closed:
+            for sequence in range(self.context.n_seq_max):
+                self.context.remove_sequence(sequence)
+        self.pool = BranchPool(self.context)
+        self.prefixes = PrefixCache(self.pool, self.limits.cached_prefixes)

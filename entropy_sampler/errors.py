@@ -1,0 +1,29 @@
+"""Errors whose message is meant for the user: it names the cause and the cure."""
+
+
+class EntropySamplerError(Exception):
+    """The base of this package's errors."""
+
+
+class SettingsError(EntropySamplerError, ValueError):
+    """A setting or preset is unknown, or a value is out of range."""
+
+
+class PromptError(EntropySamplerError, ValueError):
+    """The prompt is empty, too long, unreadable, or refused by the chat template."""
+
+
+class ModelError(EntropySamplerError):
+    """The model cannot be found, fetched, converted or loaded."""
+
+
+class LibraryError(EntropySamplerError):
+    """No usable libllama can be found, fetched or built."""
+
+
+class StorageError(EntropySamplerError):
+    """The cache folder is full or cannot be written."""
+
+
+class GenerationError(EntropySamplerError):
+    """Generation failed part-way, or the sampler is closed."""

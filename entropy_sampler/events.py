@@ -1,0 +1,78 @@
+"""What a generation reports. Every event has `text`; joined, these are the whole text."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from entropy_sampler.settings import Settings
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    id: int
+    text: str
+    p: float
+    """Its probability before the filters."""
+    future_entropy: float | None
+    """H itself, not capped by the ceiling. None where the search did not need it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    token_id: int
+    alpha: float
+    candidates: tuple[Candidate, ...]
+    """Likeliest first. The chosen token is always among them."""
+
+
+@dataclass(slots=True)
+class Stats:
+    """`rows`, `decodes` and `seconds` count from the end of the prefill."""
+
+    rows: int = 0
+    decodes: int = 0
+    seconds: float = 0.0
+    cached_tokens: int = 0
+    prefill_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    text: str
+    token_ids: list[int]
+    """Without the end token, and with the tokens that made up a stop string."""
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    stop_string: str | None
+    seed: int
+    settings: Settings
+    stats: Stats
+
+
+@dataclass(frozen=True, slots=True)
+class PromptProgress:
+    """`read` of a long prompt's `total` tokens are decoded."""
+
+    read: int
+    total: int
+    text: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A committed token. `text` lags while a character or a stop string is incomplete."""
+
+    text: str
+    step: Step
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The last event. `text` is what was still held back."""
+
+    text: str
+    result: Result
+
+
+Event = PromptProgress | Token | Finished

@@ -1,0 +1,90 @@
+"""Facts about this machine."""
+
+import math
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity mask and its container's CPU quota.
+
+    ggml's threads spin while they wait for each other, so one too many costs a great deal.
+    """
+    cores = _physical_cores()
+    quota = _cpu_quota(Path("/sys/fs/cgroup"), _read(Path("/proc/self/cgroup")))
+    return max(1, cores if quota is None else min(cores, math.floor(quota)))
+
+
+def processor_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string")
+    name = _cpuinfo("model name") or platform.processor() or platform.machine()
+    family, model = _cpuinfo("cpu family"), _cpuinfo("model")
+    return f"{name} (family {family}, model {model})" if family else name
+
+
+def processor_flags() -> set[str]:
+    """The instruction sets that Linux reports; empty elsewhere."""
+    return set((_cpuinfo("flags") or _cpuinfo("Features")).split())
+
+
+def find_compiler() -> str | None:
+    names = [os.environ["CXX"].split()[0]] if os.environ.get("CXX", "").strip() else None
+    return next(filter(None, map(shutil.which, names or ["c++", "g++", "clang++"])), None)
+
+
+def has_nvidia_gpu() -> bool:
+    tool = shutil.which("nvidia-smi")
+    if tool is None:
+        return False
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output([tool, "-L"], timeout=20).startswith(b"GPU")
+    return False
+
+
+def _physical_cores() -> int:
+    if sys.platform == "linux":
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    logical = os.cpu_count() or 1
+    if sys.platform == "darwin":
+        return int(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or logical)
+    return logical // 2 if logical > 4 else logical
+
+
+def _cpu_quota(root: Path, membership: str) -> float | None:
+    """The tightest quota, in cores, of this process's control group and those above it."""
+    limits = [f"{_read(root / 'cpu/cpu.cfs_quota_us')} {_read(root / 'cpu/cpu.cfs_period_us')}"]
+    own = next((line[3:] for line in membership.splitlines() if line.startswith("0::")), "")
+    group = Path(own.lstrip("/"))
+    limits += [_read(root / folder / "cpu.max") for folder in (group, *group.parents)]
+    pairs = (limit.partition(" ") for limit in limits)
+    return min(
+        (int(quota) / int(period) for quota, _, period in pairs if quota.isdigit() and period),
+        default=None,
+    )
+
+
+def _cpuinfo(key: str) -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        name, _, value = line.partition(":")
+        if name.strip() == key:
+            return value.strip()
+    return ""
+
+
+def _sysctl(key: str) -> str:
+    command = ["/usr/sbin/sysctl", "-n", key]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

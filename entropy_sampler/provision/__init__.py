@@ -1,0 +1,1 @@
+"""Getting a libllama and a model."""

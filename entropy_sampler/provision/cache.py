@@ -1,0 +1,123 @@
+"""The cache folder. Whatever stands in it under its final name is complete."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from entropy_sampler.errors import StorageError
+from entropy_sampler.terminal import notice
+
+HOME_VARIABLE = "ENTROPY_SAMPLER_HOME"
+_RECORD_VERSION = 1
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def cache_home() -> Path:
+    if home := os.environ.get(HOME_VARIABLE):
+        return Path(home).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("entropy-sampler", appauthor=False)
+
+
+def make_once(target: Path, make: Callable[[Path, Path], None]) -> None:
+    """Unless `target` exists, calls `make(draft, scratch)` and renames the draft to it.
+
+    A second process waits for the first and takes its result. What a killed one left is cleared.
+    """
+    if target.exists():
+        return
+    with storage_errors(target.parent), _locked(target):
+        if target.exists():
+            return
+        scratch = target.with_name(f".{target.name}.partial")
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            draft = scratch / "draft"
+            make(draft, scratch)
+            _flush(draft)
+            draft.rename(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def require_space(folder: Path, size: int) -> None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if free < size:
+        raise disk_full(
+            folder, f"{size / 1e6:,.0f} MB are needed and {free / 1e6:,.0f} MB are free"
+        )
+
+
+def disk_full(folder: Path, detail: str) -> StorageError:
+    return StorageError(
+        f"not enough disk space in {folder}: {detail}. "
+        f"Free some, or set {HOME_VARIABLE} to a folder on another disk."
+    )
+
+
+@contextmanager
+def storage_errors(folder: Path) -> Iterator[None]:
+    """Explains a full or unwritable disk. Other errors pass."""
+    try:
+        yield
+    except OSError as error:
+        # NumPy reports a short write without an errno.
+        if error.errno in _OUT_OF_SPACE or "requested and" in str(error):
+            raise disk_full(folder, "a write failed") from error
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            raise StorageError(
+                f"cannot use {error.filename or folder}: {error.strerror}. "
+                f"Mend that, or set {HOME_VARIABLE} to a folder that you can write to."
+            ) from error
+        raise
+
+
+def read_record(path: Path, key: str) -> Any:
+    """A value that `write_record` stored. None if absent or damaged, so it is made again."""
+    try:
+        record = json.loads(path.read_bytes())
+        return record[key] if record["version"] == _RECORD_VERSION else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def write_record(path: Path, **values: object) -> None:
+    with storage_errors(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(json.dumps({"version": _RECORD_VERSION, **values}))
+        draft.replace(path)
+
+
+@contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        notice(f"Waiting for another process that is making {target}...")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _flush(draft: Path) -> None:
+    """After a power cut, the final name must not stand on data that never reached the disk."""
+    if draft.is_file():
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+    elif hasattr(os, "sync"):
+        os.sync()

@@ -1,0 +1,42 @@
+"""Picks one model's files out of a list of names."""
+
+import re
+from collections.abc import Collection
+
+from entropy_sampler.errors import ModelError
+
+_PART = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
+_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+
+
+def parts_of(name: str) -> list[str]:
+    """Every file of the model that `name` belongs to, first part first."""
+    part = _PART.fullmatch(name)
+    if part is None or int(part["count"]) == 0:
+        return [name]
+    return [
+        f"{part['stem']}-{index:05d}-of-{part['count']}{part['suffix']}"
+        for index in range(1, int(part["count"]) + 1)
+    ]
+
+
+def list_models(names: Collection[str]) -> list[str]:
+    """One name for each model. Vision projectors are not models."""
+    ggufs = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted({parts_of(name)[0] for name in ggufs if "mmproj" not in name.lower()})
+
+
+def choose_model(models: list[str], quant: str | None, where: str) -> str | None:
+    """The model that `quant`, a quantisation or a file's name, stands for."""
+    for wanted in [quant] if quant else _PREFERRED_QUANTS:
+        # Whole words only: F16 is not BF16, and Q4_K is not Q4_K_M.
+        word = re.compile(rf"(^|[-./]|(?<!\d)_|\db_){re.escape(wanted)}($|[-./])", re.I)
+        matches = [name for name in models if word.search(name)]
+        if len(matches) > 1:
+            raise ModelError(
+                f"{where} has several models for {wanted}: {', '.join(matches)}. "
+                f"Name one, as in {where}:{matches[0]}"
+            )
+        if matches:
+            return matches[0]
+    return models[0] if quant is None and len(models) == 1 else None

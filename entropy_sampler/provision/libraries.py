@@ -1,0 +1,160 @@
+"""Chooses the libllama to use, and gets one where there is none."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+import llama_capi
+from entropy_sampler import machine
+from entropy_sampler.errors import LibraryError
+from entropy_sampler.options import LIBRARY_VARIABLE
+from entropy_sampler.provision import native
+from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
+from entropy_sampler.terminal import notice
+
+Kind = Literal["cuda", "native", "prebuilt"]  # Fastest first.
+
+
+@dataclass(frozen=True)
+class FoundLibrary:
+    path: Path
+    source: Kind | Literal["given", "system"]
+
+
+def open_library(given: str | os.PathLike[str] | None = None) -> llama_capi.Library:
+    return load_found(find_library(given) or install_best_library())
+
+
+def load_found(found: FoundLibrary) -> llama_capi.Library:
+    try:
+        return llama_capi.load_library(found.path)
+    except llama_capi.LibraryError as error:
+        raise LibraryError(f"{error}. `entropy-sampler setup --force` gets a new one.") from error
+
+
+def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | None:
+    """The given library, else the cache's, else the system's."""
+    if given := given or os.environ.get(LIBRARY_VARIABLE):
+        file = llama_capi.find_library_file(Path(given).expanduser())
+        fault = _fault(file) if file else f"there is no libllama at {given}"
+        if file is None or fault:
+            raise LibraryError(
+                f"{fault}. Point --lib or {LIBRARY_VARIABLE} at llama.cpp's libllama, or leave "
+                "both out to have one set up."
+            )
+        return FoundLibrary(file, "given")
+
+    chosen = read_record(_choice_file(), "kind")
+    for kind in sorted(get_args(Kind), key=lambda kind: kind != chosen):
+        if file := llama_capi.find_library_file(_prefix(kind)):
+            return FoundLibrary(file, kind)
+
+    for file in dict.fromkeys(filter(None, map(llama_capi.find_library_file, _system_folders()))):
+        if (fault := _fault(file)) is None:
+            return FoundLibrary(file, "system")
+        notice(f"Skipping a library: {fault}.")
+    return None
+
+
+def best_kinds() -> list[Kind]:
+    """What suits this machine, best first."""
+    kinds: list[Kind] = ["cuda"] if machine.has_nvidia_gpu() else []
+    if sys.platform == "linux" and machine.find_compiler():
+        kinds.append("native")
+    return [*kinds, "prebuilt"]
+
+
+def install_best_library(*, force: bool = False) -> FoundLibrary:
+    *better, last = best_kinds()
+    for kind in better:
+        try:
+            return install_library(kind, force=force)
+        except LibraryError as error:
+            notice(f"The {kind} library did not work out: {error}\nTrying another kind.")
+    return install_library(last, force=force)
+
+
+def install_library(kind: Kind, *, force: bool = False) -> FoundLibrary:
+    """Puts a library of this kind in the cache, unless it is there."""
+    prefix = _prefix(kind)
+
+    def make(draft: Path, scratch: Path) -> None:
+        if kind == "native":
+            native.build(draft, scratch)
+        else:
+            from entropy_sampler.provision import prebuilt
+
+            prebuilt.install(prebuilt.package_spec(cuda=kind == "cuda"), draft, scratch, prefix)
+        if fault := _fault(_library_in(draft)):
+            raise LibraryError(fault)
+
+    if force:
+        # The old one stays until the new one is whole.
+        fresh = prefix.with_name(f"{prefix.name}.new")
+        make_once(fresh, make)
+        retired = prefix.with_name(f".{prefix.name}.old")
+        shutil.rmtree(retired, ignore_errors=True)
+        if prefix.exists():
+            prefix.rename(retired)
+        fresh.rename(prefix)
+        shutil.rmtree(retired, ignore_errors=True)
+    else:
+        make_once(prefix, make)
+    return FoundLibrary(_library_in(prefix), kind)
+
+
+def prefer_library(found: FoundLibrary) -> None:
+    """Makes this kind win over others in the cache."""
+    write_record(_choice_file(), kind=found.source)
+
+
+def _prefix(kind: Kind) -> Path:
+    return cache_home() / "libraries" / (native.folder_name() if kind == "native" else kind)
+
+
+def _choice_file() -> Path:
+    return cache_home() / "libraries" / "choice.json"
+
+
+def _library_in(prefix: Path) -> Path:
+    file = llama_capi.find_library_file(prefix)
+    if file is None:
+        raise LibraryError(f"{prefix} holds no libllama. Run `entropy-sampler setup --force`.")
+    return file
+
+
+def _system_folders() -> Iterator[Path]:
+    for variable in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CONDA_PREFIX", "HOMEBREW_PREFIX"):
+        folders = map(Path, os.environ.get(variable, "").split(os.pathsep))
+        # A relative entry would run code from the current directory.
+        yield from (folder for folder in folders if folder.is_absolute())
+    yield Path(sys.base_prefix)
+    if (server := shutil.which("llama-server")) and Path(server).is_absolute():
+        yield from Path(server).resolve().parents[:2]
+    yield from map(Path, ("/opt/homebrew", "/home/linuxbrew/.linuxbrew", "/usr/local", "/usr"))
+    if triplet := sysconfig.get_config_var("MULTIARCH"):
+        yield from (Path("/usr/lib", triplet), Path("/usr/lib", triplet, "llama"))
+
+
+def _fault(file: Path) -> str | None:
+    """Why the binding cannot use this file, or None. A crash costs only the child process."""
+    search_path = [str(Path(llama_capi.__file__).parents[1]), *filter(None, sys.path)]
+    probe = subprocess.run(
+        [sys.executable, "-P", "-m", "llama_capi", str(file)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        check=False,
+    )
+    if probe.returncode == 0:
+        return None
+    return probe.stdout.strip() or (
+        f"{file} crashed while loading: it is damaged, or built for another processor"
+    )

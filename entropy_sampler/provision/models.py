@@ -1,0 +1,143 @@
+"""Turns what the user calls a model into the path of a GGUF."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+from entropy_sampler.errors import ModelError
+from entropy_sampler.options import DEFAULT_MODEL, MODEL_VARIABLE
+from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
+from entropy_sampler.provision.gguf_files import choose_model, list_models, parts_of
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CONVERTED_QUANTS = ("Q8_0", "F16", "F32")
+_CONVERTER_VERSION = 1
+_DESCRIPTION_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+)
+
+
+def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
+    """`model` is a GGUF, a folder, or `owner/repo`; the last two may end in `:QUANT`."""
+    name = os.fspath(model or os.environ.get(MODEL_VARIABLE) or DEFAULT_MODEL)
+    location, quant = name, None
+    if ":" in name and not _as_path(name).exists():
+        location, quant = name.rsplit(":", 1)
+    path = _as_path(location)
+    if path.is_file():
+        if quant:
+            raise ModelError(f"{location} is a file, so it takes no quantisation. Drop :{quant}.")
+        return _from_file(path)
+    if location and path.is_dir():
+        return _from_folder(path, quant or None)
+    if _REPOSITORY.fullmatch(location) and not location.endswith((".gguf", ".safetensors")):
+        return _from_hub(location, quant or None)
+    raise ModelError(
+        f"there is no model at {name}. Give a GGUF file, a folder of safetensors, or owner/repo."
+    )
+
+
+def _as_path(name: str) -> Path:
+    # Symbolic links stay as they are: the parts of a split GGUF are found by name.
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
+    try:
+        path.exists()
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read the model at {name[:200]}: {error}") from error
+    return path
+
+
+def _from_file(path: Path) -> Path:
+    if path.suffix == ".safetensors":
+        raise ModelError(f"{path} is not a GGUF file. Give its folder to have it converted.")
+    parts = [path.with_name(name) for name in parts_of(path.name)]
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise ModelError(f"{missing} is missing. A split GGUF needs all its parts in one folder.")
+    return parts[0]
+
+
+def _from_folder(folder: Path, quant: str | None) -> Path:
+    names = [path.name for path in folder.iterdir()]
+    if chosen := _choose_gguf(names, quant, str(folder)):
+        return _from_file(folder / chosen)
+    sources = sorted(n for n in names if n.endswith(".safetensors") or n in _DESCRIPTION_FILES)
+    stamps = [(n, (stat := (folder / n).stat()).st_size, stat.st_mtime_ns) for n in sources]
+    digest = hashlib.sha256(repr((str(folder.resolve()), stamps)).encode()).hexdigest()[:12]
+    target = _converted_path(f"local--{folder.resolve().name}-{digest}", quant)
+    return _convert(folder, target, quant)
+
+
+def _from_hub(name: str, quant: str | None) -> Path:
+    key = name.replace("/", "--")
+    record = cache_home() / "models" / key / f"{quote((quant or 'default').upper(), safe='')}.json"
+    files = read_record(record, "files")
+    if not files or not all(Path(file).is_file() for file in files):
+        files = [str(path) for path in _download(name, quant, key)]
+        write_record(record, files=files)
+    return Path(files[0])
+
+
+def _download(name: str, quant: str | None, key: str) -> list[Path]:
+    from entropy_sampler.provision.checkpoint import Checkpoint
+    from entropy_sampler.provision.hub import Repository
+
+    repository = Repository(name)
+    if chosen := _choose_gguf(list(repository.files), quant, name):
+        parts = parts_of(chosen)
+        folder = repository.fetch(parts)
+        return [folder / part for part in parts]
+
+    target = _converted_path(key, quant)
+    if target.exists():
+        return [target]
+    # The small files tell whether the weights are worth downloading.
+    small = [file for file in _DESCRIPTION_FILES if file in repository.files]
+    folder = repository.fetch(small or ["config.json"])
+    repository.fetch(Checkpoint(folder, name).weight_files)
+    return [_convert(folder, target, quant, name)]
+
+
+def _choose_gguf(names: list[str], quant: str | None, where: str) -> str | None:
+    """The GGUF to use, or None if safetensors are to be converted."""
+    models = list_models(names)
+    if chosen := choose_model(models, quant, where):
+        return chosen
+    if any(name.endswith(".safetensors") for name in names):
+        if quant is None or quant.upper() in _CONVERTED_QUANTS:
+            return None
+        raise ModelError(
+            f"{where} holds safetensors, which convert to {', '.join(_CONVERTED_QUANTS)} only. "
+            f"For {quant}, use a GGUF of this model."
+        )
+    if models:
+        raise ModelError(
+            f"{where} has no {quant or 'default'} model. After a colon, give the quantisation "
+            f"or the name of one of: {', '.join(models)}"
+        )
+    raise ModelError(f"{where} holds no GGUF and no safetensors. Use a GGUF of this model.")
+
+
+def _converted_path(key: str, quant: str | None) -> Path:
+    file = f"{key.rpartition('--')[2]}-{_converted_quant(quant)}.gguf"
+    return cache_home() / "models" / key / f"v{_CONVERTER_VERSION}" / file
+
+
+def _converted_quant(quant: str | None) -> str:
+    return (quant or _CONVERTED_QUANTS[0]).upper()
+
+
+def _convert(folder: Path, target: Path, quant: str | None, name: str | None = None) -> Path:
+    def make(draft: Path, _scratch: Path) -> None:
+        from entropy_sampler.provision.checkpoint import Checkpoint
+        from entropy_sampler.provision.convert import write_gguf
+
+        write_gguf(Checkpoint(folder, name or str(folder)), draft, _converted_quant(quant))
+
+    make_once(target, make)
+    return target

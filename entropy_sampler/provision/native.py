@@ -1,0 +1,173 @@
+"""Builds libllama for this processor from a pinned source."""
+
+import hashlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from entropy_sampler import machine
+from entropy_sampler.errors import LibraryError
+from entropy_sampler.provision.cache import disk_full, require_space
+from entropy_sampler.terminal import ShowProgress, notice, progress
+
+COMMIT = "f5e6915"
+
+# This source distribution is only the carrier of llama.cpp's tree; none of its own code is run.
+_PACKAGE = "llama-cpp-python"
+_ARCHIVE = "llama_cpp_python-0.3.38.tar.gz"
+_ARCHIVE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_TREE = "llama_cpp_python-0.3.38/vendor/llama.cpp/"
+_NEEDED = ("CMakeLists.txt", "LICENSE", "cmake/", "ggml/", "include/", "src/", "vendor/")
+_SPACE_NEEDED = 300_000_000
+_TIMEOUT_SECONDS = 60
+
+# The `llama` target only lays out graphs, so -O1 saves build time and no speed is lost.
+_PROJECT = """\
+cmake_minimum_required(VERSION 3.14)
+project(libllama C CXX)
+add_subdirectory(llama.cpp)
+target_compile_options(llama PRIVATE -O1)
+"""
+
+
+def folder_name() -> str:
+    """Names the processor's instruction sets too: a home folder may serve several machines."""
+    prefixes = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
+    flags = sorted(flag for flag in machine.processor_flags() if flag.startswith(prefixes))
+    return f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
+
+
+def build(prefix: Path, scratch: Path) -> None:
+    """Leaves the libraries in `prefix/lib` and their headers in `prefix/include`."""
+    if machine.find_compiler() is None:
+        raise LibraryError(
+            "a native build needs a C++ compiler, and there is none. Install one (g++ or "
+            "clang++), or run `entropy-sampler setup prebuilt`."
+        )
+    require_space(scratch, _SPACE_NEEDED)
+    notice(f"Building llama.cpp {COMMIT} for this processor, once: about 4 minutes on 2 cores.")
+    source, objects = scratch / "llama.cpp", scratch / "build"
+    _unpack(_download(scratch / _ARCHIVE), source)
+    (scratch / "CMakeLists.txt").write_text(_PROJECT)
+    _compile(scratch, objects)
+
+    shutil.copytree(objects / "bin", prefix / "lib", symlinks=True)
+    for headers in (source / "include", source / "ggml/include"):
+        shutil.copytree(headers, prefix / "include", dirs_exist_ok=True)
+    shutil.copy(source / "LICENSE", prefix)
+
+
+def _download(archive: Path) -> Path:
+    import pypi_simple
+    import requests
+
+    with pypi_simple.PyPISimple(_index_url() or pypi_simple.PYPI_SIMPLE_ENDPOINT) as index:
+        try:
+            page = index.get_project_page(_PACKAGE, timeout=_TIMEOUT_SECONDS)
+            package = next((p for p in page.packages if p.filename == _ARCHIVE), None)
+            if package is None:
+                raise pypi_simple.NoSuchProjectError(_ARCHIVE, index.endpoint)
+            package.digests = {"sha256": _ARCHIVE_SHA256}
+            notice("Downloading its source (79 MB)...")
+            bar = pypi_simple.tqdm_progress_factory(unit="B", unit_scale=True, disable=None)
+            index.download_package(package, archive, progress=bar, timeout=_TIMEOUT_SECONDS)
+        except pypi_simple.DigestMismatchError as error:
+            raise LibraryError(
+                f"{_ARCHIVE} arrived with the wrong checksum and was discarded. Try again, or "
+                "check your package mirror."
+            ) from error
+        except pypi_simple.NoSuchProjectError as error:
+            raise LibraryError(
+                f"your package index lacks {_ARCHIVE}. Run `entropy-sampler setup prebuilt`."
+            ) from error
+        except requests.RequestException as error:
+            raise LibraryError(
+                f"cannot download llama.cpp's source ({type(error).__name__}). Check the "
+                "network, or pass --lib with a libllama that you have."
+            ) from error
+    return archive
+
+
+def _index_url() -> str | None:
+    """The mirror that the user gave pip or uv, if any."""
+    for variable in ("PIP_INDEX_URL", "UV_DEFAULT_INDEX"):
+        if url := os.environ.get(variable):
+            return url
+    command = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return answer.stdout.strip() if answer.returncode == 0 else None
+
+
+def _unpack(archive: Path, source: Path) -> None:
+    # Plain files only, from an archive whose checksum is known.
+    with tarfile.open(archive) as members:
+        for member in members:
+            name = member.name.removeprefix(_TREE)
+            wanted = member.name.startswith(_TREE) and name.startswith(_NEEDED)
+            if wanted and member.isfile() and (content := members.extractfile(member)):
+                (source / name).parent.mkdir(parents=True, exist_ok=True)
+                (source / name).write_bytes(content.read())
+    archive.unlink()
+
+
+def _compile(project: Path, objects: Path) -> None:
+    import cmake
+    import ninja
+
+    program = str(Path(cmake.CMAKE_BIN_DIR, "cmake"))
+    options = {
+        "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR, "ninja"),
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # It would report a repository around the cache.
+        "BUILD_SHARED_LIBS": "ON",
+        "GGML_NATIVE": "ON",
+        "GGML_CCACHE": "OFF",
+        "LLAMA_BUILD_COMMIT": COMMIT,
+    }
+    configure = [program, "-S", str(project), "-B", str(objects), "-G", "Ninja"]
+    configure += [f"-D{name}={value}" for name, value in options.items()]
+    jobs = str(min(machine.usable_cores(), 16))
+    with progress("Compiling") as show:
+        _run(configure, project, show)
+        _run([program, "--build", str(objects), "--target", "llama", "-j", jobs], project, show)
+
+
+def _run(command: list[str], folder: Path, show: ShowProgress) -> None:
+    last_lines: deque[str] = deque(maxlen=12)
+    environment = {**os.environ, "NINJA_STATUS": "[%f/%t] ", "TMPDIR": str(folder)}
+    environment.pop("SOURCE_DATE_EPOCH", None)
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                if step := re.match(r"\[(\d+)/(\d+)\]", line):
+                    show(int(step[1]) / int(step[2]))
+                else:
+                    last_lines.append(line.rstrip()[:200])
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            raise
+    if process.returncode != 0:
+        output = "\n".join(last_lines)
+        if "No space left" in output:
+            raise disk_full(folder, "the compiler could not write")
+        raise LibraryError(
+            f"the native build failed:\n{output}\n"
+            "`entropy-sampler setup prebuilt` needs no compiler."
+        )

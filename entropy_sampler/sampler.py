@@ -1,0 +1,160 @@
+"""The Python API."""
+
+import operator
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+from entropy_sampler.engine.job import Job, Request
+from entropy_sampler.engine.loading import open_engine, open_model
+from entropy_sampler.errors import GenerationError, PromptError, SettingsError
+from entropy_sampler.events import Event, Finished
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import build_settings
+from entropy_sampler.text.prompts import PromptEncoder
+
+Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+
+
+class EntropySampler:
+    """A loaded model that writes with look-ahead.
+
+    `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
+    missing is fetched. `chat_template` is Jinja source. `preset` and any setting, such as
+    `top_k=12`, become this sampler's defaults. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        lib: str | os.PathLike[str] | None = None,
+        n_ctx: int | None = None,
+        threads: int | None = None,
+        n_gpu_layers: int | None = None,
+        chat_template: str | None = None,
+        preset: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = build_settings(preset, settings)
+        options = LoadOptions().updated(
+            {
+                "model": model and os.fspath(model),
+                "lib": lib and os.fspath(lib),
+                "n_ctx": n_ctx,
+                "threads": threads,
+                "n_gpu_layers": n_gpu_layers,
+            }
+        )
+        self._lock = threading.RLock()
+        self._abandoned: deque[Job] = deque()
+        self._model = open_model(options)
+        try:
+            # Two at once, so that one unfinished stream does not hold up the next call.
+            self._engine = open_engine(
+                self._model, options, fork_width=self.settings.fork_width, parallel=2
+            )
+            max_length = self._engine.limits.max_length
+            self._encoder = PromptEncoder(self._model, max_length, chat_template)
+        except BaseException:
+            self._model.close()
+            raise
+
+    def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> str:
+        """The whole text. It takes the arguments of `stream`."""
+        with closing(self.stream(prompt, max_new_tokens, **options)) as events:
+            return "".join(event.text for event in events)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        preset: str | None = None,
+        **settings: Any,
+    ) -> Generator[Event, None, None]:
+        """Events as the text is written, ending with `Finished`. Close it to cancel.
+
+        A string goes through the chat template, unless `raw` is set or the model has none.
+        `prompt` may also be a list of messages, or of token ids. Bad input raises here and not
+        on the first event.
+        """
+        if max_new_tokens is not None:
+            if settings.get("max_tokens") is not None:
+                raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
+            settings["max_tokens"] = max_new_tokens
+        chosen = build_settings(preset, settings, self.settings)
+        inbox: deque[Event | GenerationError] = deque()
+        with self._lock:
+            self._check_open()
+            request = Request(self._encode(prompt, system, raw), chosen)
+            return self._drain(self._engine.prepare(request, inbox.append), inbox)
+
+    def close(self) -> None:
+        """Frees the model. Unfinished streams raise `GenerationError`."""
+        with self._lock:
+            self._engine.fail_all("the sampler was closed.")
+            self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._model.closed:
+            raise GenerationError("the sampler is closed. Make a new one.")
+
+    def _encode(self, prompt: Any, system: str | None, raw: bool) -> list[int]:
+        if isinstance(prompt, str):
+            is_chat = system is not None or self._encoder.template_source is not None
+            if is_chat and not raw:
+                prompt = [{"role": "user", "content": prompt}]
+        elif isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+            raise PromptError("a prompt is a string, a list of messages, or a list of token ids.")
+
+        if len(prompt) and all(isinstance(item, Mapping) for item in prompt):
+            if raw:
+                raise PromptError("messages need the chat template. Drop `raw`, or give a string.")
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            return self._encoder.encode_chat([*opening, *prompt])
+        if system is not None:
+            raise PromptError("a raw prompt has no place for a system prompt. Drop one of them.")
+        if isinstance(prompt, str):
+            return self._encoder.encode_raw(prompt)
+        try:
+            return [operator.index(token) for token in prompt]
+        except TypeError:
+            raise PromptError("a prompt that is a list holds messages, or token ids.") from None
+
+    def _drain(
+        self, job: Job, inbox: deque[Event | GenerationError]
+    ) -> Generator[Event, None, None]:
+        try:
+            with self._lock:
+                self._check_open()
+                self._engine.submit(job)
+            while True:
+                while not inbox:
+                    self._step()
+                event = inbox.popleft()
+                if isinstance(event, GenerationError):
+                    raise event
+                yield event
+                if isinstance(event, Finished):
+                    return
+        finally:
+            # The garbage collector may close a stream in the middle of a step.
+            self._abandoned.append(job)
+
+    def _step(self) -> None:
+        with self._lock:
+            while self._abandoned:
+                self._engine.cancel(self._abandoned.popleft())
+            self._engine.step()

@@ -1,0 +1,1 @@
+"""The method, in pure NumPy. It knows nothing of libllama."""

@@ -1,0 +1,50 @@
+"""Reductions of a row of logits."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.float32]
+Tokens = NDArray[np.intp]
+Floats = NDArray[np.float64]
+
+_COLUMNS = 1024
+
+
+def top_tokens(row: Row, count: int, floor: float = -math.inf) -> Tokens:
+    """The `count` likeliest tokens with a logit of at least `floor`, likeliest first.
+
+    Ties go to the lower id, and masked tokens never appear.
+    """
+    floor = max(floor, float(np.finfo(np.float32).min))
+    if count <= _COLUMNS // 2 and len(row) >= 4 * _COLUMNS:
+        # Fold the row into columns: `count` column maxima are `count` tokens, so the least of
+        # them is a floor. That is several times faster than partitioning the whole row.
+        maxima = row[: len(row) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        maxima.partition(-count)
+        floor = max(floor, float(maxima[-count]))
+    tokens = np.flatnonzero(row >= floor)
+    return tokens[np.argsort(-row[tokens], kind="stable")[:count]]
+
+
+def log_sum_exp(row: Row, peak: float) -> float:
+    """The log of the softmax's denominator, given the row's largest logit."""
+    shifted = row - np.float32(peak)
+    # Lower values add nothing to a float32 sum, and denormal results are very slow.
+    np.maximum(shifted, -80.0, out=shifted)
+    return peak + math.log(np.exp(shifted, out=shifted).sum())
+
+
+def future_entropy(row: Row, top_n: int) -> tuple[float, int]:
+    """H, the normalised entropy of the `top_n` likeliest tokens; and the likeliest token."""
+    tokens = top_tokens(row, top_n)
+    if len(tokens) == 0:
+        raise FloatingPointError
+    logits = row[tokens].astype(np.float64)
+    logits -= logits[0]
+    weights = np.exp(logits)
+    # The first weight is 1. Keeping it out of the sum keeps a tiny H from rounding to 0.
+    rest = float(weights[1:].sum())
+    entropy = math.log1p(rest) - float((weights * logits).sum()) / (1 + rest)
+    return min(1.0, entropy / math.log(min(top_n, len(row)))), int(tokens[0])

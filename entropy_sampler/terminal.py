@@ -1,0 +1,55 @@
+"""Notices and progress on stderr, and keeping foreign text from driving the terminal."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+ShowProgress = Callable[[float], None]
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LOG_INTERVAL_SECONDS = 15
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, other than newline and tab, spelt out."""
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def notice(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[ShowProgress]:
+    """Yields a function to call with the share done: a bar on a terminal, else a few lines."""
+    if not sys.stderr.isatty():
+        yield _progress_lines(label)
+        return
+
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(printable(label), total=1)
+        yield lambda share: bar.update(task, completed=share)
+
+
+def _progress_lines(label: str) -> ShowProgress:
+    notice(f"{label}...")
+    last_shown = time.monotonic()
+
+    def show(share: float) -> None:
+        nonlocal last_shown
+        if time.monotonic() - last_shown >= _LOG_INTERVAL_SECONDS:
+            last_shown = time.monotonic()
+            notice(f"{label}: {share:.0%}")
+
+    return show

@@ -1,0 +1,1 @@
+"""Text going in (files, chat templates) and coming out (streams, words)."""

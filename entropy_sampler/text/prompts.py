@@ -1,0 +1,124 @@
+"""Turns a prompt or a conversation into tokens."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from entropy_sampler.errors import PromptError
+from llama_capi import Model
+
+if TYPE_CHECKING:
+    from entropy_sampler.text.template import ChatTemplate, Message
+
+# While the template runs, a control token's text in a message is hidden between noncharacters.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_HIDDEN = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
+_TYPICAL_TOKEN_CHARACTERS = 32
+
+
+def prompt_too_long(tokens: int | str, limit: int) -> PromptError:
+    return PromptError(
+        f"the prompt has {tokens} tokens, but the context holds {limit}. Shorten it, or raise "
+        "--ctx-size if the model allows."
+    )
+
+
+class PromptEncoder:
+    """`chat_template` replaces the model's own. `limit` is the context's size."""
+
+    def __init__(self, model: Model, limit: int, chat_template: str | None = None) -> None:
+        if chat_template is not None and "messages" not in chat_template:
+            raise PromptError("the chat template never uses `messages`. Give a Jinja template.")
+        self.template_source = chat_template or model.chat_template
+        self._vocab = model.vocab
+        self._limit = limit
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Control tokens written in `text` count as such."""
+        if not text:
+            raise PromptError("the prompt is empty. Give some text to continue.")
+        self._refuse_hopeless(len(text))
+        return self._with_one_bos(self.tokenize(text, parse_special=True))
+
+    def encode_chat(self, messages: Sequence["Message"]) -> list[int]:
+        """Control tokens written in a message stay text."""
+        if not messages:
+            raise PromptError("there are no messages. Give at least one.")
+        if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
+            raise PromptError("every message needs a `role` and a `content`, both strings.")
+        hidden = [{key: self._hide(text) for key, text in m.items()} for m in messages]
+        text = self._template.render(hidden)
+        self._refuse_hopeless(len(_HIDDEN.sub("?", text)))
+        if _OPEN not in text:
+            return self._with_one_bos(self.tokenize(text, parse_special=True))
+        tokens: list[int] = []
+        for part in self._control_text.split(text):
+            if part in self._control_tokens:
+                tokens.append(self._control_tokens[part])
+            else:
+                tokens += self.tokenize(_HIDDEN.sub(_reveal, part), parse_special=False)
+        return self._with_one_bos(tokens)
+
+    def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
+        try:
+            return self._vocab.tokenize(text, parse_special=parse_special)
+        except ValueError as error:
+            raise PromptError(f"{error}. Give the prompt as UTF-8.") from error
+
+    def token_text(self, token: int | None) -> str:
+        piece = b"" if token is None else self._vocab.piece(token, special=True)
+        return piece.decode(errors="replace")
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from entropy_sampler.text.template import ChatTemplate
+
+        if self.template_source is None:
+            raise PromptError(
+                "this model has no chat template, so it takes no messages or system prompt. "
+                "Give one with --chat-template, or use a raw prompt."
+            )
+        bos, eos = self.token_text(self._vocab.bos), self.token_text(self._vocab.eos)
+        return ChatTemplate(self.template_source, bos_token=bos, eos_token=eos)
+
+    @cached_property
+    def _control_tokens(self) -> dict[str, int]:
+        return {text: t for t in self._vocab.control_tokens if (text := self.token_text(t))}
+
+    @cached_property
+    def _control_text(self) -> re.Pattern[str]:
+        longest_first = sorted(self._control_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(len(self._vocab.piece(t, special=True)) for t in range(len(self._vocab)))
+
+    def _hide(self, text: str) -> str:
+        if not isinstance(text, str):
+            return text
+        text = text.replace(_OPEN, _conceal(_OPEN))
+        return self._control_text.sub(lambda match: _conceal(match[0]), text)
+
+    def _refuse_hopeless(self, characters: int) -> None:
+        """Tokenizing megabytes takes seconds, so a text that cannot fit is refused first."""
+        if characters > max(self._limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
+            fewest = characters // self._longest_token
+            if fewest > self._limit:
+                raise prompt_too_long(f"{characters} characters, at least {fewest}", self._limit)
+
+    def _with_one_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._vocab.bos
+        if bos is None or not self._vocab.adds_bos:
+            return tokens
+        start = next((i for i, token in enumerate(tokens) if token != bos), len(tokens))
+        return [bos, *tokens[start:]]
+
+
+def _conceal(text: str) -> str:
+    return f"{_OPEN}{text.encode().hex()}{_CLOSE}"
+
+
+def _reveal(match: re.Match[str]) -> str:
+    return bytes.fromhex(match[1]).decode(errors="replace")
