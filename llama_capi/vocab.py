@@ -63,6 +63,10 @@ class Vocab:
             self._pieces[token, special] = buffer.raw
         return self._pieces[token, special]
 
+    def text(self, token: int) -> str:
+        """A token as people read it: a control token's name, U+FFFD for part of a character."""
+        return self.piece(token, special=True).decode(errors="replace")
+
     def check_token(self, token: int) -> None:
         if not 0 <= token < self._size:
             raise ValueError(f"token id {token} is outside the vocabulary (0 to {self._size - 1})")

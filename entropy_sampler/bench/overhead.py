@@ -1,9 +1,11 @@
 """Times each method against a bare greedy loop.
 
-The methods take turns of a few tokens, so a machine that speeds up or slows down does so for all.
+The methods take turns of a few tokens, in a shuffled order, so a machine that speeds up or slows
+down does so for all.
 """
 
 import multiprocessing
+import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -89,6 +91,7 @@ def _time_one_text(
     if length > model.n_ctx_train:
         raise SettingsError(f"the model's context holds {model.n_ctx_train}. Lower --tokens.")
     options = replace(plan.options, n_ctx=length)  # Several contexts are open at once.
+    order = random.Random(repeat)
     with ExitStack() as stack:
         writers = {}
         for name in costs:
@@ -99,9 +102,9 @@ def _time_one_text(
         tallies = {name: next(writer) for name, writer in writers.items()}
         for done in range(0, plan.tokens, _TURN_TOKENS):
             count = min(_TURN_TOKENS, plan.tokens - done)
-            for name, writer in writers.items():
+            for name in order.sample(list(writers), len(writers)):
                 cost, before, started = costs[name], tallies[name], time.perf_counter()
-                *_, after = islice(writer, count)
+                *_, after = islice(writers[name], count)
                 cost.seconds += time.perf_counter() - started
                 cost.tokens += count
                 cost.rows += after.rows - before.rows

@@ -135,7 +135,7 @@ class Job:
         text = self._stream.push(piece)
         self._stop_string = self._stream.stopped_by
         # A control token writes nothing, but clients list its name among their stop strings.
-        if not piece and (name := self._token_text(step.token_id)) in self._settings.stop:
+        if not piece and (name := self._vocab.text(step.token_id)) in self._settings.stop:
             self._stop_string = name or None
         self._texts.append(text)
         self.listener(Token(text, step))
@@ -159,15 +159,12 @@ class Job:
         shown = list(range(min(len(candidates), MAX_CANDIDATES)))
         if search.winner >= len(shown):
             shown.append(search.winner)
-        tokens, log_p = candidates.tokens[shown].tolist(), candidates.log_p[shown].tolist()
+        tokens, log_p = map(candidates.tokens.item, shown), map(candidates.log_p.item, shown)
         listed = tuple(
-            Candidate(token, self._token_text(token), math.exp(value), search.entropies.get(index))
+            Candidate(token, self._vocab.text(token), math.exp(value), search.entropies.get(index))
             for index, token, value in zip(shown, tokens, log_p, strict=True)
         )
         return Step(int(candidates.tokens[search.winner]), alpha, listed)
-
-    def _token_text(self, token: int) -> str:
-        return self._vocab.piece(token, special=True).decode(errors="replace")
 
     def _report_progress(self, read: int) -> None:
         if not self.has_read_prompt:

@@ -126,7 +126,8 @@ def _compile(project: Path, objects: Path) -> None:
         "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR, "ninja"),
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
-        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # It would report a repository around the cache.
+        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # Git would report a repository around the cache.
+        "GIT_EXE": "OFF",
         "BUILD_SHARED_LIBS": "ON",
         "GGML_NATIVE": "ON",
         "GGML_CCACHE": "OFF",

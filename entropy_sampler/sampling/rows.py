@@ -10,6 +10,7 @@ Tokens = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
 _COLUMNS = 1024
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def top_tokens(row: Row, count: int, floor: float = -math.inf) -> Tokens:
@@ -17,22 +18,20 @@ def top_tokens(row: Row, count: int, floor: float = -math.inf) -> Tokens:
 
     Ties go to the lower id, and masked tokens never appear.
     """
-    floor = max(floor, float(np.finfo(np.float32).min))
+    floor = max(floor, _LOWEST)
     if count <= _COLUMNS // 2 and len(row) >= 4 * _COLUMNS:
         # Fold the row into columns: `count` column maxima are `count` tokens, so the least of
         # them is a floor. That is several times faster than partitioning the whole row.
         maxima = row[: len(row) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
         maxima.partition(-count)
         floor = max(floor, float(maxima[-count]))
-    tokens = np.flatnonzero(row >= floor)
-    return tokens[np.argsort(-row[tokens], kind="stable")[:count]]
+    (tokens,) = (row >= floor).nonzero()
+    return tokens[(-row[tokens]).argsort(kind="stable")[:count]]
 
 
 def log_sum_exp(row: Row, peak: float) -> float:
     """The log of the softmax's denominator, given the row's largest logit."""
     shifted = row - np.float32(peak)
-    # Lower values add nothing to a float32 sum, and denormal results are very slow.
-    np.maximum(shifted, -80.0, out=shifted)
     return peak + math.log(np.exp(shifted, out=shifted).sum())
 
 

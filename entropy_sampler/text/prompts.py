@@ -67,8 +67,7 @@ class PromptEncoder:
             raise PromptError(f"{error}. Give the prompt as UTF-8.") from error
 
     def token_text(self, token: int | None) -> str:
-        piece = b"" if token is None else self._vocab.piece(token, special=True)
-        return piece.decode(errors="replace")
+        return "" if token is None else self._vocab.text(token)
 
     @cached_property
     def _template(self) -> "ChatTemplate":
