@@ -29,6 +29,10 @@ def declare(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def flag_names(field: "dataclasses.Field[Any]") -> tuple[str, ...]:
+    return field.metadata["flags"] or (f"--{field.name.replace('_', '-')}",)
+
+
 def describe_range(field: "dataclasses.Field[Any]") -> str:
     return f"{field.metadata['ge']} to {field.metadata['le']}" if "ge" in field.metadata else ""
 

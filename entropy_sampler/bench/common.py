@@ -1,8 +1,11 @@
 """What every benchmark shares: its prompts, and a description of where it ran."""
 
+import dataclasses
+import sys
 from typing import Any
 
 from entropy_sampler import machine
+from entropy_sampler.declared import flag_names
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.text.prompts import PromptEncoder
 from llama_capi import Model
@@ -36,3 +39,12 @@ def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
         "gpus": gpus if options.n_gpu_layers else [],
         "threads": options.threads or machine.usable_cores(),
     }
+
+
+def command_line(*arguments: str, options: LoadOptions | None = None) -> list[str]:
+    """Starts `entropy-sampler` in a new process."""
+    command = [sys.executable, "-m", "entropy_sampler", *arguments]
+    for field in dataclasses.fields(LoadOptions) if options else ():
+        if (value := getattr(options, field.name)) != field.default:
+            command += [flag_names(field)[0], str(value)]
+    return command

@@ -9,6 +9,9 @@ from entropy_sampler.terminal import printable
 
 # key: (heading, format)
 _COLUMNS = {
+    "measure": ("measure", "{}"),
+    "seconds": ("seconds", "{:.2f}"),
+    "tokens": ("tokens", "{}"),
     "top_k": ("top-k", "{}"),
     "method": ("method", "{}"),
     "tokens_per_second": ("tok/s", "{:.1f}"),
@@ -30,7 +33,9 @@ def print_report(report: dict[str, Any]) -> None:
     keys = list(report["results"][0])
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for key in keys:
-        table.add_column(_COLUMNS[key][0], justify="left" if key == "method" else "right")
+        table.add_column(
+            _COLUMNS[key][0], justify="left" if key in ("method", "measure") else "right"
+        )
     for result in report["results"]:
         table.add_row(
             *("-" if result[k] is None else _COLUMNS[k][1].format(result[k]) for k in keys)

@@ -1,7 +1,7 @@
 """`entropy-sampler bench`."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,6 +13,9 @@ from entropy_sampler.settings import Settings
 @with_flags("options", LoadOptions)
 @with_flags("settings", Settings, only=["fork_width"])
 def bench(
+    mode: Annotated[
+        Literal["overhead", "startup", "memory"], typer.Argument(help="What to measure.")
+    ] = "overhead",
     *,
     top_k: Annotated[
         list[int] | None,
@@ -25,31 +28,45 @@ def bench(
             help="two-pass, exhaustive, lazy, default or plain. May be repeated. Default: all.",
         ),
     ] = None,
-    tokens: Annotated[int, typer.Option("--tokens", "-n", min=2, help="Tokens in a text.")] = 32,
+    tokens: Annotated[
+        int | None,
+        typer.Option("--tokens", "-n", min=2, help="Tokens in a text. Default: 32; memory 2000."),
+    ] = None,
     repeats: Annotated[
-        int, typer.Option(min=1, help="Texts for each row, each with its own prompt and seed.")
+        int, typer.Option(min=1, max=1000, help="Runs, each with its own prompt and seed.")
     ] = 3,
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
 ) -> None:
-    """Measure what look-ahead costs beside a bare greedy loop.
+    """Measure what look-ahead costs on this machine.
+
+    \b
+    overhead  time and memory for each method and top-k, beside a bare greedy loop
+    startup   time to --help, and to the first token
+    memory    peak memory along one long text
 
     \b
     entropy-sampler bench
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
-    from entropy_sampler.bench import overhead, tables
+    from entropy_sampler.bench import footprint, overhead, tables
 
-    plan = overhead.Plan(
-        options=LoadOptions().updated(options),
-        methods=method or list(overhead.METHODS),
-        top_ks=top_k or [4, 8, 12, 20, 50],
-        tokens=tokens,
-        repeats=repeats,
-        fork_width=Settings().updated(settings).fork_width,
-    )
-    report = overhead.run(plan)
+    load = LoadOptions().updated(options)
+    if mode == "startup":
+        report = footprint.startup(load, repeats)
+    elif mode == "memory":
+        report = footprint.memory(load, tokens or 2000)
+    else:
+        plan = overhead.Plan(
+            options=load,
+            methods=method or list(overhead.METHODS),
+            top_ks=top_k or [4, 8, 12, 20, 50],
+            tokens=tokens or 32,
+            repeats=repeats,
+            fork_width=Settings().updated(settings).fork_width,
+        )
+        report = overhead.run(plan)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
-from entropy_sampler.declared import Declared, describe_range
+from entropy_sampler.declared import Declared, describe_range, flag_names
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.presets import PRESETS
 
@@ -24,10 +24,6 @@ ChatTemplateFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja template to replace the model's.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-def flag_names(field: "dataclasses.Field[Any]") -> tuple[str, ...]:
-    return field.metadata["flags"] or (f"--{field.name.replace('_', '-')}",)
 
 
 def with_flags(

@@ -12,6 +12,7 @@ from llama_capi import MAX_SEQUENCES, Context, Model
 _FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
 _BATCH_SIZE = 512
 _ROOMY_WIDTH = 8
+_ALL_F32 = "0"
 
 
 def open_model(options: LoadOptions) -> Model:
@@ -38,6 +39,8 @@ def open_context(model: Model, options: LoadOptions, cells: int, sequences: int)
             n_threads=options.threads or machine.usable_cores(),
             # On a CPU, flash attention is slower once the text is long.
             flash_attn=None if uses_gpu(model, options) else False,
+            # Whoever runs F32 weights wants exact results, which an F16 cache would round.
+            cache_type="f32" if model.metadata("general.file_type") == _ALL_F32 else "f16",
         )
     except llama_capi.ContextError as error:
         raise ModelError(f"{error}. Lower --ctx-size or --n-gpu-layers.") from error

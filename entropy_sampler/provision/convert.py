@@ -1,6 +1,7 @@
 """Writes a checkpoint as a GGUF, one tensor in memory at a time."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from entropy_sampler.provision.cache import require_space
 from entropy_sampler.provision.checkpoint import Checkpoint, Config
+from entropy_sampler.provision.filenames import DESCRIPTION_FILES
 from entropy_sampler.terminal import progress
 
 _Type = gguf.GGMLQuantizationType
@@ -107,7 +109,12 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_tokenizer_pre(checkpoint.pre_tokenizer)
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
-    special = gguf.SpecialVocab(checkpoint.folder, load_merges=True, n_vocab=size)
+    with tempfile.TemporaryDirectory() as folder:
+        # gguf reads these itself, and takes no byte-order mark.
+        for name in DESCRIPTION_FILES:
+            if (source := checkpoint.folder / name).exists():
+                Path(folder, name).write_text(source.read_text("utf-8-sig"), "utf-8")
+        special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=size)
     special.add_to_gguf(writer, quiet=True)
 
 

@@ -9,18 +9,16 @@ from urllib.parse import quote
 from entropy_sampler.errors import ModelError
 from entropy_sampler.options import DEFAULT_MODEL, MODEL_VARIABLE
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
-from entropy_sampler.provision.gguf_files import choose_model, list_models, parts_of
+from entropy_sampler.provision.filenames import (
+    DESCRIPTION_FILES,
+    choose_model,
+    list_models,
+    parts_of,
+)
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONVERTED_QUANTS = ("Q8_0", "F16", "F32")
 _CONVERTER_VERSION = 1
-_DESCRIPTION_FILES = (
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-)
 
 
 def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
@@ -66,7 +64,7 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
     names = [path.name for path in folder.iterdir()]
     if chosen := _choose_gguf(names, quant, str(folder)):
         return _from_file(folder / chosen)
-    sources = sorted(n for n in names if n.endswith(".safetensors") or n in _DESCRIPTION_FILES)
+    sources = sorted(n for n in names if n.endswith(".safetensors") or n in DESCRIPTION_FILES)
     stamps = [(n, (stat := (folder / n).stat()).st_size, stat.st_mtime_ns) for n in sources]
     digest = hashlib.sha256(repr((str(folder.resolve()), stamps)).encode()).hexdigest()[:12]
     target = _converted_path(f"local--{folder.resolve().name}-{digest}", quant)
@@ -97,7 +95,7 @@ def _download(name: str, quant: str | None, key: str) -> list[Path]:
     if target.exists():
         return [target]
     # The small files tell whether the weights are worth downloading.
-    small = [file for file in _DESCRIPTION_FILES if file in repository.files]
+    small = [file for file in DESCRIPTION_FILES if file in repository.files]
     folder = repository.fetch(small or ["config.json"])
     repository.fetch(Checkpoint(folder, name).weight_files)
     return [_convert(folder, target, quant, name)]

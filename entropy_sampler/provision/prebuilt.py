@@ -21,7 +21,7 @@ def package_spec(*, cuda: bool) -> str:
 def install(spec: str, prefix: Path, scratch: Path, final_prefix: Path) -> None:
     """Installs `spec` at `prefix`, ready to be renamed to `final_prefix`."""
     require_space(scratch, _SPACE_NEEDED)
-    notice(f"Fetching conda-forge's build of llama.cpp ({spec}), once...")
+    notice(f"Fetching conda-forge's build ({spec}), once...")
     try:
         asyncio.run(_install(spec, prefix, scratch, final_prefix))
     except Exception as error:  # rattler's errors share no base class

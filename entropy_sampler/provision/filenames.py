@@ -1,10 +1,18 @@
-"""Picks one model's files out of a list of names."""
+"""The names of the files that make up a model."""
 
 import re
 from collections.abc import Collection
 
 from entropy_sampler.errors import ModelError
 
+# Besides the weights, what the converter reads.
+DESCRIPTION_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+)
 _PART = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 

@@ -1,0 +1,48 @@
+"""Rewrites the tables in docs/settings.md from the settings' declarations."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+from entropy_sampler.declared import Declared, describe_range, flag_names
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import PRESETS
+from entropy_sampler.settings import Settings
+
+PAGE = Path(__file__).parents[1] / "docs/settings.md"
+
+
+def declared_table(declared: type[Declared]) -> list[str]:
+    rows = ["| Name | Flag | Default | Range | Meaning |", "|---|---|---|---|---|"]
+    for field in dataclasses.fields(declared):
+        flags = ", ".join(f"`{flag}`" for flag in flag_names(field))
+        default = getattr(declared(), field.name)
+        shown = "" if default in (None, (), {}) else json.dumps(default)
+        cells = [f"`{field.name}`", flags, shown, describe_range(field)]
+        rows.append(f"| {' | '.join(cells)} | {field.metadata['description']} |")
+    return rows
+
+
+def preset_table() -> list[str]:
+    rows = ["| Preset | Sets |", "|---|---|"]
+    for name, values in PRESETS.items():
+        rows.append(f"| `{name}` | {', '.join(f'`{k}` {v:g}' for k, v in values.items())} |")
+    return rows
+
+
+def updated(page: str) -> str:
+    tables = {
+        "settings": declared_table(Settings),
+        "options": declared_table(LoadOptions),
+        "presets": preset_table(),
+    }
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n)(\|.*\n)*",
+        lambda match: match[1] + "".join(f"{row}\n" for row in tables[match[2]]),
+        page,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text("utf-8")), "utf-8")

@@ -1,0 +1,71 @@
+import socket
+
+import pytest
+from hypothesis import settings
+
+from entropy_sampler.engine.loading import open_engine
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.provision.checkpoint import Checkpoint
+from entropy_sampler.provision.convert import write_gguf
+from entropy_sampler.provision.libraries import open_library
+from entropy_sampler.provision.models import resolve_model
+from llama_capi import Model
+
+pytest.register_assert_rewrite("support.driving")
+from support import tiny as tiny_models  # noqa: E402
+from support.driving import SMOL, assert_nothing_held  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def library(request):
+    # A first run builds for minutes, so let its progress show.
+    with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        return open_library()
+
+
+@pytest.fixture(scope="session")
+def smol(library):
+    with Model(library, resolve_model(SMOL)) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def make_tiny(tmp_path_factory):
+    def make(quant="F32", **options):
+        folder = tiny_models.write_checkpoint(tmp_path_factory.mktemp("tiny"), **options)
+        write_gguf(Checkpoint(folder, "tiny"), folder / "tiny.gguf", quant)
+        return folder / "tiny.gguf"
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(library, make_tiny):
+    with Model(library, make_tiny()) as model:
+        yield model
+
+
+@pytest.fixture
+def make_engine():
+    """Every test that uses it also checks that no cell or sequence id leaked."""
+    engines = []
+
+    def make(model, n_ctx=512, **limits):
+        engines.append(open_engine(model, LoadOptions(n_ctx=n_ctx), **limits))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        assert_nothing_held(engine)
+        engine.context.close()
+
+
+@pytest.fixture
+def dead_url():
+    """A loopback port of ours that refuses connections."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}"

@@ -1,0 +1,171 @@
+"""The command, run as a user would."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from support import tiny as tiny_models
+from support.driving import ROOT, assert_refused, cli, start_cli
+
+from entropy_sampler.bench import methods
+from entropy_sampler.options import LoadOptions
+
+ENDLESS = ("--ignore-eos", "-c", "0")
+
+
+@pytest.fixture
+def generate(tiny):
+    return lambda *arguments, **options: cli("generate", "-m", tiny.path, *arguments, **options)
+
+
+def test_text_goes_to_stdout_and_json_agrees(generate):
+    arguments = ("Hi", "--seed", 5, "-n", 12, "--preset", "wave", "--top-n-future", 9)
+    plain, report = generate(*arguments), json.loads(generate(*arguments, "--json").stdout)
+    assert plain.stdout == report["text"].removesuffix("\n") + "\n"
+    assert "12 tokens" in plain.stderr
+    assert "seed 5" in plain.stderr
+    assert (report["finish_reason"], report["seed"]) == ("length", 5)
+    assert report["settings"]["top_n_future"] == 9
+    assert report["prompt_token_ids"][0] == tiny_models.IM_START
+    assert report["stats"]["rows"] >= report["stats"]["decodes"] > 0 < report["stats"]["seconds"]
+    assert [step["token_id"] for step in report["steps"]] == report["token_ids"]
+    assert report["steps"][0]["alpha"] == 0 < report["steps"][1]["alpha"]
+    assert list(report["steps"][0]["candidates"][0]) == ["id", "text", "p", "future_entropy"]
+
+
+def test_a_stop_string_ends_the_text_before_it(generate):
+    arguments = ("Hi", "--logit-bias", "97=40", "--stop", "b", "--stop", "aaa", "--json")
+    report = json.loads(generate(*arguments).stdout)
+    assert (report["text"], report["token_ids"], report["finish_reason"]) == ("", [97] * 3, "stop")
+
+
+def test_every_source_of_a_prompt_gives_the_same_tokens(generate, tmp_path):
+    def tokens(*arguments, **options):
+        outcome = generate("--raw", "--json", "-n", 0, *arguments, **options)
+        return bytes(json.loads(outcome.stdout)["prompt_token_ids"]).decode()
+
+    (tmp_path / "prompt.txt").write_bytes("Café\r\nB\r\n".encode("utf-16"))
+    assert tokens("Café\nB") == "Café\nB"
+    assert tokens("--prompt-file", tmp_path / "prompt.txt") == "Café\nB"
+    assert tokens(stdin="Café\r\nB\r\n".encode("utf-8-sig")) == "Café\nB"
+
+
+def test_a_template_from_a_file_gets_the_system_prompt(generate, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    outcome = generate(
+        "U", "--system", "S", "--chat-template", tmp_path / "t.jinja", "--json", "-n0"
+    )
+    assert bytes(json.loads(outcome.stdout)["prompt_token_ids"]) == b"[S][U]"
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_it_ends_quietly(smol, ending):
+    with start_cli("generate", "-m", smol.path, "Hi", *ENDLESS) as process:
+        assert process.stdout.read(1)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.stderr.read().strip() == b""
+        assert process.wait() == (130 if ending == "interrupt" else 141)
+
+
+def test_a_models_escape_sequences_do_not_reach_a_terminal(generate):
+    controller, terminal = pty.openpty()
+    generate("Hi", "-n", 2, "--logit-bias", "27=40", stdout=terminal)
+    assert os.read(controller, 100) == b"\\x1b\\x1b\r\n"
+    os.close(controller)
+    os.close(terminal)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_output_to_a_full_disk(generate):
+    with Path("/dev/full").open("wb") as full:
+        outcome = generate("Hi", "-n", 3, stdout=full)
+    assert_refused(outcome, "disk is full")
+    assert len(outcome.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrases"),
+    [
+        (["Hi", "--alpha", "2"], ["alpha", "-1 to 1", "2.0"]),
+        (["Hi", "--temperature", "nan"], ["temperature", "nan"]),
+        (["Hi", "--ctx-size", "-5"], ["n_ctx", "-5"]),
+        (["Hi", "--logit-bias", "5"], ["ID=VALUE"]),
+        (["", "--raw"], ["empty"]),
+        ([], ["empty", "stdin"]),
+        (["X" * 300, "--raw", "-c", "100"], ["300 tokens", "100", "--ctx-size"]),
+        (["X" * 5000, "--raw", "-c", "9000"], ["5000 tokens", "4096"]),
+        (["a\udcff"], ["UTF-8"]),
+        (["--prompt-file", "absent.txt"], ["absent.txt", "No such file"]),
+        (["Hi", "-m", "absent.gguf"], ["no model at absent.gguf"]),
+        (["Hi", "-m", "models/absent.gguf"], ["no model at"]),
+        (["Hi", "-m", ROOT / "README.md"], ["not a GGUF"]),
+        (["Hi", "--lib", ROOT / "README.md"], ["not a usable libllama", "--lib"]),
+        (["Hi", "--lib", ROOT / "docs"], ["no libllama"]),
+    ],
+)
+def test_bad_input(generate, arguments, phrases):
+    assert_refused(generate(*arguments), *phrases)
+
+
+def test_unusable_models(generate, tiny, tmp_path):
+    (tmp_path / "cut.gguf").write_bytes(tiny.path.read_bytes()[:100_000])
+    assert_refused(generate("Hi", "-m", tmp_path / "cut.gguf"), "truncated", "download it again")
+    encoder = tiny_models.write_encoder_only(tmp_path / "bert.gguf")
+    assert_refused(generate("Hi", "-m", encoder), "encoder-only", "decoder-only")
+
+
+def test_a_foreign_or_truncated_library(generate, library, tmp_path):
+    import numpy._core._multiarray_umath as foreign
+
+    assert_refused(generate("Hi", "--lib", foreign.__file__), "lacks llama_")
+    (tmp_path / "libllama.so").write_bytes(library.path.read_bytes()[:20_000])
+    assert_refused(generate("Hi", "--lib", tmp_path), "libllama.so", "--lib")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", ROOT / "cli.py", "--help"]
+    outcome = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in outcome.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "pydantic", "rich", "jinja2", "huggingface_hub", "llama_capi"}
+
+
+def test_bench_counts_what_each_method_decodes(tiny):
+    outcome = cli("bench", "-m", tiny.path, "--top-k", 6, "-n", 10, "--repeats", 2, "--json")
+    results = {result["method"]: result for result in json.loads(outcome.stdout)["results"]}
+    counts = {name: (r["rows_per_token"], r["decodes_per_token"]) for name, r in results.items()}
+    assert [counts[name] for name in ("greedy", "plain", "two-pass", "exhaustive")] == [
+        (1, 1),
+        (1, 1),
+        (7, 2),
+        (6, 1),
+    ]
+    assert 1 < counts["lazy"][0] < 6
+    assert results["greedy"]["overhead"] == 1
+    assert "two-pass" in cli("bench", "-m", tiny.path, "--top-k", 2, "--method", "two-pass").stdout
+
+
+def test_the_benchmarks_look_ahead_methods_write_the_same_text(tiny):
+    def text(name):
+        settings = methods.settings_for(name, 8, 1, 0)
+        writer = methods.start(name, tiny, LoadOptions(n_ctx=256), [72, 105], settings)
+        return [tally.token for tally in islice(writer, 25)]
+
+    assert text("two-pass") == text("exhaustive") == text("lazy") != text("greedy")
+
+
+def test_the_other_benchmarks_run(tiny):
+    def results(*arguments):
+        return json.loads(cli("bench", *arguments, "-m", tiny.path, "--json").stdout)["results"]
+
+    assert [row["tokens"] for row in results("memory", "-n", 10)] == [1, 2, 4, 6, 8, 10]
+    assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"

@@ -1,0 +1,239 @@
+"""Getting a model: the converter, the Hub and the cache."""
+
+import json
+import resource
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from support import tiny as tiny_models
+from support.driving import SMOL, assert_refused, cli, feed, nmse, start_cli
+from support.fake_hub import FakeHub
+
+from entropy_sampler import ModelError
+from entropy_sampler.provision.filenames import choose_model, list_models
+from entropy_sampler.provision.models import resolve_model
+from llama_capi import Context, Model
+
+TOKENS = list(b"A somewhat longer prompt, so that positions matter.")
+FREQUENCIES = 10_000 ** -(np.arange(8) / 8)
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 32}
+# Wavelengths 6.3 (kept), 19.9 (blended) and 63 and up (slowed).
+BLEND = (32 * FREQUENCIES[1] / (2 * np.pi) - 1) / 3
+LLAMA3_FREQUENCIES = FREQUENCIES * [1, BLEND + (1 - BLEND) / 8, *[1 / 8] * 6]
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENTROPY_SAMPLER_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def hub(library, home, tmp_path, monkeypatch):
+    server = FakeHub()
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(home / "hub"))
+    monkeypatch.setenv("LLAMA_CPP_LIB", str(library.path))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return tiny_models.write_checkpoint(tmp_path / "checkpoint")
+
+
+def files_in(folder):
+    return {path.name: path for path in folder.iterdir()}
+
+
+def pull(model, **options):
+    outcome = cli("pull", model, **options)
+    assert outcome.returncode == 0, outcome.stderr
+    return Path(outcome.stdout.strip())
+
+
+@pytest.mark.parametrize(
+    ("options", "frequencies", "tolerance"),
+    [
+        ({"shards": 3}, FREQUENCIES, 1e-9),
+        ({"tie_word_embeddings": True}, FREQUENCIES, 1e-9),
+        ({"rope_scaling": LLAMA3}, LLAMA3_FREQUENCIES, 1e-9),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, FREQUENCIES / 4, 1e-9),
+        ({"rope_parameters": {"rope_theta": 100}}, np.sqrt(FREQUENCIES), 1e-9),
+        ({"dtype": "F16"}, FREQUENCIES, 1e-5),
+        ({"quant": "F16"}, FREQUENCIES, 1e-5),
+        ({"quant": "Q8_0"}, FREQUENCIES, 3e-3),
+    ],
+)
+def test_a_conversion_computes_what_the_checkpoint_does(
+    library, make_tiny, options, frequencies, tolerance
+):
+    expected = tiny_models.forward(TOKENS, frequencies, tied="tie_word_embeddings" in options)
+    with Model(library, make_tiny(**options)) as model:
+        context = Context(model, n_ctx=256, n_threads=1, flash_attn=False, cache_type="f32")
+        assert nmse(feed(context, TOKENS), expected) < tolerance
+
+
+def test_the_converted_tokenizer_is_the_original(smol):
+    from tokenizers import Tokenizer
+
+    from entropy_sampler.provision.hub import Repository
+
+    folder = Repository(SMOL.partition(":")[0]).fetch(["tokenizer.json"])
+    text = "It's 1987,  “café”\n\n\tdon't 한국어 灯台 🙂 привет!! <|im_end|> x=3.14"
+    expected = Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text).ids
+    assert smol.vocab.tokenize(text, parse_special=True) == expected
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(home, checkpoint):
+    first = resolve_model(checkpoint)
+    stamp = first.stat().st_mtime_ns
+    assert gguf.GGUFReader(first).tensors[0].tensor_type.name == "Q8_0"
+    assert resolve_model(checkpoint).stat().st_mtime_ns == stamp
+    assert gguf.GGUFReader(resolve_model(f"{checkpoint}:f16")).tensors[0].tensor_type.name == "F16"
+    tiny_models.write_checkpoint(checkpoint, rope_theta=5)
+    assert resolve_model(checkpoint) != first
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"model_type": "gemma"}, "architecture is gemma.*use a GGUF"),
+        ("config.json", {"rope_scaling": {"type": "yarn"}}, "yarn.*use a GGUF"),
+        ("config.json", {"attention_bias": True}, "attention_bias"),
+        ("config.json", {"hidden_size": 128}, "shape"),
+        ("config.json", {"hidden_size": None}, "hidden_size"),
+        ("config.json", {"num_hidden_layers": 3}, "layers.2.* is missing"),
+        ("config.json", b"[]", "not laid out"),
+        ("config.json", b"{", "not valid JSON"),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Metaspace"}}, "tokenizer.*use a GGUF"),
+        ("tokenizer.json", {"added_tokens": [{"id": 300, "content": "a"}]}, "same text"),
+        ("tokenizer.json", {"added_tokens": [{"id": 999, "content": "x"}]}, "outside"),
+        ("model.safetensors", slice(100_000), "truncated"),
+        ("model.safetensors", b"version 1 of a pointer file", "no safetensors"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "own folder"),
+    ],
+)
+def test_what_cannot_be_converted(home, checkpoint, file, change, message):
+    path = checkpoint / file
+    if isinstance(change, dict):
+        change = json.dumps(json.loads(path.read_text()) | change).encode()
+    path.write_bytes(path.read_bytes()[change] if isinstance(change, slice) else change)
+    with pytest.raises(ModelError, match=message):
+        resolve_model(checkpoint)
+    assert not list(home.rglob("*.gguf"))
+
+
+def test_json_files_with_a_byte_order_mark_convert_alike(home, checkpoint):
+    expected = resolve_model(checkpoint).read_bytes()
+    for path in checkpoint.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert resolve_model(checkpoint).read_bytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [
+        (None, "m.Q4_K_M.gguf"),
+        ("q4_k", "m-Q4_K.gguf"),
+        ("F16", "m_f16.gguf"),
+        ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        ("m-BF16.gguf", "m-BF16.gguf"),
+        ("Q4", None),
+        ("K_M", None),
+    ],
+)
+def test_choosing_a_quantisation(quant, expected):
+    names = ["m.Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "m_f16.gguf", "mmproj-F16.gguf"]
+    names += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (2, 1)]
+    assert choose_model(list_models(names), quant, "a/b") == expected
+
+
+def test_a_split_gguf_is_fetched_whole_and_then_works_offline(hub, tiny, tmp_path, dead_url):
+    (tmp_path / "split").mkdir()
+    tiny_models.rewrite_gguf(tiny.path, tmp_path / "split/m-F32.gguf", split_max_tensors=8)
+    parts = files_in(tmp_path / "split")
+    hub.add(
+        "a/b", {f"F32/{name}": path for name, path in parts.items()} | {"m-Q8_0.gguf": tiny.path}
+    )
+    assert pull("a/b:f32").name == "m-F32-00001-of-00003.gguf"
+    assert len(hub.downloads) == 3
+
+    def text(model):
+        outcome = cli(
+            "generate", "Hi", "-n8", "--seed", 1, "-m", model, env={"HF_ENDPOINT": dead_url}
+        )
+        assert outcome.returncode == 0, outcome.stderr
+        return outcome.stdout
+
+    assert text("a/b:F32") == text(tiny.path)
+    last = parts["m-F32-00003-of-00003.gguf"]
+    assert resolve_model(last) == resolve_model(last.parent) == parts["m-F32-00001-of-00003.gguf"]
+    last.unlink()
+    with pytest.raises(ModelError, match=r"00003-of-00003\.gguf is missing"):
+        resolve_model(last.parent)
+
+
+def test_a_private_repository_needs_hf_token(hub, tiny):
+    hub.add("a/b", {"m.gguf": tiny.path})
+    hub.token = "hf_test"
+    assert_refused(cli("pull", "a/b"), "a/b", "HF_TOKEN")
+    assert pull("a/b", env={"HF_TOKEN": "hf_test"}).read_bytes() == tiny.path.read_bytes()
+
+
+def test_an_absent_quantisation_lists_what_there_is(hub, tiny, checkpoint):
+    hub.add("a/gguf", {"m-Q2_K.gguf": tiny.path})
+    hub.add("a/weights", files_in(checkpoint))
+    assert_refused(cli("pull", "a/gguf:Q8_0"), "m-Q2_K.gguf")
+    assert_refused(cli("pull", "a/weights:Q4_0"), "Q8_0, F16, F32", "use a GGUF")
+
+
+def test_weights_that_cannot_be_converted_are_not_downloaded(hub, tmp_path):
+    hub.add("a/b", files_in(tiny_models.write_checkpoint(tmp_path / "c", model_type="gpt2")))
+    assert_refused(cli("pull", "a/b"), "gpt2", "use a GGUF")
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_no_network_and_no_cache(hub, dead_url):
+    assert_refused(cli("pull", "a/b", env={"HF_ENDPOINT": dead_url}), "not in the cache", "network")
+
+
+def test_a_killed_download_leaves_nothing_that_looks_finished(hub, home, tiny, dead_url):
+    hub.add("a/b", {"m.gguf": tiny.path})
+    hub.stall = True
+    with start_cli("pull", "a/b") as process:
+        assert hub.stalled.wait(60)
+        process.kill()
+    assert not list(home.rglob("*.gguf"))
+    assert_refused(cli("pull", "a/b", env={"HF_ENDPOINT": dead_url}), "not in the cache")
+    hub.stall = False
+    assert pull("a/b").read_bytes() == tiny.path.read_bytes()
+
+
+def test_two_pulls_at_once_convert_once_and_another_quant_needs_no_network(
+    hub, checkpoint, dead_url
+):
+    hub.add("a/b", files_in(checkpoint))
+    outputs = [p.communicate() for p in [start_cli("pull", "a/b") for _ in range(2)]]
+    assert outputs[0][0] == outputs[1][0] != b""
+    assert sum(b"Converting" in errors for _, errors in outputs) == 1
+    assert pull("a/b:F32", env={"HF_ENDPOINT": dead_url}).name == "b-F32.gguf"
+
+
+@pytest.mark.parametrize("source", ["download", "conversion"])
+def test_a_disk_that_fills_up(hub, home, tiny, checkpoint, source):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    hub.add("a/b", {"m.gguf": tiny.path})
+    model = "a/b" if source == "download" else checkpoint
+    outcome = cli("pull", model, preexec_fn=limit_file_size)
+    assert_refused(outcome, "disk space", "ENTROPY_SAMPLER_HOME")
+    assert not list(home.rglob("*.gguf"))
+    assert pull(model).exists()
