@@ -46,11 +46,12 @@ class Repository:
         if self._local:
             return self._local
         with self._explained(), storage_errors(self._cache):
-            size = sum(self.files[name] for name in names if not self._is_cached(name))
-            require_space(self._cache, size)
-            if size > 20_000_000:
-                notice(f"Downloading {self.name} ({size / 1e6:,.0f} MB)...")
+            needed = [name for name in names if not self._is_cached(name)]
+            require_space(self._cache, sum(self.files[name] for name in needed))
             for name in names:
+                if name in needed and name.endswith((".gguf", ".safetensors")):
+                    size = f" ({self.files[name] / 1e6:,.0f} MB)" if self.files[name] else ""
+                    notice(f"Downloading {name} of {self.name}{size}...")
                 path = huggingface_hub.hf_hub_download(
                     self.name, name, revision=self._commit, cache_dir=self._cache
                 )

@@ -34,7 +34,7 @@ def install(spec: str, prefix: Path, scratch: Path, final_prefix: Path) -> None:
                 "Install one, or run `entropy-sampler setup native`."
             ) from error
         raise LibraryError(
-            f"cannot get llama.cpp from conda-forge: {reason[:200]}. Check the network, or pass "
+            f"cannot get llama.cpp from conda-forge: {reason.rpartition('Caused by: ')[2][:200]}. Check the network, or pass "
             "--lib with a libllama that you have."
         ) from error
 
