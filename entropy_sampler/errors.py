@@ -13,6 +13,18 @@ class PromptError(EntropySamplerError, ValueError):
     """The prompt is empty, too long, unreadable, or refused by the chat template."""
 
 
+class PromptTooLongError(PromptError):
+    def __init__(self, tokens: int | str, limit: int) -> None:
+        super().__init__(tokens, limit)
+
+    def __str__(self) -> str:
+        tokens, limit = self.args
+        return (
+            f"the prompt has {tokens} tokens, but the context holds {limit}. Shorten it, or "
+            "raise --ctx-size if the model allows."
+        )
+
+
 class ModelError(EntropySamplerError):
     """The model cannot be found, fetched, converted or loaded."""
 

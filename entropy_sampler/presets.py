@@ -16,7 +16,6 @@ _METHOD_SETTINGS = (
 )
 _DEFAULT = {name: getattr(_DEFAULTS, name) for name in _METHOD_SETTINGS}
 
-# Each names every setting that defines it, so it means the same on top of any other.
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "default": _DEFAULT,
     "article": {

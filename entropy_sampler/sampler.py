@@ -65,6 +65,7 @@ class EntropySampler:
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> str:
         """The whole text. It takes the arguments of `stream`."""
+        options["candidates"] = False
         with closing(self.stream(prompt, max_new_tokens, **options)) as events:
             return "".join(event.text for event in events)
 
@@ -75,14 +76,15 @@ class EntropySampler:
         *,
         system: str | None = None,
         raw: bool = False,
+        candidates: bool = True,
         preset: str | None = None,
         **settings: Any,
     ) -> Generator[Event, None, None]:
         """Events as the text is written, ending with `Finished`. Close it to cancel.
 
         A string goes through the chat template, unless `raw` is set or the model has none.
-        `prompt` may also be a list of messages, or of token ids. Bad input raises here and not
-        on the first event.
+        `prompt` may also be a list of messages, or of token ids. Without `candidates`, steps list
+        none, which is a little faster. Bad input raises here and not on the first event.
         """
         if max_new_tokens is not None:
             if settings.get("max_tokens") is not None:
@@ -92,13 +94,15 @@ class EntropySampler:
         inbox: deque[Event | GenerationError] = deque()
         with self._lock:
             self._check_open()
-            request = Request(self._encode(prompt, system, raw), chosen)
+            request = Request(
+                self._encode(prompt, system, raw), chosen, lists_candidates=candidates
+            )
             return self._drain(self._engine.prepare(request, inbox.append), inbox)
 
     def close(self) -> None:
         """Frees the model. Unfinished streams raise `GenerationError`."""
         with self._lock:
-            self._engine.fail_all("the sampler was closed.")
+            self._engine.fail_all(GenerationError("the sampler was closed."))
             self._model.close()
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """The sampler's settings. Flags, request fields and the docs' table derive from these."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -93,3 +94,7 @@ class Settings(Declared):
     @property
     def looks_ahead(self) -> bool:
         return self.alpha > -1 or self.has_wave
+
+
+def fresh_seed() -> int:
+    return secrets.randbits(31)  # Every client's integers hold it.

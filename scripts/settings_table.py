@@ -8,6 +8,7 @@ from pathlib import Path
 from entropy_sampler.declared import Declared, describe_range, flag_names
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import PRESETS
+from entropy_sampler.service.options import ServerOptions
 from entropy_sampler.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
@@ -35,6 +36,7 @@ def updated(page: str) -> str:
     tables = {
         "settings": declared_table(Settings),
         "options": declared_table(LoadOptions),
+        "server": declared_table(ServerOptions),
         "presets": preset_table(),
     }
     return re.sub(

@@ -11,7 +11,7 @@ from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
 from llama_capi import Model
 
-pytest.register_assert_rewrite("support.driving")
+pytest.register_assert_rewrite("support.driving", "support.serving")
 from support import tiny as tiny_models  # noqa: E402
 from support.driving import SMOL, assert_nothing_held  # noqa: E402
 

@@ -12,6 +12,7 @@ from entropy_sampler import PromptError
 from entropy_sampler.terminal import printable
 from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text
 from entropy_sampler.text.prompts import PromptEncoder
+from entropy_sampler.text.reasoning import ReasoningSplitter
 from entropy_sampler.text.stream import TextStream
 from entropy_sampler.text.template import ChatTemplate
 from entropy_sampler.text.words import continues_word
@@ -164,3 +165,18 @@ def test_a_prompt_that_cannot_fit_is_refused_untokenized(tiny, monkeypatch):
     monkeypatch.setattr(tiny.vocab, "tokenize", None)
     with pytest.raises(PromptError, match=r"5000000 characters, at least \d+ tokens.*512"):
         PromptEncoder(tiny, 512).encode_raw("word " * 1_000_000)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*"a \n<", "<think>", "</think>", "</th"]), max_size=9), st.booleans()
+)
+def test_reasoning_is_split_the_same_however_it_arrives(parts, is_inside):
+    text = "".join(parts)
+    opening = r"\s*" if is_inside else r"\s*<think>\s*"
+    match = re.fullmatch(rf"{opening}(.*?)\s*(?:</think>\s*(.*))?", text, re.S)
+    expected = (match[1], match[2] or "") if match else ("", text)
+    for pieces in ([text], list(text)):
+        splitter = ReasoningSplitter(is_inside)
+        outputs = [*map(splitter.push, pieces), splitter.push("", final=True)]
+        assert tuple(map("".join, zip(*outputs, strict=True))) == expected

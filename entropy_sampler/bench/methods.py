@@ -114,7 +114,9 @@ def _with_engine(
     engine = open_engine(model, options, fork_width=settings.fork_width)
     inbox: list[Event | GenerationError] = []
     with closing(engine.context) as context:
-        job = engine.submit(engine.prepare(Request(prompt, settings), inbox.append))
+        job = engine.submit(
+            engine.prepare(Request(prompt, settings, lists_candidates=False), inbox.append)
+        )
         while engine.has_work:
             engine.step()
             for event in inbox:

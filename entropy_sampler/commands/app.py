@@ -15,6 +15,7 @@ from entropy_sampler.commands.bench import bench
 from entropy_sampler.commands.doctor import doctor
 from entropy_sampler.commands.fetch import pull, setup
 from entropy_sampler.commands.generate import generate
+from entropy_sampler.commands.serve import serve
 from entropy_sampler.errors import EntropySamplerError
 from entropy_sampler.terminal import notice
 
@@ -82,7 +83,7 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-for _command in (generate, bench, pull, setup, doctor):
+for _command in (generate, serve, bench, pull, setup, doctor):
     app.command()(_reporting_errors(_command))
 
 

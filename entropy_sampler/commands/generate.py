@@ -56,7 +56,9 @@ def generate(
     from entropy_sampler.sampler import EntropySampler
 
     with EntropySampler(chat_template=template, preset=preset, **options, **settings) as sampler:
-        events = _with_prompt_progress(sampler.stream(text, system=system, raw=raw))
+        events = _with_prompt_progress(
+            sampler.stream(text, system=system, raw=raw, candidates=as_json)
+        )
         result = _print_json(events) if as_json else _print_text(events)
     notice(_summary(result))
 

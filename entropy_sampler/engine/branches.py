@@ -103,3 +103,14 @@ class Branch:
                 break
             self._pool.used_cells -= 1
             cell = cell.parent
+
+
+def count_cells(branches: list[Branch]) -> int:
+    """The cells that these branches hold, each counted once."""
+    seen: set[_Cell] = set()
+    for branch in branches:
+        cell = branch._tip
+        while cell is not None and cell not in seen:
+            seen.add(cell)
+            cell = cell.parent
+    return len(seen)

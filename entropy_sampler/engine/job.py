@@ -1,7 +1,6 @@
 """One request's text so far, and the strategy that extends it."""
 
 import math
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.prefixes import PrefixCache
 from entropy_sampler.engine.work import Prefill, Round, Strategy
-from entropy_sampler.errors import GenerationError, PromptError
+from entropy_sampler.errors import GenerationError, PromptError, PromptTooLongError
 from entropy_sampler.events import (
     Candidate,
     Event,
@@ -23,11 +22,11 @@ from entropy_sampler.events import (
     Token,
 )
 from entropy_sampler.sampling.candidates import CandidateFilter, Candidates
+from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.search import Search, alpha_at
-from entropy_sampler.settings import MAX_CANDIDATES, Settings
-from entropy_sampler.text.prompts import prompt_too_long
+from entropy_sampler.settings import MAX_CANDIDATES, Settings, fresh_seed
 from entropy_sampler.text.stream import TextStream
 from llama_capi import Vocab
 
@@ -41,6 +40,12 @@ class Request:
     settings: Settings
     choice: int = 0
     """Tells apart several texts for one prompt and seed."""
+    lists_candidates: bool = True
+    top_logprobs: int | None = None
+    """Fills `Job.logprobs`, with this many alternatives for each token."""
+    scores_prompt: bool = False
+    """Fills `Job.prompt_logprobs`. That takes every row, so no prefix is reused."""
+    reuses_prefix: bool = True
     expendable: bool = False
     """Its prefix is the first to leave the cache."""
 
@@ -61,13 +66,17 @@ class Job:
         _check_prompt(request.prompt, vocab, max_length)
         settings = request.settings
         if settings.seed < 0:
-            settings = replace(settings, seed=secrets.randbits(31))
+            settings = replace(settings, seed=fresh_seed())
         self.request = request
         self.listener = listener
         self.tokens = list(request.prompt)
         self.stats = Stats()
         self.sequences = sequences_needed(settings, width)
         self.has_read_prompt = False
+        self.prompt_logprobs: list[Scored] = []
+        """From the prompt's second token on."""
+        self.logprobs: list[Scored] = []
+        """An entry stands before its token's event is sent. An end token has one too."""
 
         self._settings = settings
         self._vocab = vocab
@@ -83,45 +92,69 @@ class Job:
         self._draws = 0
         self._clock = 0.0
 
+    @property
+    def reuses_prefix(self) -> bool:
+        return self.has_read_prompt or (
+            self.request.reuses_prefix and not self.request.scores_prompt
+        )
+
     def run(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[None]:
         """Goes on from `trunk`, a prefix of `tokens`. With `row`, it is all of them."""
         try:
-            if not self.has_read_prompt:
-                self._clock = time.perf_counter()
-                self.stats.cached_tokens = trunk.length
-            if row is None:
-                (row,) = yield Prefill(trunk, self.tokens, self._report_progress)
-            if not self.has_read_prompt:
-                prefixes.keep(trunk, row, expendable=self.request.expendable)
-                self.has_read_prompt = True
-                self.stats.prefill_seconds = time.perf_counter() - self._clock
-                self._clock = time.perf_counter()
-
+            row = yield from self._read(trunk, row, prefixes)
             while (reason := self._finish_reason()) is None:
                 if row is None:
                     (row,) = yield Round([(trunk, self.tokens[-1])])
                 noise = Noise(self._settings.seed, self.request.choice, self._draws)
-                candidates = self._filter.unless_stopping(
-                    self._filter.select(row), noise.stop_uniform
-                )
+                offered = self._filter.select(row)
+                candidates = self._filter.unless_stopping(offered, noise.stop_uniform)
                 if candidates is None:
+                    ends = (t for t in offered.tokens.tolist() if t in self._vocab.end_tokens)
+                    self._score(row, next(ends))
                     reason = "stop"
                     break
+                if self.request.top_logprobs is not None:
+                    row = row.copy()  # It has to outlive the forks' decodes.
                 alpha = alpha_at(self._settings, len(self.tokens) - len(self.request.prompt))
                 search = Search(candidates, noise, self._settings, alpha)
                 ending = b"".join(map(self._vocab.piece, self.tokens[-4:]))
                 fork = yield from self._look_ahead.find_winner(
                     search, candidates.tokens, trunk, ending
                 )
+                step = self._describe(candidates, search, alpha)
+                self._score(row, step.token_id)
                 row = None
                 if fork is not None:
                     trunk.release()
                     trunk, row = fork.branch, fork.row
-                self._commit(self._describe(candidates, search, alpha))
+                self._commit(step)
             prefixes.keep(trunk, None, expendable=self.request.expendable)
         finally:
             trunk.release()
         self._finish(reason)
+
+    def _read(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[Row]:
+        """Decodes the prompt, or after a pause all that is committed."""
+        started, cached = time.perf_counter(), trunk.length
+        if row is None:
+            scores = self.request.scores_prompt and not self.has_read_prompt
+            on_row = self._score_prompt if scores else None
+            (row,) = yield Prefill(trunk, self.tokens, self._report_progress, on_row)
+        if not self.has_read_prompt:
+            prefixes.keep(trunk, row, expendable=self.request.expendable)
+            self.has_read_prompt = True
+            self._clock = time.perf_counter()
+            self.stats.cached_tokens, self.stats.prefill_seconds = cached, self._clock - started
+        return row
+
+    def _score(self, row: Row, token: int) -> None:
+        if self.request.top_logprobs is not None:
+            self.logprobs.append(score_token(row, token, self.request.top_logprobs))
+
+    def _score_prompt(self, position: int, row: Row) -> None:
+        if position == len(self.prompt_logprobs):  # After a pause, some are there already.
+            following = self.tokens[position + 1]
+            self.prompt_logprobs.append(score_token(row, following, self.request.top_logprobs or 0))
 
     def _finish_reason(self) -> FinishReason | None:
         if self._stop_string is not None:
@@ -156,6 +189,9 @@ class Job:
         self.listener(Finished(tail, result))
 
     def _describe(self, candidates: Candidates, search: Search, alpha: float) -> Step:
+        winner = candidates.tokens.item(search.winner)
+        if not self.request.lists_candidates:
+            return Step(winner, alpha, ())
         shown = list(range(min(len(candidates), MAX_CANDIDATES)))
         if search.winner >= len(shown):
             shown.append(search.winner)
@@ -164,7 +200,7 @@ class Job:
             Candidate(token, self._vocab.text(token), math.exp(value), search.entropies.get(index))
             for index, token, value in zip(shown, tokens, log_p, strict=True)
         )
-        return Step(int(candidates.tokens[search.winner]), alpha, listed)
+        return Step(winner, alpha, listed)
 
     def _report_progress(self, read: int) -> None:
         if not self.has_read_prompt:
@@ -175,7 +211,7 @@ def _check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:
     if not prompt:
         raise PromptError("the prompt is empty. Give some text to continue.")
     if len(prompt) > max_length:
-        raise prompt_too_long(len(prompt), max_length)
+        raise PromptTooLongError(len(prompt), max_length)
     try:
         vocab.check_token(min(prompt))
         vocab.check_token(max(prompt))

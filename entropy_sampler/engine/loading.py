@@ -29,7 +29,14 @@ def uses_gpu(model: Model, options: LoadOptions) -> bool:
     return options.n_gpu_layers != 0 and model.library.has_gpu
 
 
-def open_context(model: Model, options: LoadOptions, cells: int, sequences: int) -> Context:
+def open_context(
+    model: Model, options: LoadOptions, cells: int, sequences: int, *, is_shared: bool = False
+) -> Context:
+    # On a CPU, ordinary attention is the faster for one text. But it reads every cell in use,
+    # while flash attention skips those of other texts.
+    may_flash = uses_gpu(model, options) or is_shared
+    # Whoever runs F32 weights wants exact results; flash attention and an F16 cache round to F16.
+    is_exact = model.metadata("general.file_type") == _ALL_F32
     try:
         return Context(
             model,
@@ -37,10 +44,8 @@ def open_context(model: Model, options: LoadOptions, cells: int, sequences: int)
             n_batch=_BATCH_SIZE,
             n_seq_max=sequences,
             n_threads=options.threads or machine.usable_cores(),
-            # On a CPU, flash attention is slower once the text is long.
-            flash_attn=None if uses_gpu(model, options) else False,
-            # Whoever runs F32 weights wants exact results, which an F16 cache would round.
-            cache_type="f32" if model.metadata("general.file_type") == _ALL_F32 else "f16",
+            flash_attn=None if may_flash and not is_exact else False,
+            cache_type="f32" if is_exact else "f16",
         )
     except llama_capi.ContextError as error:
         raise ModelError(f"{error}. Lower --ctx-size or --n-gpu-layers.") from error
@@ -77,7 +82,9 @@ def open_engine(
         fork_width=device_width,
         prefill_slice=_BATCH_SIZE if on_gpu else 128,
     )
-    return Engine(open_context(model, options, pool + _FORK_CELLS, sequences), limits)
+    cells = pool + _FORK_CELLS
+    context = open_context(model, options, cells, sequences, is_shared=cached_prefixes > 0)
+    return Engine(context, limits)
 
 
 def _cure(reason: str) -> str:

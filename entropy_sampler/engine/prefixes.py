@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from entropy_sampler.engine.branches import Branch, BranchPool
+from entropy_sampler.engine.branches import Branch, BranchPool, count_cells
 from entropy_sampler.sampling.rows import Row
 
 
@@ -27,6 +27,11 @@ class PrefixCache:
 
     def __len__(self) -> int:
         return len(self._prefixes)
+
+    @property
+    def cells(self) -> int:
+        """The cells that the prefixes hold. Any thread may read it."""
+        return count_cells([prefix.branch for prefix in list(self._prefixes)])
 
     def keep(self, branch: Branch, row: Row | None, *, expendable: bool = False) -> None:
         """Keeps a fork of `branch`. An expendable one is the first to give way."""
@@ -91,7 +96,7 @@ class PrefixCache:
         differences = np.flatnonzero(prefix.tokens[:size] != wanted[:size])
         length = int(differences[0]) if len(differences) else size
         has_row = prefix.row is not None and length == len(prefix.tokens)
-        if length == len(wanted) and not has_row:
+        if 0 < length == len(wanted) and not has_row:
             length -= 1  # The last token is decoded again for its logits.
         return length if prefix.branch.can_keep(length) else 0
 

@@ -2,6 +2,8 @@
 
 import logging
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from entropy_sampler.engine.branches import Branch, BranchPool
@@ -72,9 +74,9 @@ class Engine:
         elif job in self.waiting:
             self.waiting.remove(job)
 
-    def fail_all(self, message: str) -> None:
+    def fail_all(self, error: GenerationError) -> None:
         for job in [*self.running, *self.waiting]:
-            self._fail(job, GenerationError(message))
+            self._fail(job, error)
         self.prefixes.clear()
 
     def step(self) -> None:
@@ -85,7 +87,7 @@ class Engine:
                 self._decode(self._plan_within_cells())
         except BaseException:
             # Ctrl-C can land between a change to the cache and our record of it.
-            self.fail_all("generation was interrupted.")
+            self.fail_all(GenerationError("generation was interrupted."))
             self._start_afresh()
             raise
 
@@ -107,18 +109,24 @@ class Engine:
                 return
             if self._can_share_prefill(job):
                 continue
-            trunk, row = self.prefixes.start(job.tokens)
+            trunk, row = self.prefixes.start(job.tokens if job.reuses_prefix else [])
             cells = self._promised_cells() + len(job.tokens) - trunk.length
             if not self.prefixes.free_cells(cells + job.sequences) and self.running:
                 trunk.release()
                 self._is_crowded = True
                 return
             self.waiting.remove(job)
-            self._resume(job, job.run(trunk, row, self.prefixes), None)
+            strategy = job.run(trunk, row, self.prefixes)
+            with self._isolating(job):
+                self.running[job] = _Running(strategy, next(strategy))
 
     def _can_share_prefill(self, job: Job) -> bool:
-        return self.prefixes.capacity > 0 and any(
-            not other.has_read_prompt and other.tokens == job.tokens for other in self.running
+        return (
+            self.prefixes.capacity > 0
+            and job.reuses_prefix
+            and any(
+                not other.has_read_prompt and other.tokens == job.tokens for other in self.running
+            )
         )
 
     def _promised_cells(self) -> int:
@@ -177,11 +185,8 @@ class Engine:
             if job.has_read_prompt:
                 job.stats.rows += len(moves)
                 job.stats.decodes += 1
-            running = self.running[job]
-            if isinstance(running.work, Prefill) and running.work.remaining:
-                running.work.on_slice(running.work.branch.length)
-            else:
-                self._resume(job, running.strategy, [self.context.logits(i) for i in indices])
+            with self._isolating(job):
+                self._resume(self.running[job], [self.context.logits(i) for i in indices])
 
     def _pack(self, work: Work, moves: list[tuple[Branch, int]]) -> list[int]:
         """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""
@@ -190,11 +195,23 @@ class Engine:
             return [add(token, branch.length, branch.sequence) for branch, token in moves]
         indices = []
         for position, (branch, token) in enumerate(moves, start=work.branch.length):
-            is_last = position == len(work.tokens) - 1
-            index = add(token, position, branch.sequence, logits=is_last)
-            if is_last:
+            is_wanted = work.on_row is not None or position == len(work.tokens) - 1
+            index = add(token, position, branch.sequence, logits=is_wanted)
+            if is_wanted:
                 indices.append(index)
         return indices
+
+    def _resume(self, running: _Running, rows: list[Row]) -> None:
+        work = running.work
+        if isinstance(work, Prefill):
+            for position, row in enumerate(rows, start=work.branch.length - len(rows)):
+                if work.on_row is not None and position < len(work.tokens) - 1:
+                    work.on_row(position, row)
+            if work.remaining:
+                work.on_slice(work.branch.length)
+                return
+            rows = rows[-1:]
+        running.work = running.strategy.send(rows)
 
     def _make_more_room(self) -> bool:
         """For a cache that is full by libllama's count, though not by ours."""
@@ -203,9 +220,11 @@ class Engine:
             return True
         return self._pause_youngest()
 
-    def _resume(self, job: Job, strategy: Strategy[None], rows: list[Row] | None) -> None:
+    @contextmanager
+    def _isolating(self, job: Job) -> Iterator[None]:
+        """Ends the job if its strategy returns or fails in the block."""
         try:
-            work = next(strategy) if rows is None else strategy.send(rows)
+            yield
         except StopIteration:
             self._stop(job)
         except FloatingPointError:
@@ -216,8 +235,6 @@ class Engine:
             failure = GenerationError(f"generation failed ({type(error).__name__}: {error}).")
             failure.__cause__ = error
             self._fail(job, failure)
-        else:
-            self.running[job] = _Running(strategy, work)
 
     def _stop(self, job: Job) -> None:
         if running := self.running.pop(job, None):

@@ -23,6 +23,8 @@ class Prefill:
     tokens: list[int]
     on_slice: Callable[[int], None]
     """Called with the branch's length after each slice but the last."""
+    on_row: Callable[[int, Row], None] | None = None
+    """Called with the position and row of each token but the last."""
 
     @property
     def remaining(self) -> int:

@@ -33,8 +33,9 @@ def install(spec: str, prefix: Path, scratch: Path, final_prefix: Path) -> None:
                 "the CUDA build needs an NVIDIA driver for CUDA 12 or later, and none was found. "
                 "Install one, or run `entropy-sampler setup native`."
             ) from error
+        cause = reason.rpartition("Caused by: ")[2][:200]
         raise LibraryError(
-            f"cannot get llama.cpp from conda-forge: {reason.rpartition('Caused by: ')[2][:200]}. Check the network, or pass "
+            f"cannot get llama.cpp from conda-forge: {cause}. Check the network, or pass "
             "--lib with a libllama that you have."
         ) from error
 

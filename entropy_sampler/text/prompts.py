@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from entropy_sampler.errors import PromptError
+from entropy_sampler.errors import PromptError, PromptTooLongError
 from llama_capi import Model
 
 if TYPE_CHECKING:
@@ -13,15 +13,8 @@ if TYPE_CHECKING:
 
 # While the template runs, a control token's text in a message is hidden between noncharacters.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_HIDDEN = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
+_HIDDEN = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
 _TYPICAL_TOKEN_CHARACTERS = 32
-
-
-def prompt_too_long(tokens: int | str, limit: int) -> PromptError:
-    return PromptError(
-        f"the prompt has {tokens} tokens, but the context holds {limit}. Shorten it, or raise "
-        "--ctx-size if the model allows."
-    )
 
 
 class PromptEncoder:
@@ -36,35 +29,60 @@ class PromptEncoder:
 
     def encode_raw(self, text: str) -> list[int]:
         """Control tokens written in `text` count as such."""
-        if not text:
+        return self.encode_pieces([text])
+
+    def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        """Raw text mixed with token ids. It gets a BOS only if it starts with text."""
+        if all(piece == "" for piece in pieces):
             raise PromptError("the prompt is empty. Give some text to continue.")
-        self._refuse_hopeless(len(text))
-        return self._with_one_bos(self.tokenize(text, parse_special=True))
+        self._refuse_hopeless(sum(len(piece) for piece in pieces if isinstance(piece, str)))
+        tokens: list[int] = []
+        for piece in pieces:
+            tokens += (
+                self.tokenize(piece, parse_special=True) if isinstance(piece, str) else [piece]
+            )
+        return self.with_one_bos(tokens) if isinstance(pieces[0], str) else tokens
 
     def encode_chat(self, messages: Sequence["Message"]) -> list[int]:
         """Control tokens written in a message stay text."""
+        return self.encode_rendered(self.render_chat(messages))
+
+    def render_chat(self, messages: Sequence["Message"], **variables: object) -> str:
+        """The template's text, with the messages' control tokens hidden."""
         if not messages:
             raise PromptError("there are no messages. Give at least one.")
         if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
             raise PromptError("every message needs a `role` and a `content`, both strings.")
         hidden = [{key: self._hide(text) for key, text in m.items()} for m in messages]
-        text = self._template.render(hidden)
+        return self._template.render(hidden, **variables)
+
+    def revealed(self, rendered: str) -> str:
+        return _HIDDEN.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), rendered)
+
+    def encode_rendered(self, text: str) -> list[int]:
         self._refuse_hopeless(len(_HIDDEN.sub("?", text)))
         if _OPEN not in text:
-            return self._with_one_bos(self.tokenize(text, parse_special=True))
+            return self.with_one_bos(self.tokenize(text, parse_special=True))
         tokens: list[int] = []
         for part in self._control_text.split(text):
             if part in self._control_tokens:
                 tokens.append(self._control_tokens[part])
             else:
-                tokens += self.tokenize(_HIDDEN.sub(_reveal, part), parse_special=False)
-        return self._with_one_bos(tokens)
+                tokens += self.tokenize(self.revealed(part), parse_special=False)
+        return self.with_one_bos(tokens)
 
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
         try:
             return self._vocab.tokenize(text, parse_special=parse_special)
         except ValueError as error:
             raise PromptError(f"{error}. Give the prompt as UTF-8.") from error
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        try:
+            pieces = [self._vocab.piece(token, special=True) for token in tokens]
+        except ValueError as error:
+            raise PromptError(f"{error}.") from error
+        return b"".join(pieces).decode(errors="replace")
 
     def token_text(self, token: int | None) -> str:
         return "" if token is None else self._vocab.text(token)
@@ -105,9 +123,9 @@ class PromptEncoder:
         if characters > max(self._limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
             fewest = characters // self._longest_token
             if fewest > self._limit:
-                raise prompt_too_long(f"{characters} characters, at least {fewest}", self._limit)
+                raise PromptTooLongError(f"{characters} characters, at least {fewest}", self._limit)
 
-    def _with_one_bos(self, tokens: list[int]) -> list[int]:
+    def with_one_bos(self, tokens: list[int]) -> list[int]:
         bos = self._vocab.bos
         if bos is None or not self._vocab.adds_bos:
             return tokens
@@ -117,7 +135,3 @@ class PromptEncoder:
 
 def _conceal(text: str) -> str:
     return f"{_OPEN}{text.encode().hex()}{_CLOSE}"
-
-
-def _reveal(match: re.Match[str]) -> str:
-    return bytes.fromhex(match[1]).decode(errors="replace")

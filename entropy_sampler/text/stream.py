@@ -25,12 +25,12 @@ class TextStream:
             return text[:start]
         cut = len(text)
         if not final:
-            cut = min((_start_of_partial(text, stop) for stop in self._stops), default=cut)
+            cut = min((start_of_partial(text, stop) for stop in self._stops), default=cut)
         self._held = text[cut:]
         return text[:cut]
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest ending of `text` that `stop` begins with starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -40,15 +40,14 @@ class ChatTemplate:
                 f"{error}. Give another with --chat-template, or use --raw."
             ) from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], **variables: object) -> str:
         """The text that leads up to the reply. A last message of the assistant's is continued."""
         *earlier, last = messages
         if last["role"] != "assistant":
-            return self._render(messages, add_generation_prompt=True)
+            return self._render(messages, add_generation_prompt=True, **variables)
         marked = {**last, "content": last["content"] + _END_OF_CONTENT}
-        text, mark, _ = self._render([*earlier, marked], add_generation_prompt=False).rpartition(
-            _END_OF_CONTENT
-        )
+        whole = self._render([*earlier, marked], add_generation_prompt=False, **variables)
+        text, mark, _ = whole.rpartition(_END_OF_CONTENT)
         if not mark:
             raise PromptError(
                 "the chat template drops the last message, so it cannot be continued."

@@ -1,0 +1,41 @@
+"""`entropy-sampler serve`."""
+
+import os
+
+from entropy_sampler.commands.flags import ChatTemplateFlag, Given, PresetFlag, with_flags
+from entropy_sampler.errors import SettingsError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import build_settings
+from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
+from entropy_sampler.settings import Settings
+from entropy_sampler.text.files import read_text_file
+
+
+@with_flags("options", LoadOptions)
+@with_flags("settings", Settings)
+@with_flags("server", ServerOptions)
+def serve(
+    *,
+    chat_template: ChatTemplateFlag = None,
+    preset: PresetFlag = None,
+    server: Given,
+    settings: Given,
+    options: Given,
+) -> None:
+    """Serve OpenAI's and llama.cpp's HTTP APIs.
+
+    The sampler's flags set the defaults for requests.
+
+    \b
+    entropy-sampler serve --ctx-size 8192
+    entropy-sampler serve --host 0.0.0.0 --api-key KEY --preset wave
+    """
+    chosen = ServerOptions().updated({"api_key": os.environ.get(API_KEY_VARIABLE), **server})
+    if chosen.api_key is not None and not chosen.api_key.strip():
+        raise SettingsError(f"the API key is empty. Give --api-key or {API_KEY_VARIABLE} a value.")
+    defaults, load = build_settings(preset, settings), LoadOptions().updated(options)
+    template = read_text_file(chat_template) if chat_template else None
+
+    from entropy_sampler.service import run
+
+    run.serve(chosen, load, defaults, template)

@@ -1,0 +1,26 @@
+"""Log-probabilities as the model gave them, before biases, filters and temperature."""
+
+import math
+from dataclasses import dataclass
+
+from entropy_sampler.sampling.rows import Row, log_sum_exp, top_tokens
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in.
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens in its place, with their log-probabilities."""
+
+
+def score_token(row: Row, token: int, top_count: int) -> Scored:
+    peak = float(row.max())
+    if not math.isfinite(peak):
+        raise FloatingPointError
+    normaliser = log_sum_exp(row, peak)
+    top = top_tokens(row, top_count).tolist() if top_count else []
+    logprob = max(_IMPOSSIBLE, row.item(token) - normaliser)
+    return Scored(token, logprob, [(other, row.item(other) - normaliser) for other in top])

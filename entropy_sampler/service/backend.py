@@ -1,0 +1,132 @@
+"""What the routes share: the model, the defaults, and the texts in progress."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from entropy_sampler.engine.job import Job, Request
+from entropy_sampler.engine.scheduler import Engine
+from entropy_sampler.errors import GenerationError
+from entropy_sampler.events import Event, Finished, Token
+from entropy_sampler.presets import PRESETS, build_settings
+from entropy_sampler.service.errors import ApiError
+from entropy_sampler.service.fields import GenerationFields
+from entropy_sampler.service.metrics import Metrics
+from entropy_sampler.service.options import MAX_CHOICES
+from entropy_sampler.service.worker import Worker
+from entropy_sampler.settings import Settings, fresh_seed
+from entropy_sampler.text.prompts import PromptEncoder
+
+
+class Backend:
+    def __init__(
+        self, engine: Engine, encoder: PromptEncoder, defaults: Settings, max_queue: int
+    ) -> None:
+        self.engine = engine
+        self.encoder = encoder
+        self.defaults = defaults
+        self.vocab = engine.context.model.vocab
+        self.model_name = engine.context.model.path.stem
+        self.started = int(time.time())
+        self.worker = Worker(engine)
+        self.metrics = Metrics(engine)
+        self.unfinished = 0
+        self._capacity = engine.limits.parallel + max_queue
+
+    def check_room(self, texts: int = 1) -> None:
+        if self.unfinished + texts > self._capacity:
+            raise ApiError(
+                429,
+                f"the queue is full ({self.unfinished} of {self._capacity} texts). Try again.",
+                headers={"Retry-After": "5"},
+            )
+
+    def check_choices(self, fields: GenerationFields, prompts: int) -> None:
+        limit = min(MAX_CHOICES, self._capacity)
+        if (choices := prompts * (fields.n or 1)) > limit:
+            message = f"the request asks for {choices} texts; the limit is {limit}. Split it."
+            raise ApiError(400, message, param="n")
+
+    def prepare(
+        self, fields: GenerationFields, prompts: list[list[int]], **options: Any
+    ) -> "Generation":
+        """`n` texts for each prompt. `options` are those of the engine's `Request`."""
+        self.check_choices(fields, len(prompts))
+        preset = fields.model if fields.model in PRESETS else None
+        changes = fields.settings(partial(self.encoder.tokenize, parse_special=True))
+        settings = build_settings(preset, changes, self.defaults)
+        if settings.seed < 0:
+            settings = replace(settings, seed=fresh_seed())
+        options.setdefault("lists_candidates", bool(fields.return_steps))
+        if fields.cache_prompt is False:
+            options |= {"reuses_prefix": False, "expendable": True}
+        requests = [
+            Request(prompt, settings, choice=choice, **options)
+            for prompt in prompts
+            for choice in range(fields.n or 1)
+        ]
+        return Generation(self, requests, preset or self.model_name)
+
+
+class Generation:
+    """The texts of one HTTP request, in the order of their indices."""
+
+    def __init__(self, backend: Backend, requests: list[Request], model: str) -> None:
+        self.id = secrets.token_hex(12)
+        self.created = int(time.time())
+        self.model = model
+        self.settings = requests[0].settings
+        self._backend = backend
+        # Unbounded, so that a slow reader holds up nobody. A text's length bounds it.
+        self._inbox: asyncio.Queue[tuple[int, Event | GenerationError]] = asyncio.Queue()
+        self._going = set(range(len(requests)))
+        self._started = time.perf_counter()
+        self._has_token = False
+        self.jobs: list[Job] = [
+            backend.engine.prepare(request, backend.worker.on_loop(partial(self._receive, index)))
+            for index, request in enumerate(requests)
+        ]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Queues the texts. On leaving, those that are still going are cancelled."""
+        self._backend.check_room(len(self.jobs))
+        self._backend.unfinished += len(self.jobs)
+        self._backend.worker.submit(self.jobs)
+        try:
+            yield
+        finally:
+            self._backend.worker.cancel(self.jobs, then=self._release)
+
+    async def events(self) -> AsyncIterator[tuple[int, Token | Finished]]:
+        remaining = len(self.jobs)
+        while remaining:
+            index, event = await self._inbox.get()
+            if isinstance(event, GenerationError):
+                raise event
+            if isinstance(event, Token | Finished):
+                remaining -= isinstance(event, Finished)
+                yield index, event
+
+    def _receive(self, index: int, event: Event | GenerationError) -> None:
+        if isinstance(event, Token) and not self._has_token:
+            self._has_token = True
+            self._backend.metrics.first_token_seconds.observe(time.perf_counter() - self._started)
+        elif isinstance(event, Finished | GenerationError):
+            self._ended(index)
+        self._inbox.put_nowait((index, event))
+
+    def _ended(self, index: int) -> None:
+        self._going.remove(index)
+        self._backend.unfinished -= 1
+        self._backend.metrics.count(self.jobs[index])
+
+    def _release(self) -> None:
+        for index in list(self._going):
+            self._ended(index)
+        self.jobs = []  # Their listeners refer to us, and would leave this to the collector.

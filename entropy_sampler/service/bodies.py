@@ -1,0 +1,69 @@
+"""Reads a request's JSON within the limits, and describes it in the OpenAPI schema."""
+
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+
+from entropy_sampler.service.errors import ApiError
+from entropy_sampler.service.fields import Body
+from entropy_sampler.service.options import MAX_BODY_BYTES, MAX_JSON_DEPTH
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: Request, model: type[B]) -> B:
+    """Any Content-Type is taken: `curl -d` and some clients send JSON under another."""
+    too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "the body ended early.") from None
+    return await run_in_threadpool(_parse, bytes(data), model)
+
+
+def documented(model: type[Body]) -> dict[str, Any]:
+    """Route options that put `model` in the OpenAPI schema as the request's body."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            return inline(definitions[node["$ref"].rpartition("/")[2]])
+        return {key: inline(value) for key, value in node.items()}
+
+    content = {"application/json": {"schema": inline(schema)}}
+    return {"openapi_extra": {"requestBody": {"required": True, "content": content}}}
+
+
+def _parse(data: bytes, model: type[B]) -> B:
+    try:
+        value = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise ApiError(400, f"the JSON is nested deeper than {MAX_JSON_DEPTH}.") from None
+        raise ApiError(400, f"the body is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "the body must be a JSON object.")
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        # Of a union's alternatives, the one that got furthest says the most.
+        faults = error.errors(include_input=False, include_url=False)
+        fault = max(faults, key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
+        name = str(fault["loc"][0])
+        inner = [p for p in fault["loc"][1:] if isinstance(p, int) or p in ("role", "content")]
+        place = ".".join(map(str, [name, *inner]))
+        raise ApiError(400, f"{place}: {fault['msg']}.", param=name) from None

@@ -1,0 +1,125 @@
+"""POST /v1/completions."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from entropy_sampler.events import Finished, Token
+from entropy_sampler.sampling.logprobs import Scored
+from entropy_sampler.service.backend import Backend
+from entropy_sampler.service.bodies import documented
+from entropy_sampler.service.errors import unsupported
+from entropy_sampler.service.fields import TokenIds
+from entropy_sampler.service.openai_shapes import OpenAiFields, OpenAiFormat
+from entropy_sampler.service.options import MAX_LOGPROBS
+from entropy_sampler.service.replies import Json, generate
+from entropy_sampler.text.stream import TextStream
+
+router = APIRouter()
+
+
+class CompletionFields(OpenAiFields):
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+    echo: bool | None = None
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    best_of: int | None = None
+    suffix: Any = None
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        if self.suffix:
+            raise unsupported("suffix", "inserting text is")
+        if (self.best_of or 1) > (self.n or 1):
+            raise unsupported("best_of", "choosing among texts is")
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+class CompletionFormat(OpenAiFormat):
+    id_prefix = "cmpl"
+    chunk_object = whole_object = "text_completion"
+
+    def __init__(self, backend: Backend, fields: CompletionFields) -> None:
+        given = fields.prompts
+        backend.check_choices(fields, len(given))
+        prompts = [backend.encoder.encode_raw(p) if isinstance(p, str) else p for p in given]
+        scores_prompt = bool(fields.echo) and fields.logprobs is not None
+        generation = backend.prepare(
+            fields,
+            prompts,
+            top_logprobs=fields.logprobs,
+            scores_prompt=scores_prompt,
+            expendable=scores_prompt,
+        )
+        super().__init__(backend, generation, fields)
+        self._echoes = fields.echo
+        texts = [p if isinstance(p, str) else backend.encoder.decode(p) for p in given]
+        self._prompt_texts = [text for text in texts for _ in range(fields.n or 1)]
+        self._offsets = [_Offsets(len(text)) for text in self._prompt_texts]
+
+    def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
+        job = self.generation.jobs[index]
+        wants_logprobs = job.request.top_logprobs is not None
+        if position == 0 and self._echoes:
+            yield {"text": self._prompt_texts[index], "logprobs": self._echoed_logprobs(index)}
+        # An echo lists the end token too: scorers always drop the last entry as the reply.
+        entries = job.logprobs[position : position + 1]
+        if isinstance(event, Finished) and not self._echoes:
+            entries = []
+        offsets = [self._offsets[index].advance(self._vocab.piece(e.token)) for e in entries]
+        logprobs = self._logprobs(entries, offsets) if wants_logprobs else None
+        yield {"text": event.text, "logprobs": logprobs}
+
+    def _echoed_logprobs(self, index: int) -> Json | None:
+        job = self.generation.jobs[index]
+        if not job.request.scores_prompt:
+            return None
+        pieces = [self._vocab.piece(token, special=True) for token in job.request.prompt]
+        if not self._prompt_texts[index].encode().startswith(pieces[0]):
+            pieces[0] = b""  # A BOS that we added.
+        first, *offsets = map(_Offsets(0).advance, pieces)
+        logprobs = self._logprobs(job.prompt_logprobs, offsets)
+        opening = [self._name(job.request.prompt[0]), None, None, first]
+        return {key: [x, *rest] for x, (key, rest) in zip(opening, logprobs.items(), strict=True)}
+
+    def _logprobs(self, entries: list[Scored], offsets: list[int]) -> Json:
+        return {
+            "tokens": [self._name(entry.token) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [
+                {self._name(t): value for t, value in (*entry.top, (entry.token, entry.logprob))}
+                for entry in entries
+            ],
+            "text_offset": offsets,
+        }
+
+    def _name(self, token: int) -> str:
+        """OpenAI's spelling, which keeps the bytes of a token that is part of a character."""
+        piece = self._vocab.piece(token, special=True)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class _Offsets:
+    """The character at which each token starts."""
+
+    def __init__(self, start: int) -> None:
+        self._next = start
+        self._stream = TextStream()
+
+    def advance(self, piece: bytes) -> int:
+        offset = self._next
+        self._next += len(self._stream.push(piece))
+        return offset
+
+
+@router.post("/v1/completions", **documented(CompletionFields))
+async def completions(request: Request) -> Response:
+    return await generate(request, CompletionFields, CompletionFormat)

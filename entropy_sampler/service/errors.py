@@ -1,0 +1,56 @@
+"""Every failure, in OpenAI's error shape."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from entropy_sampler.errors import GenerationError, PromptError, PromptTooLongError, SettingsError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, self.headers)
+
+
+class ShuttingDownError(GenerationError):
+    """Ends the texts that are still going when the server has to stop."""
+
+
+def unsupported(param: str, what: str) -> ApiError:
+    message = f"{what} not supported by this server. Leave `{param}` out."
+    return ApiError(400, message, param=param, code="unsupported_parameter")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
+        case PromptTooLongError():
+            return ApiError(400, str(error), code="context_length_exceeded")
+        case PromptError() | SettingsError():
+            return ApiError(400, str(error))
+        case GenerationError():
+            return ApiError(503 if isinstance(error, ShuttingDownError) else 500, str(error))
+    return ApiError(500, "the server failed. Its log has the cause.")

@@ -1,0 +1,108 @@
+"""The routes that generate nothing: models, tokens, properties, health and metrics."""
+
+import dataclasses
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+
+from entropy_sampler.presets import PRESETS
+from entropy_sampler.service.backend import Backend
+from entropy_sampler.service.bodies import documented, read_body
+from entropy_sampler.service.fields import Body, TokenIds
+from entropy_sampler.service.replies import Json
+
+router = APIRouter()
+
+
+class TokenizeFields(Body):
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeFields(Body):
+    tokens: TokenIds = []  # noqa: RUF012 - pydantic copies it
+
+
+def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+def _model_card(backend: Backend, name: str) -> Json:
+    length = backend.engine.limits.max_length
+    card = {"id": name, "object": "model", "created": backend.started}
+    return {**card, "owned_by": "entropy-sampler", "max_model_len": length}
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Json:
+    """The model's own name stands for the server's defaults; the rest are presets."""
+    backend = _backend(request)
+    names = dict.fromkeys([backend.model_name, *PRESETS])
+    return {"object": "list", "data": [_model_card(backend, name) for name in names]}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Json:
+    backend = _backend(request)
+    return _model_card(backend, name if name in PRESETS else backend.model_name)
+
+
+@router.post("/tokenize", **documented(TokenizeFields))
+async def tokenize(request: Request) -> Response:
+    backend, fields = _backend(request), await read_body(request, TokenizeFields)
+
+    def piece(token: int) -> str | list[int]:
+        data = backend.vocab.piece(token, special=True)
+        return text if (text := backend.vocab.text(token)).encode() == data else list(data)
+
+    def work() -> Response:
+        tokens = backend.encoder.tokenize(fields.content, parse_special=fields.parse_special)
+        if fields.add_special:
+            tokens = backend.encoder.with_one_bos(tokens)
+        if not fields.with_pieces:
+            return JSONResponse({"tokens": tokens})
+        entries = {token: {"id": token, "piece": piece(token)} for token in set(tokens)}
+        return JSONResponse({"tokens": [entries[token] for token in tokens]})
+
+    return await run_in_threadpool(work)
+
+
+@router.post("/detokenize", **documented(DetokenizeFields))
+async def detokenize(request: Request) -> Json:
+    fields = await read_body(request, DetokenizeFields)
+    return {"content": await run_in_threadpool(_backend(request).encoder.decode, fields.tokens)}
+
+
+@router.get("/props")
+async def props(request: Request) -> Json:
+    backend = _backend(request)
+    limits, encoder = backend.engine.limits, backend.encoder
+    return {
+        "default_generation_settings": {
+            "n_ctx": limits.max_length,
+            "params": dataclasses.asdict(backend.defaults),
+        },
+        "total_slots": limits.parallel,
+        "model_alias": backend.model_name,
+        "model_path": backend.engine.context.model.path.name,
+        "chat_template": encoder.template_source or "",
+        "bos_token": encoder.token_text(backend.vocab.bos),
+        "eos_token": encoder.token_text(backend.vocab.eos),
+        "modalities": {"vision": False, "audio": False},
+    }
+
+
+@router.get("/health")
+async def health() -> Json:
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    text = generate_latest(_backend(request).metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)

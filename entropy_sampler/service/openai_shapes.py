@@ -1,0 +1,105 @@
+"""What OpenAI's two generating routes have in common."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from entropy_sampler.events import Finished, Result, Token
+from entropy_sampler.service.backend import Backend, Generation
+from entropy_sampler.service.fields import Body, GenerationFields
+from entropy_sampler.service.replies import Json
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class OpenAiFields(GenerationFields):
+    stream_options: StreamOptions | None = None
+
+
+class OpenAiFormat:
+    """A subclass gives each event's part of a choice; parts add up to the whole choice."""
+
+    id_prefix: ClassVar[str]
+    chunk_object: ClassVar[str]
+    whole_object: ClassVar[str]
+
+    def __init__(self, backend: Backend, generation: Generation, fields: OpenAiFields) -> None:
+        self.generation = generation
+        self._vocab = backend.vocab
+        self._returns_steps = fields.return_steps
+        self._includes_usage = fields.stream_options and fields.stream_options.include_usage
+        self._results: dict[int, Result] = {}
+        self._written = [0] * len(generation.jobs)
+
+    def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
+        """`position` is the number of this text's tokens before the event."""
+        raise NotImplementedError
+
+    def finish(self, choice: Json) -> Json:
+        """Turns the sum of the parts into the unstreamed choice."""
+        return choice
+
+    def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]:
+        parts = list(self.parts(index, event, self._written[index]))
+        self._written[index] += 1
+        if isinstance(event, Finished):
+            self._results[index] = event.result
+            parts[-1]["finish_reason"] = event.result.finish_reason
+        if self._returns_steps:
+            parts[-1]["steps"] = [event.step] if isinstance(event, Token) else []
+        usage = {"usage": None} if self._includes_usage else {}
+        for part in parts:
+            choice = {"index": index, "logprobs": None, "finish_reason": None, **part}
+            yield {**self._envelope(self.chunk_object, [choice]), **usage}
+
+    def closing(self) -> Iterator[Json | str]:
+        if self._includes_usage:
+            yield {**self._envelope(self.chunk_object, []), "usage": self._usage()}
+        yield "[DONE]"
+
+    def whole(self, chunks: list[Json]) -> Json:
+        parts: list[list[Json]] = [[] for _ in self._written]
+        for chunk in chunks:
+            (choice,) = chunk["choices"]
+            parts[choice["index"]].append(choice)
+        choices = [self.finish(_add_up(choice_parts)) for choice_parts in parts]
+        return {**self._envelope(self.whole_object, choices), "usage": self._usage()}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": f"{self.id_prefix}-{self.generation.id}",
+            "object": kind,
+            "created": self.generation.created,
+            "model": self.generation.model,
+            "seed": self.generation.settings.seed,
+            "choices": choices,
+        }
+
+    def _usage(self) -> Json:
+        # A prompt counts once, however many choices it has.
+        jobs = self.generation.jobs
+        firsts = [result for i, result in self._results.items() if jobs[i].request.choice == 0]
+        prompt = sum(len(result.prompt_token_ids) for result in firsts)
+        completion = sum(len(result.token_ids) for result in self._results.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(r.stats.cached_tokens for r in firsts)},
+        }
+
+
+def _add_up(parts: list[Any]) -> Any:
+    """Joins strings and lists, key by key, as a client does with a stream."""
+    parts = [part for part in parts if part is not None]
+    match parts[0] if parts else None:
+        case dict():
+            keys = dict.fromkeys(key for part in parts for key in part)
+            return {key: _add_up([part.get(key) for part in parts]) for key in keys}
+        case str():
+            return "".join(parts)
+        case list():
+            return [item for part in parts for item in part]
+        case value:
+            return value

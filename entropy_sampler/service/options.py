@@ -1,0 +1,35 @@
+"""The server's own options and limits."""
+
+from dataclasses import dataclass
+
+from entropy_sampler.declared import Declared, declare
+
+API_KEY_VARIABLE = "ENTROPY_SAMPLER_API_KEY"
+
+MAX_BODY_BYTES = 8 * 1024 * 1024
+MAX_JSON_DEPTH = 200  # The parser's own limit.
+MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 20
+MAX_N_PROBS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Declared):
+    host: str = declare("127.0.0.1", "The address to listen on. Default: loopback only.")
+    port: int = declare(8080, "The port; 0 takes a free one.", ge=0, le=65535)
+    parallel: int = declare(
+        8, "Texts written at once; the rest wait.", ge=1, le=64, flags=("--parallel", "-np")
+    )
+    max_queue: int = declare(256, "Texts that may wait; more get a 429.", ge=0, le=100_000)
+    api_key: str | None = declare(
+        None, f"The key that clients must send. Default: ${API_KEY_VARIABLE}, else none."
+    )
+    cors_origin: tuple[str, ...] = declare(
+        (), "A web page's origin that may call the server; null is a local file, * is any."
+    )
+    allow_host: tuple[str, ...] = declare(
+        (), "A host name by which clients reach the server; * is any."
+    )

@@ -1,0 +1,122 @@
+"""Sends a generation to its client, whole or as server-sent events."""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from entropy_sampler.errors import GenerationError
+from entropy_sampler.events import Finished, Token
+from entropy_sampler.service.backend import Backend, Generation
+from entropy_sampler.service.bodies import read_body
+from entropy_sampler.service.errors import as_api_error
+from entropy_sampler.service.fields import GenerationFields
+
+Json = dict[str, Any]
+F = TypeVar("F", bound=GenerationFields)
+
+_KEEP_ALIVE_SECONDS = 15
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Format(Protocol):
+    """One route's shapes. A whole reply is made of its chunks, so the two cannot differ."""
+
+    generation: Generation
+
+    def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]: ...
+
+    def closing(self) -> Iterator[Json | str]:
+        """What a stream ends with."""
+
+    def whole(self, chunks: list[Json]) -> Json | list[Json]: ...
+
+
+async def generate(
+    request: Request, model: type[F], prepare: Callable[[Backend, F], Format]
+) -> Response:
+    backend: Backend = request.app.state.backend
+    backend.check_room()
+    fields = await read_body(request, model)
+    fields.refuse_unsupported()
+    # Rendering and tokenizing a long prompt would hold up the other streams.
+    return _Reply(await run_in_threadpool(prepare, backend, fields), bool(fields.stream))
+
+
+class _Reply(Response):
+    """Watches the socket throughout, so a client that leaves stops its work at once."""
+
+    def __init__(self, shapes: Format, stream: bool) -> None:
+        super().__init__()
+        self._shapes = shapes
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._shapes.generation.running():
+            work = (
+                self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+            )
+            tasks = [asyncio.create_task(work), asyncio.create_task(_client_leaves(receive))]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        chunks: list[Json] = []
+        async for index, event in self._shapes.generation.events():
+            chunks += self._shapes.chunks(index, event)
+        response = Response(_encode(self._shapes.whole(chunks)), media_type="application/json")
+        await response(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        async def write(text: str) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        async def keep_alive() -> None:  # Proxies drop a stream that is silent in the queue.
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if not has_begun:
+                    await write(": waiting\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        has_begun, pings = False, asyncio.create_task(keep_alive())
+        try:
+            async for index, event in self._shapes.generation.events():
+                has_begun = True
+                for chunk in self._shapes.chunks(index, event):
+                    await write(_event(chunk))
+            for last in self._shapes.closing():
+                await write(_event(last))
+        except GenerationError as error:
+            await write(_event(as_api_error(error).body))
+        finally:
+            pings.cancel()
+        await send({"type": "http.response.body", "body": b""})
+
+
+async def _client_leaves(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _event(data: Json | str) -> str:
+    return f"data: {data if isinstance(data, str) else _encode(data)}\n\n"
+
+
+def _encode(value: object) -> str:
+    # ASCII only: some clients split lines at U+2028, or decode each network read alone.
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=dataclasses.asdict)

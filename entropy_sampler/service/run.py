@@ -1,0 +1,101 @@
+"""Opens the port, loads the model, and serves until a signal."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from entropy_sampler.engine.loading import open_engine, open_model
+from entropy_sampler.errors import SettingsError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.sampling.candidates import CandidateFilter
+from entropy_sampler.service.app import create_app
+from entropy_sampler.service.backend import Backend
+from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
+from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.prompts import PromptEncoder
+
+_CACHED_PREFIXES = 32
+_GRACE_SECONDS = 5
+
+
+def serve(
+    options: ServerOptions, load: LoadOptions, defaults: Settings, chat_template: str | None
+) -> None:
+    # The port comes first: a first run may spend minutes on the model and the library.
+    with _listen(options.host, options.port) as listener, open_model(load) as model:
+        address, port = listener.getsockname()[:2]
+        is_loopback = ipaddress.ip_address(address).is_loopback
+        if not is_loopback and options.api_key is None:
+            notice(
+                f"warning: listening on {address} with no API key, so anyone who can reach this "
+                f"machine can use the model. Set --api-key or {API_KEY_VARIABLE}."
+            )
+        engine = open_engine(
+            model,
+            load,
+            fork_width=defaults.fork_width,
+            parallel=options.parallel,
+            cached_prefixes=_CACHED_PREFIXES,
+        )
+        # Flags that every request would trip over are refused now.
+        CandidateFilter(defaults, len(model.vocab), model.vocab.end_tokens)
+        encoder = PromptEncoder(model, engine.limits.max_length, chat_template)
+        backend = Backend(engine, encoder, defaults, options.max_queue)
+        config = uvicorn.Config(
+            create_app(backend, options, is_loopback=is_loopback),
+            log_config=None,
+            access_log=False,  # It would print query strings.
+            server_header=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_keep_alive=75,  # Longer than nginx and most clients keep an idle connection.
+            timeout_graceful_shutdown=3 * _GRACE_SECONDS,
+        )
+        logging.basicConfig(format="%(asctime)s %(message)s")
+        logging.getLogger("entropy_sampler.service").setLevel(logging.INFO)
+        # uvicorn raises the signal again once it has stopped, and that is a clean end.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        host = f"[{address}]" if ":" in address else address
+        try:
+            _Server(config, backend, f"http://{host}:{port}").run([listener])
+        finally:
+            backend.worker.stop()  # Before the model is freed.
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, backend: Backend, url: str) -> None:
+        super().__init__(config)
+        self._backend = backend
+        self._url = url
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        notice(f"Serving {self._backend.model_name} at {self._url}")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Texts get a few seconds to end; then their clients get an error, not a cut line."""
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._backend.worker.abort_all)
+        await super().shutdown(sockets)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    except (OSError, TypeError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SettingsError(
+                f"port {port} is in use. Stop what holds it, or choose another with --port."
+            ) from error
+        raise SettingsError(
+            f"cannot listen on {host}:{port}: {error}. Check --host and --port."
+        ) from error
+    # Connections inherit it. Without it a token can wait 40 ms for the one before to be acked.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
