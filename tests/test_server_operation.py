@@ -1,5 +1,6 @@
 """Who may call the server, and how it copes with load, leavers, failures and signals."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -171,3 +172,21 @@ def test_a_port_in_use_and_other_bad_starts(narrow, tiny):
     assert_refused(outcome, f"port {narrow.port} is in use", "--port")
     assert_refused(cli("serve", "--api-key", ""), "API key is empty")
     assert_refused(cli("serve", "-m", tiny.path, "--port", 0, "--logit-bias", "999=1"), "0 to 319")
+
+
+def test_a_short_soak_fails_and_leaks_nothing(tiny):
+    outcome = cli("bench", "soak", "-m", tiny.path, "-c", 600, "--requests", 100, "--json")
+    last = json.loads(outcome.stdout)["results"][-1]
+    names = ("ok", "dropped", "refused", "failed", "leaked_cells", "leaked_ids")
+    assert [last[name] for name in names] == [80, 10, 10, 0, 0, 0]
+
+
+def test_the_serving_benchmark_runs(tiny):
+    outcome = cli(
+        "bench", "serve", "-m", tiny.path, "--clients", 2, "-n", 400, "--repeats", 1, "--json"
+    )
+    report = json.loads(outcome.stdout)
+    assert [row["measure"] for row in report["results"]][:3] == ["bare decodes", "default", "plain"]
+    cached, cold = report["chat"]
+    assert cached["cached_tokens"] >= 1500
+    assert cold["cached_tokens"] == 0

@@ -7,13 +7,10 @@ from rich.table import Table
 
 from entropy_sampler.terminal import printable
 
-# key: (heading, format)
+# key: (heading, format), where the key and the plain value will not do
 _COLUMNS = {
-    "measure": ("measure", "{}"),
-    "seconds": ("seconds", "{:.2f}"),
-    "tokens": ("tokens", "{}"),
     "top_k": ("top-k", "{}"),
-    "method": ("method", "{}"),
+    "seconds": ("seconds", "{:.2f}"),
     "tokens_per_second": ("tok/s", "{:.1f}"),
     "overhead": ("overhead", "{:.2f}x"),
     "overhead_range": ("range", "{0[0]:.2f}-{0[1]:.2f}"),
@@ -22,6 +19,13 @@ _COLUMNS = {
     "decode_share": ("llama", "{:.1%}"),
     "own_share": ("ours", "{:.1%}"),
     "peak_memory_mb": ("MiB", "{:.0f}"),
+    "memory_mb": ("MiB", "{:.0f}"),
+    "one_client": ("tok/s, one", "{:.1f}"),
+    "all_clients": ("tok/s, all", "{:.1f}"),
+    "gain": ("gain", "{:.2f}x"),
+    "cached_tokens": ("cached", "{}"),
+    "leaked_cells": ("leaked cells", "{:.0f}"),
+    "leaked_ids": ("leaked ids", "{:.0f}"),
 }
 
 
@@ -29,15 +33,19 @@ def print_report(report: dict[str, Any]) -> None:
     for key, value in report["setup"].items():
         if value != []:
             print(printable(f"{key}: {value}"))
-    print()
-    keys = list(report["results"][0])
-    table = Table(box=None, pad_edge=False, collapse_padding=True)
-    for key in keys:
-        table.add_column(
-            _COLUMNS[key][0], justify="left" if key in ("method", "measure") else "right"
-        )
-    for result in report["results"]:
+    for name, rows in report.items():
+        if name != "setup" and rows:
+            print()
+            Console(width=120, markup=False).print(_table(rows))
+
+
+def _table(rows: list[dict[str, Any]]) -> Table:
+    columns = {key: _COLUMNS.get(key, (key, "{}")) for key in rows[0]}
+    table = Table(box=None, pad_edge=False)
+    for key, (heading, _) in columns.items():
+        table.add_column(heading, justify="left" if isinstance(rows[0][key], str) else "right")
+    for row in rows:
         table.add_row(
-            *("-" if result[k] is None else _COLUMNS[k][1].format(result[k]) for k in keys)
+            *("-" if row[k] is None else form.format(row[k]) for k, (_, form) in columns.items())
         )
-    Console(width=120, markup=False).print(table)
+    return table

@@ -14,7 +14,8 @@ from entropy_sampler.settings import Settings
 @with_flags("settings", Settings, only=["fork_width"])
 def bench(
     mode: Annotated[
-        Literal["overhead", "startup", "memory"], typer.Argument(help="What to measure.")
+        Literal["overhead", "startup", "memory", "serve", "soak"],
+        typer.Argument(help="What to measure."),
     ] = "overhead",
     *,
     top_k: Annotated[
@@ -30,11 +31,15 @@ def bench(
     ] = None,
     tokens: Annotated[
         int | None,
-        typer.Option("--tokens", "-n", min=2, help="Tokens in a text. Default: 32; memory 2000."),
+        typer.Option(
+            "--tokens", "-n", min=2, help="Tokens in a text. Default: 32; serve 64; memory 2000."
+        ),
     ] = None,
     repeats: Annotated[
         int, typer.Option(min=1, max=1000, help="Runs, each with its own prompt and seed.")
     ] = 3,
+    clients: Annotated[int, typer.Option(min=2, max=64, help="For serve and soak.")] = 8,
+    requests: Annotated[int, typer.Option(min=5, max=1_000_000, help="For soak.")] = 1000,
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
@@ -45,18 +50,24 @@ def bench(
     overhead  time and memory for each method and top-k, beside a bare greedy loop
     startup   time to --help, and to the first token
     memory    peak memory along one long text
+    serve     throughput with one client and several, and what a cached chat saves
+    soak      mixed, dropped and malformed requests: failures, leaks and memory
 
     \b
     entropy-sampler bench
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
-    from entropy_sampler.bench import footprint, overhead, tables
+    from entropy_sampler.bench import footprint, overhead, serving, soak, tables
 
     load = LoadOptions().updated(options)
     if mode == "startup":
         report = footprint.startup(load, repeats)
     elif mode == "memory":
         report = footprint.memory(load, tokens or 2000)
+    elif mode == "serve":
+        report = serving.run(load, clients, tokens or 64, repeats)
+    elif mode == "soak":
+        report = soak.run(load, clients, requests)
     else:
         plan = overhead.Plan(
             options=load,

@@ -1,0 +1,77 @@
+"""Starts a server on loopback, and talks to it as a client does."""
+
+import http.client
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from entropy_sampler.errors import GenerationError
+
+_HOST = "127.0.0.1"
+_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    pid: int
+
+    @contextmanager
+    def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+        """A GET, or with a body a POST. Leaving the block closes the connection."""
+        with closing(self.send(path, body)) as connection, connection.getresponse() as response:
+            yield response
+
+    def send(self, path: str, body: object = None) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(_HOST, self.port, timeout=_TIMEOUT_SECONDS)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        method = "GET" if body is None else "POST"
+        connection.request(method, path, data, {"Content-Type": "application/json"})
+        return connection
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[tuple[float, Any]]:
+        """Each event, with the time at which it came."""
+        with self.request(path, {**body, "stream": True}) as response:
+            if response.status != 200:
+                raise GenerationError(f"{path} answered {response.status}: {response.read(300)!r}")
+            lines = (line for line in response if line.startswith(b"data: {"))
+            return [(time.perf_counter(), json.loads(line[6:])) for line in lines]
+
+    def metrics(self) -> dict[str, float]:
+        with self.request("/metrics") as response:
+            lines = [line.decode().rpartition(" ") for line in response if line[:1] != b"#"]
+        return {name.removeprefix("entropy_sampler_"): float(value) for name, _, value in lines}
+
+
+@contextmanager
+def running(command: list[str]) -> Iterator[Server]:
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [*command, "--host", _HOST, "--port", str(port)], stdout=log, stderr=log
+        )
+        try:
+            server, deadline = Server(port, process.pid), time.monotonic() + _TIMEOUT_SECONDS
+            while not _is_ready(server):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    reason = log.read()[-400:].decode(errors="replace")
+                    raise GenerationError(f"the server did not start: {reason}")
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _is_ready(server: Server) -> bool:
+    with suppress(OSError), server.request("/health") as response:
+        return response.status == 200
+    return False

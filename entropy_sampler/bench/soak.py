@@ -1,0 +1,97 @@
+"""Many mixed requests, some dropped and some malformed: nothing may fail, leak or grow."""
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+from entropy_sampler.bench.clients import Server, running
+from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup
+from entropy_sampler.bench.memory import status_megabytes
+from entropy_sampler.engine.loading import open_model
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import PRESETS
+from entropy_sampler.terminal import progress
+
+_STAGES = 5
+_SETTLE_SECONDS = 30
+_MALFORMED: tuple[object, ...] = (
+    b"{",
+    b"[" * 5000,
+    b'{"prompt": "\\ud800", "messages": "\xff"}',
+    {"prompt": [10**9], "messages": []},
+    {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "alpha": 7},
+    {"prompt": "1" * 300_000, "messages": [{"role": "tool"}]},
+)
+
+
+def run(options: LoadOptions, clients: int, requests: int) -> dict[str, Any]:
+    with open_model(options) as model:
+        setup = describe_setup(model, options)
+        routes = ["/v1/completions", "/completion"]
+        routes += ["/v1/chat/completions"] if model.chat_template else []
+    outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "dropped", "refused", "failed"), 0))
+    results = []
+    with (
+        running(command_line("serve", options=options)) as server,
+        ThreadPoolExecutor(clients) as threads,
+        progress("Soaking") as show,
+    ):
+        for stage in range(_STAGES):
+            numbers = range(requests * stage // _STAGES, requests * (stage + 1) // _STAGES)
+            for outcome in threads.map(lambda number: _send(server, routes, number), numbers):
+                outcomes[outcome] += 1
+                show(outcomes.total() / requests)
+            metrics = _at_rest(server)
+            leaks = {
+                "leaked_cells": metrics["cells_used"] - metrics["cells_cached"],
+                "leaked_ids": metrics["sequences_used"] - metrics["sequences_cached"],
+                "memory_mb": status_megabytes(server.pid, "VmRSS"),
+            }
+            results.append({"requests": outcomes.total(), **outcomes, **leaks})
+    return {"setup": {**setup, "clients": clients}, "results": results}
+
+
+def _send(server: Server, routes: list[str], number: int) -> str:
+    """`failed` is any reply but the one that is due, a 5xx among them."""
+    choose = random.Random(number)
+    route = choose.choice(routes)
+    if number % 10 == 3:
+        with server.request(route, choose.choice(_MALFORMED)) as response:
+            return "refused" if response.status == 400 else "failed"
+
+    text = choose.choice(PROMPTS) + choose.choice(["", f" Number {number}."])
+    body = {
+        "prompt": text,
+        "messages": [{"role": "user", "content": text}],
+        "model": choose.choice(list(PRESETS)),
+        "seed": number,
+        "max_tokens": choose.randint(1, 12),
+        "n": choose.choice([1, 1, 1, 2]),
+        "stream": choose.random() < 0.5,
+        "stop": choose.choice([None, ["\n", " the"]]),
+        "logprobs": choose.choice([None, True]),
+        "echo": choose.random() < 0.2,
+    }
+    if number % 10 == 7:
+        body |= {"max_tokens": 500, "ignore_eos": True, "stop": None}
+        with closing(server.send(route, body)) as connection:
+            if body["stream"]:
+                with connection.getresponse() as response:
+                    response.readline()
+            time.sleep(choose.random())
+        return "dropped"
+    with server.request(route, body) as response:
+        is_fine = b'{"error":' not in response.read() and response.status == 200
+    return "ok" if is_fine else "failed"
+
+
+def _at_rest(server: Server) -> dict[str, float]:
+    deadline, quiet_polls = time.monotonic() + _SETTLE_SECONDS, 0
+    while quiet_polls < 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
+        metrics = server.metrics()
+        quiet_polls = 0 if metrics["running"] or metrics["queued"] else quiet_polls + 1
+    return metrics
