@@ -47,6 +47,11 @@ def has_nvidia_gpu() -> bool:
     return False
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Expands `~`. `Path.expanduser` would raise on `~nobody`."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
 def _physical_cores() -> int:
     if sys.platform == "linux":
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -109,6 +109,7 @@ def test_output_to_a_full_disk(generate):
         (["Hi", "-m", "models/absent.gguf"], ["no model at"]),
         (["Hi", "-m", ROOT / "README.md"], ["not a GGUF"]),
         (["Hi", "--lib", ROOT / "README.md"], ["not a usable libllama", "--lib"]),
+        (["Hi", "--lib", "~no-such-user/lib"], ["no libllama"]),
         (["Hi", "--lib", ROOT / "docs"], ["no libllama"]),
     ],
 )
@@ -169,3 +170,8 @@ def test_the_other_benchmarks_run(tiny):
 
     assert [row["tokens"] for row in results("memory", "-n", 10)] == [1, 2, 4, 6, 8, 10]
     assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"
+
+
+def test_a_closed_stream_is_no_fault(generate):
+    assert generate("Hi", "-n", 2, preexec_fn=lambda: os.close(1)).returncode == 0
+    assert json.loads(generate("Hi", "-n", 2, "--json", preexec_fn=lambda: os.close(2)).stdout)

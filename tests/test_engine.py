@@ -228,3 +228,30 @@ def test_events_join_up_to_the_result(tiny, make_engine):
     whole = b"".join(map(tiny.vocab.piece, run.result.token_ids)).decode(errors="replace")
     assert run.result.text == whole
     assert [e.step.token_id for e in run.events if isinstance(e, Token)] == run.result.token_ids
+
+
+def test_a_request_that_must_wait_evicts_nothing_and_blocks_nobody_once_cancelled(
+    tiny, make_engine
+):
+    engine = make_engine(tiny, parallel=3, cached_prefixes=8)
+    alone(engine, text_of(50, 1), max_tokens=1)
+    long = Run(engine, text_of(300), "plain", **ENDLESS)
+    too_big = Run(engine, text_of(500, 2))
+    for _ in range(5):
+        engine.step()
+    engine.cancel(too_big.job)
+    short = Run(engine, text_of(50, 1), "plain", max_tokens=1)
+    engine.step()
+    assert short.result.stats.cached_tokens == 50
+    engine.cancel(long.job)
+
+
+def test_expendable_prefixes_and_extra_choices_never_push_out_another(tiny, make_engine):
+    engine, chat = make_engine(tiny, parallel=4, cached_prefixes=6), text_of(300)
+    alone(engine, chat, max_tokens=1)
+    for ending in ([1] * 100, [2] * 250, [3] * 250):
+        alone(engine, [81] * 150 + ending, max_tokens=1, expendable=True)
+    for choice in range(20):
+        Run(engine, [9, 9], choice=choice, max_tokens=3, **ENDLESS)
+    drain(engine)
+    assert alone(engine, chat, max_tokens=1).result.stats.cached_tokens == 300

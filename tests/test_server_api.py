@@ -272,7 +272,7 @@ def test_logprobs_under_look_ahead_are_those_of_the_row_before_the_forks(server)
         ({"messages": []}, ["messages"]),
         ({"messages": [{"role": "king"}]}, ["messages.0.role"]),
         ({"messages": [{"role": "user", "content": "X" * 2000}]}, ["2019 tokens", "1024"]),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, ["JSON"]),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, ["surrogate"]),
         ({"temperature": -1}, ["temperature", "0 to 100"]),
         ({"n": 129}, ["n", "128"]),
         ({"stop": ["a"] * 257}, ["stop", "256"]),
@@ -354,3 +354,13 @@ def test_schemathesis_finds_no_fault(tiny, tmp_path):
         assert outcome.returncode == 0, outcome.stdout + outcome.stderr
         assert server.metrics()['requests_total{route="/completion",status="400"}'] > 0
         server.assert_all_returned()
+
+
+def test_scoring_needs_room_for_the_reply_that_scorers_drop(server):
+    body = {"prompt": [65] * 1024, "echo": True, "logprobs": 1}
+    assert_error(server.send(COMPLETIONS, {**body, "max_tokens": 1}), 400, "1024 + 1")
+    assert server.send(COMPLETIONS, {**body, "max_tokens": 0}).ok
+    assert (
+        server.post(COMPLETIONS, prompt="a", logprobs=False, **FIXED)["choices"][0]["logprobs"]
+        is None
+    )

@@ -24,6 +24,8 @@ from llama_capi import DecodeError
 SHORT = {"prompt": "a", "n_predict": 2}
 # It would run for minutes.
 ENDLESS = {"prompt": "a", "ignore_eos": True, "exhaustive": True, "top_k": 0, "min_p": 0}
+# About 20 MB of events, far more than the sockets can hold.
+LARGE = {**ENDLESS, "exhaustive": False, "n_predict": 1000, "return_steps": True, "stream": True}
 PAGE = "https://writer.example"
 
 
@@ -121,9 +123,7 @@ def test_a_client_that_leaves_stops_its_work_whether_running_or_queued(narrow, s
 
 def test_a_slow_reader_holds_up_nobody(narrow):
     before = narrow.metrics()["generated_tokens_total"]
-    # About 20 MB of events, far more than the sockets can hold.
-    large = {"n_predict": 1000, "top_k": 0, "min_p": 0, "return_steps": True, "n_probs": 50}
-    with narrow.start_request("/completion", prompt="a", stream=True, ignore_eos=True, **large):
+    with narrow.start_request("/completion", **LARGE):
         narrow.wait_for(generated_tokens_total=before + 1000)
         assert narrow.send("/completion", SHORT).ok
     narrow.assert_all_returned()
@@ -141,7 +141,8 @@ def test_metrics_count_what_was_done(narrow):
 
 
 def test_sigterm_ends_streams_with_an_error_and_exits_cleanly(tiny):
-    with serving(tiny.path) as server:
+    with serving(tiny.path) as server, server.start_request("/completion", **LARGE):
+        server.wait_for(generated_tokens_total=1000)  # That client never reads them.
         response = server.send("/v1/completions", {**ENDLESS, "stream": True}, stream=True)
         server.wait_for(running=1)
         assert server.stop() == 0
@@ -166,7 +167,10 @@ def test_a_failed_decode_fails_its_own_request_and_the_server_goes_on(
         assert client.post("/completion", json=SHORT).json()["tokens_predicted"] == 2
 
 
-def test_a_port_in_use_and_other_bad_starts(narrow, tiny):
+def test_a_port_in_use_and_other_bad_starts(narrow, tiny, tmp_path):
+    (tmp_path / "t").write_text("{% for m in messages %}")
+    outcome = cli("serve", "-m", tiny.path, "--port", 0, "--chat-template", tmp_path / "t")
+    assert_refused(outcome, "not valid Jinja")
     command = [sys.executable, ROOT / "server.py", "--port", str(narrow.port)]
     outcome = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
     assert_refused(outcome, f"port {narrow.port} is in use", "--port")

@@ -88,6 +88,9 @@ for _command in (generate, serve, bench, pull, setup, doctor):
 
 
 def main() -> None:
+    for name in ("stdout", "stderr"):  # Python gives None for one that the shell closed.
+        if getattr(sys, name) is None:
+            setattr(sys, name, io.StringIO())
     if os.environ.get(DEBUG_VARIABLE):
         logging.basicConfig()
         for name in ("llama_capi", "entropy_sampler"):

@@ -1,5 +1,6 @@
 """Sequence ids as leases, and an exact count of the cache cells that they hold."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llama_capi import Context
@@ -19,13 +20,16 @@ class BranchPool:
         self.context = context
         self.used_cells = 0
         self.free_ids = list(reversed(range(context.n_seq_max)))
+        self.leased: set[Branch] = set()
 
     @property
     def free_cells(self) -> int:
         return self.context.n_ctx - self.used_cells
 
     def lease(self) -> "Branch":
-        return Branch(self, self.free_ids.pop())
+        branch = Branch(self, self.free_ids.pop())
+        self.leased.add(branch)
+        return branch
 
 
 class Branch:
@@ -36,7 +40,6 @@ class Branch:
         self.length = 0
         self._pool = pool
         self._tip: _Cell | None = None
-        self._is_released = False
 
     def append(self, token: int) -> None:
         """Records that `token` was decoded into this sequence."""
@@ -85,9 +88,9 @@ class Branch:
         return True
 
     def release(self) -> None:
-        if self._is_released:
+        if self not in self._pool.leased:
             return
-        self._is_released = True
+        self._pool.leased.remove(self)
         if not self._pool.context.closed:
             self._pool.context.remove_sequence(self.sequence)
         self._move_tip(None, 0)
@@ -105,7 +108,7 @@ class Branch:
             cell = cell.parent
 
 
-def count_cells(branches: list[Branch]) -> int:
+def count_cells(branches: Iterable[Branch]) -> int:
     """The cells that these branches hold, each counted once."""
     seen: set[_Cell] = set()
     for branch in branches:

@@ -128,7 +128,9 @@ class Job:
                     trunk.release()
                     trunk, row = fork.branch, fork.row
                 self._commit(step)
-            prefixes.keep(trunk, None, expendable=self.request.expendable)
+            # At most one of a request's choices is likely to be continued.
+            expendable = self.request.expendable or self.request.choice > 0
+            prefixes.keep(trunk, None, expendable=expendable)
         finally:
             trunk.release()
         self._finish(reason)

@@ -15,6 +15,7 @@ class _Prefix:
     tokens: NDArray[np.int32]
     row: Row | None
     """The logits after its last token, if they are known."""
+    expendable: bool
 
 
 class PrefixCache:
@@ -40,13 +41,17 @@ class PrefixCache:
         tokens = np.array(branch.tokens(), dtype=np.int32)
         for prefix in list(self._prefixes):
             if np.array_equal(prefix.tokens, tokens):
-                if row is None:
+                if expendable and not prefix.expendable:
                     return
+                row = prefix.row if row is None else row
                 self._drop(prefix)
         if len(self._prefixes) == self.capacity:
-            self._drop(self._least_valuable())
-        prefix = _Prefix(branch.fork(), tokens, None if row is None else row.copy())
-        self._prefixes.insert(0 if expendable else len(self._prefixes), prefix)
+            victim = self._least_valuable(for_expendable=expendable)
+            if victim is None:
+                return
+            self._drop(victim)
+        row = None if row is None else row.copy()
+        self._add(_Prefix(branch.fork(), tokens, row, expendable))
 
     def start(self, tokens: list[int]) -> tuple[Branch, Row | None]:
         """A new branch with as much of `tokens` as is cached; with their row if that is all."""
@@ -62,8 +67,15 @@ class PrefixCache:
         # Sharing only an opening, such as a system prompt, is no sign that the rest is wanted.
         if 2 * length > len(prefix.tokens):
             self._prefixes.remove(prefix)
-            self._prefixes.append(prefix)
+            self._add(prefix)
         return branch, prefix.row if length == len(tokens) else None
+
+    def can_free(self, count: int) -> bool:
+        """Whether giving way would leave `count` free cells."""
+        if self._pool.free_cells >= count:
+            return True
+        in_use = self._pool.leased - {prefix.branch for prefix in self._prefixes}
+        return self._pool.context.n_ctx - count_cells(in_use) >= count
 
     def free_cells(self, count: int) -> bool:
         """Gives way until the pool has `count` free cells, trimming ends where it can."""
@@ -80,8 +92,15 @@ class PrefixCache:
         for prefix in list(self._prefixes):
             self._drop(prefix)
 
-    def _least_valuable(self) -> _Prefix:
-        """For want of an id: one that another holds in full, else the least recently used."""
+    def _add(self, prefix: _Prefix) -> None:
+        """As the most recently used of its kind."""
+        self._prefixes.append(prefix)
+        self._prefixes.sort(key=lambda other: not other.expendable)
+
+    def _least_valuable(self, *, for_expendable: bool) -> _Prefix | None:
+        """For want of an id: an expendable one, one that another holds in full, or the oldest."""
+        if self._prefixes[0].expendable:
+            return self._prefixes[0]
         for prefix in self._prefixes[:-1]:
             size = len(prefix.tokens)
             if any(
@@ -89,7 +108,7 @@ class PrefixCache:
                 for other in self._prefixes
             ):
                 return prefix
-        return self._prefixes[0]
+        return None if for_expendable else self._prefixes[0]
 
     def _usable_length(self, prefix: _Prefix, wanted: NDArray[np.int32]) -> int:
         size = min(len(prefix.tokens), len(wanted))

@@ -73,6 +73,7 @@ class Engine:
             self._stop(job)
         elif job in self.waiting:
             self.waiting.remove(job)
+            self._is_crowded = False  # It may have been the one that did not fit.
 
     def fail_all(self, error: GenerationError) -> None:
         for job in [*self.running, *self.waiting]:
@@ -110,11 +111,12 @@ class Engine:
             if self._can_share_prefill(job):
                 continue
             trunk, row = self.prefixes.start(job.tokens if job.reuses_prefix else [])
-            cells = self._promised_cells() + len(job.tokens) - trunk.length
-            if not self.prefixes.free_cells(cells + job.sequences) and self.running:
+            cells = self._promised_cells() + len(job.tokens) - trunk.length + job.sequences
+            if self.running and not self.prefixes.can_free(cells):
                 trunk.release()
                 self._is_crowded = True
                 return
+            self.prefixes.free_cells(cells)
             self.waiting.remove(job)
             strategy = job.run(trunk, row, self.prefixes)
             with self._isolating(job):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import StorageError
+from entropy_sampler.machine import user_path
 from entropy_sampler.terminal import notice
 
 HOME_VARIABLE = "ENTROPY_SAMPLER_HOME"
@@ -19,7 +20,7 @@ _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def cache_home() -> Path:
     if home := os.environ.get(HOME_VARIABLE):
-        return Path(home).expanduser().absolute()
+        return user_path(home)
     import platformdirs
 
     return platformdirs.user_cache_path("entropy-sampler", appauthor=False)

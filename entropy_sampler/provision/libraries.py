@@ -41,7 +41,7 @@ def load_found(found: FoundLibrary) -> llama_capi.Library:
 def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | None:
     """The given library, else the cache's, else the system's."""
     if given := given or os.environ.get(LIBRARY_VARIABLE):
-        file = llama_capi.find_library_file(Path(given).expanduser())
+        file = llama_capi.find_library_file(machine.user_path(given))
         fault = _fault(file) if file else f"there is no libllama at {given}"
         if file is None or fault:
             raise LibraryError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from entropy_sampler.errors import ModelError
+from entropy_sampler.machine import user_path
 from entropy_sampler.options import DEFAULT_MODEL, MODEL_VARIABLE
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.provision.filenames import (
@@ -43,7 +44,7 @@ def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
 
 def _as_path(name: str) -> Path:
     # Symbolic links stay as they are: the parts of a split GGUF are found by name.
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
+    path = user_path(name)
     try:
         path.exists()
     except (OSError, ValueError) as error:

@@ -54,7 +54,9 @@ def _parse(data: bytes, model: type[B]) -> B:
     except ValueError as error:
         if "recursion limit" in str(error):
             raise ApiError(400, f"the JSON is nested deeper than {MAX_JSON_DEPTH}.") from None
-        raise ApiError(400, f"the body is not valid JSON: {error}.") from None
+        is_cut = "hex escape" in str(error)
+        hint = " A string holds half of a surrogate pair, such as a cut emoji." * is_cut
+        raise ApiError(400, f"the body is not valid JSON: {error}.{hint}") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object.")
     try:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.events import Finished, Token
 from entropy_sampler.sampling.logprobs import Scored
 from entropy_sampler.service.backend import Backend
@@ -26,6 +27,11 @@ class CompletionFields(OpenAiFields):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = None
     suffix: Any = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return None if value is False else value
 
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
@@ -56,6 +62,10 @@ class CompletionFormat(OpenAiFormat):
             scores_prompt=scores_prompt,
             expendable=scores_prompt,
         )
+        limit = backend.engine.limits.max_length
+        if scores_prompt and generation.settings.max_tokens and limit in map(len, prompts):
+            # With no entry for the reply, a scorer would drop the prompt's last token instead.
+            raise PromptTooLongError(f"{limit} + 1", limit)
         super().__init__(backend, generation, fields)
         self._echoes = fields.echo
         texts = [p if isinstance(p, str) else backend.encoder.decode(p) for p in given]

@@ -1,7 +1,6 @@
 """Sends a generation to its client, whole or as server-sent events."""
 
 import asyncio
-import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -79,8 +78,9 @@ class _Reply(Response):
         chunks: list[Json] = []
         async for index, event in self._shapes.generation.events():
             chunks += self._shapes.chunks(index, event)
-        response = Response(_encode(self._shapes.whole(chunks)), media_type="application/json")
-        await response(scope, receive, send)
+            await asyncio.sleep(0)  # A backlog of events must not keep the loop to itself.
+        body = await run_in_threadpool(lambda: _encode(self._shapes.whole(chunks)))
+        await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
         async def write(text: str) -> None:
@@ -119,4 +119,8 @@ def _event(data: Json | str) -> str:
 
 def _encode(value: object) -> str:
     # ASCII only: some clients split lines at U+2028, or decode each network read alone.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=dataclasses.asdict)
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=_fields_of)
+
+
+def _fields_of(value: Any) -> Json:
+    return {name: getattr(value, name) for name in value.__slots__}

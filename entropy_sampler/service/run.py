@@ -80,8 +80,15 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Texts get a few seconds to end; then their clients get an error, not a cut line."""
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._backend.worker.abort_all)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_GRACE_SECONDS, self._backend.worker.abort_all)
+        loop.call_later(_GRACE_SECONDS + 3, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """On clients that neither read nor leave."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _listen(host: str, port: int) -> socket.socket:

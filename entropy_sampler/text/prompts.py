@@ -26,6 +26,8 @@ class PromptEncoder:
         self.template_source = chat_template or model.chat_template
         self._vocab = model.vocab
         self._limit = limit
+        if chat_template is not None:
+            self._template  # noqa: B018 - a faulty one is reported now, not at the first chat
 
     def encode_raw(self, text: str) -> list[int]:
         """Control tokens written in `text` count as such."""
