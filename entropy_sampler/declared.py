@@ -2,10 +2,11 @@
 
 import dataclasses
 import difflib
+import re
 import reprlib
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_origin
 
 from entropy_sampler.errors import SettingsError
 
@@ -20,10 +21,17 @@ def declare(
     ge: float | None = None,
     le: float | None = None,
     flags: tuple[str, ...] = (),
+    most: int | None = None,
+    longest: int | None = None,
+    from_file: bool = False,
 ) -> Any:
-    """A dataclass field. pydantic reads `ge` and `le`; `flags` replace the derived flag."""
+    """A dataclass field. pydantic reads `ge` and `le`; `flags` replace the derived flag.
+
+    `most` limits a list's items, and `longest` each string. `from_file` adds a flag `--NAME-file`.
+    """
     bounds = {} if ge is None else {"ge": ge, "le": le}
     metadata = {"description": description, "flags": flags, **bounds}
+    metadata |= {"most": most, "longest": longest, "from_file": from_file}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -54,6 +62,9 @@ class Declared:
             raise SettingsError(f"there is no setting {unknown!r}. {hint}")
         values = {name: getattr(self, name) for name in fields}
         values |= {name: value for name, value in changes.items() if value is not None}
+        for name, value in changes.items():
+            if isinstance(value, str) and get_origin(fields[name].type) is tuple:
+                values[name] = [value]
         declared: type = type(self)
         try:
             checked: Self = _adapter(declared).validate_python(values)
@@ -66,7 +77,22 @@ class Declared:
             else:
                 demand = f": {fault['msg'].lower()}"
             raise SettingsError(f"{name}{demand}, not {reprlib.repr(fault['input'])}.") from None
+        for name in changes:
+            _check_texts(fields[name], getattr(checked, name))
         return checked
+
+
+def _check_texts(field: "dataclasses.Field[Any]", value: object) -> None:
+    texts = value if isinstance(value, tuple) else [value] if isinstance(value, str) else []
+    if (most := field.metadata["most"]) and len(texts) > most:
+        raise SettingsError(f"{field.name} has {len(texts)} items; the limit is {most}.")
+    length, longest = max(map(len, texts), default=0), field.metadata["longest"]
+    if longest and length > longest:
+        raise SettingsError(
+            f"{field.name} has a text of {length} characters; the limit is {longest}."
+        )
+    if (most or longest) and re.search("[\ud800-\udfff]", "".join(texts)):
+        raise SettingsError(f"{field.name} is not valid Unicode. Give it as UTF-8.")
 
 
 @cache

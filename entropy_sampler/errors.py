@@ -39,3 +39,7 @@ class StorageError(EntropySamplerError):
 
 class GenerationError(EntropySamplerError):
     """Generation failed part-way, or the sampler is closed."""
+
+
+class ConstraintError(GenerationError):
+    """A grammar turned out, part-way, to be too complex to follow."""

@@ -6,6 +6,7 @@ from typing import Literal
 from entropy_sampler.settings import Settings
 
 FinishReason = Literal["stop", "length"]
+Mode = Literal["argmax", "sample", "think", "resample", "adaptive"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,10 @@ class Step:
     alpha: float
     candidates: tuple[Candidate, ...]
     """Likeliest first. The chosen token is always among them."""
+    entropy: float | None = None
+    """This and the next two are entropix's: of the whole row, in bits."""
+    varentropy: float | None = None
+    mode: Mode | None = None
 
 
 @dataclass(slots=True)
@@ -33,6 +38,7 @@ class Stats:
     rows: int = 0
     decodes: int = 0
     seconds: float = 0.0
+    rewinds: int = 0
     cached_tokens: int = 0
     prefill_seconds: float = 0.0
 
@@ -45,6 +51,8 @@ class Result:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     stop_string: str | None
+    is_stuck: bool
+    """It stopped because bans or a grammar left no way on."""
     seed: int
     settings: Settings
     stats: Stats

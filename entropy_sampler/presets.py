@@ -1,43 +1,147 @@
-"""Named groups of settings."""
+"""Named groups of settings: built in, from the user's TOML files, or suggested by a model."""
 
-from collections.abc import Mapping
+import difflib
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from entropy_sampler.errors import SettingsError
+from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.machine import user_path
 from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.files import read_text_file
+
+CONFIG_VARIABLE = "ENTROPY_SAMPLER_CONFIG"
+FORMAT_VERSION = 1
+
+Preset = Mapping[str, Any]
 
 _DEFAULTS = Settings()
-_METHOD_SETTINGS = (
-    "alpha",
-    "wave_period",
-    "confidence_threshold",
-    "entropy_ceiling",
-    "word_depth",
-)
-_DEFAULT = {name: getattr(_DEFAULTS, name) for name in _METHOD_SETTINGS}
 
-PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "default": _DEFAULT,
-    "article": {
-        "alpha": 0.0,
-        "wave_period": 0.0,
-        "confidence_threshold": 1.0,
-        "entropy_ceiling": 1.0,
-        "word_depth": 0,
-        "temperature": 1.0,
-        "top_p": 1.0,
-        "min_p": 0.0,
-    },
-    "plain": {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0},
-    "wave": {**_DEFAULT, "wave_period": 40.0, "wave_amplitude": _DEFAULTS.wave_amplitude},
+
+def _defaults_of(names: str) -> dict[str, Any]:
+    return {name: getattr(_DEFAULTS, name) for name in names.split()}
+
+
+_LOOK_AHEAD = _defaults_of("alpha wave_period confidence_threshold entropy_ceiling word_depth")
+_PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0}
+_OWN_DRAW_OFF = _defaults_of("strategy mirostat adaptive_target")
+# A method that stands alone turns off whatever else the model or the server had on.
+_ALONE = {"temperature": 1.0, "min_p": 0.0, **_OWN_DRAW_OFF} | _defaults_of(
+    "top_p typical_p tfs_z top_h top_n_sigma xtc_probability dynatemp_range samplers go_back "
+    "repeat_penalty frequency_penalty presence_penalty dry_multiplier"
+)
+_RIVAL = {**_PLAIN, **_ALONE, "top_k": 0}
+
+BUILT_IN: Mapping[str, Preset] = {
+    "default": _LOOK_AHEAD | _OWN_DRAW_OFF,
+    "article": _LOOK_AHEAD
+    | _ALONE
+    | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0},
+    "plain": _PLAIN,
+    "wave": _LOOK_AHEAD | _OWN_DRAW_OFF | _defaults_of("wave_amplitude") | {"wave_period": 40.0},
+    "min-p": _RIVAL | {"min_p": 0.1},
+    "top-p": _RIVAL | {"top_p": 0.9},
+    "tail-free": _RIVAL | {"top_k": 1000, "tfs_z": 0.95},
+    "top-h": _RIVAL | {"top_k": 100, "top_h": 0.4},
+    "xtc": _RIVAL | {"min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1},
+    "mirostat": _RIVAL | {"mirostat": 2},
+    "entropix": _RIVAL | {"strategy": "entropix"},
 }
+
+# GGUF's keys after `general.sampling.`, where they are not our names.
+_MODEL_KEYS = {
+    "sequence": "samplers",
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+}
+_SAME_KEYS = "top_k top_p min_p xtc_probability xtc_threshold mirostat mirostat_tau mirostat_eta"
 
 
 def build_settings(
-    preset: str | None, changes: Mapping[str, Any], base: Settings = _DEFAULTS
+    preset: str | os.PathLike[str] | None, changes: Mapping[str, Any], base: Settings = _DEFAULTS
 ) -> Settings:
-    """`changes` win over the preset, which wins over `base`. None is no change."""
-    if preset is not None and preset not in PRESETS:
-        raise SettingsError(f"there is no preset {preset!r}. There are: {', '.join(PRESETS)}.")
-    named = base if preset is None else base.updated(PRESETS[preset])
-    return named.updated(changes)
+    """`changes` win over the preset, a name or a path, which wins over `base`."""
+    return (base if preset is None else base.updated(load_preset(preset))).updated(changes)
+
+
+def model_defaults(metadata: Callable[[str], str | None]) -> Settings:
+    """The built-in defaults, under what a GGUF's `general.sampling` keys suggest."""
+    settings = _DEFAULTS
+    for key, name in (_MODEL_KEYS | {key: key for key in _SAME_KEYS.split()}).items():
+        try:
+            if value := metadata(f"general.sampling.{key}"):
+                settings = settings.updated({name: value})
+        except SettingsError as error:
+            notice(f"warning: ignoring the model's general.sampling.{key}: {error}")
+    return settings
+
+
+def load_preset(preset: str | os.PathLike[str]) -> Preset:
+    """The user's own wins over a built-in one, so that a later release cannot shadow it."""
+    name = os.fspath(preset)
+    if name.lower().endswith(".toml") or Path(name).name != name:
+        return _read(user_path(name))
+    files = _user_files()
+    if name in files:
+        return _read(files[name])
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    names = list({**BUILT_IN, **files})
+    hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
+    raise SettingsError(
+        f"there is no preset {name!r}.{hint} There are: {', '.join(names)}. "
+        f"Your own go in {presets_folder()}."
+    )
+
+
+def named_presets() -> dict[str, Preset]:
+    """All that have a name. A faulty file is left out, with a warning."""
+    presets = dict(BUILT_IN)
+    for name, path in _user_files().items():
+        try:
+            presets[name] = _read(path)
+        except SettingsError as error:
+            notice(f"warning: {error}")
+    return presets
+
+
+def presets_folder() -> Path:
+    if folder := os.environ.get(CONFIG_VARIABLE):
+        return user_path(folder) / "presets"
+    import platformdirs
+
+    return platformdirs.user_config_path("entropy-sampler", appauthor=False) / "presets"
+
+
+def _user_files() -> dict[str, Path]:
+    paths = sorted(presets_folder().glob("*"))
+    return {path.stem: path for path in paths if path.suffix.lower() == ".toml"}
+
+
+def _read(path: Path) -> Preset:
+    try:
+        table = tomllib.loads(read_text_file(path))
+    except PromptError as error:
+        raise SettingsError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}.") from error
+    values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise SettingsError(f"{path} has a key twice, in different spellings. Keep one.")
+    if not values:
+        raise SettingsError(f"{path} is empty. Give it lines such as `alpha = 0.5`.")
+    if str(version := values.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise SettingsError(
+            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade entropy-sampler."
+        )
+    values.pop("description", None)
+    try:
+        _DEFAULTS.updated(values)
+    except SettingsError as error:
+        raise SettingsError(f"in {path}: {error}") from error
+    return values

@@ -13,7 +13,7 @@ from entropy_sampler.engine.loading import open_engine, open_model
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError
 from entropy_sampler.events import Event, Finished
 from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings
+from entropy_sampler.presets import build_settings, model_defaults
 from entropy_sampler.text.prompts import PromptEncoder
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
@@ -36,10 +36,10 @@ class EntropySampler:
         threads: int | None = None,
         n_gpu_layers: int | None = None,
         chat_template: str | None = None,
-        preset: str | None = None,
+        preset: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        self.settings = build_settings(preset, settings)
+        build_settings(preset, settings)  # A mistake is reported before the model loads.
         options = LoadOptions().updated(
             {
                 "model": model and os.fspath(model),
@@ -53,6 +53,8 @@ class EntropySampler:
         self._abandoned: deque[Job] = deque()
         self._model = open_model(options)
         try:
+            suggested = model_defaults(self._model.metadata)
+            self.settings = build_settings(preset, settings, suggested)
             # Two at once, so that one unfinished stream does not hold up the next call.
             self._engine = open_engine(
                 self._model, options, fork_width=self.settings.fork_width, parallel=2
@@ -77,7 +79,7 @@ class EntropySampler:
         system: str | None = None,
         raw: bool = False,
         candidates: bool = True,
-        preset: str | None = None,
+        preset: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> Generator[Event, None, None]:
         """Events as the text is written, ending with `Finished`. Close it to cancel.

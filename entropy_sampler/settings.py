@@ -1,16 +1,28 @@
 """The sampler's settings. Flags, request fields and the docs' table derive from these."""
 
+import json
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from entropy_sampler.declared import Declared, declare
 from entropy_sampler.errors import SettingsError
 
 MAX_CANDIDATES = 256
 BAN = -100.0
+STAGES = (
+    "penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_h", "top_p", "min_p", "xtc",
+    "temperature",
+)  # fmt: skip
 _INT32_MAX = 2**31 - 1
+_MAX_GRAMMAR = 65_536
+# llama.cpp's spellings, without - and _. Its last two stages need no place in our order.
+_STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {
+    "temp": "temperature", "nucleus": "top_p", "typ": "typ_p", "typical": "typ_p",
+    "typicalp": "typ_p", "tfs": "tfs_z", "adaptivep": "", "infill": "",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +76,131 @@ class Settings(Declared):
     min_p: float = declare(
         0.05, "Drop tokens below this share of the likeliest one's probability.", ge=0, le=1
     )
+    typical_p: float = declare(
+        1.0,
+        "Keep this much probability, of the tokens nearest the mean surprise; 1 is off.",
+        ge=0,
+        le=1,
+        flags=("--typical-p", "--typical"),
+    )
+    tfs_z: float = declare(
+        1.0, "Tail-free sampling; 1 is off.", ge=0, le=1, flags=("--tfs-z", "--tfs")
+    )
+    top_h: float = declare(
+        1.0, "Keep tokens up to this share of the entropy; 1 is off.", ge=0, le=1
+    )
+    top_n_sigma: float = declare(
+        -1.0,
+        "Keep logits within this many deviations of the top; 0 or less is off.",
+        ge=-1,
+        le=1000,
+        flags=("--top-n-sigma", "--top-nsigma"),
+    )
+    xtc_probability: float = declare(
+        0.0, "The chance that a step excludes its top choices; 0 is off.", ge=0, le=1
+    )
+    xtc_threshold: float = declare(
+        0.1, "The probability that makes a token a top choice; above 0.5 is off.", ge=0, le=1
+    )
+    min_keep: int = declare(
+        0,
+        "The fewest tokens that a filter may leave, top-k and top-n-sigma aside.",
+        ge=0,
+        le=_INT32_MAX,
+    )
+    dynatemp_range: float = declare(
+        0.0, "The temperature moves this far each way with the entropy; 0 is off.", ge=0, le=100
+    )
+    dynatemp_exponent: float = declare(
+        1.0,
+        "The power of the entropy in dynamic temperature.",
+        ge=0,
+        le=100,
+        flags=("--dynatemp-exponent", "--dynatemp-exp"),
+    )
+    samplers: tuple[str, ...] = declare(
+        STAGES, "The stages in order, separated by semicolons.", most=64
+    )
+
+    repeat_penalty: float = declare(
+        1.0, "Scales down the logits of recent tokens; 1 is off.", ge=0.01, le=100
+    )
+    frequency_penalty: float = declare(
+        0.0, "Taken off a recent token's logit for each use.", ge=-100, le=100
+    )
+    presence_penalty: float = declare(
+        0.0, "Taken off a recent token's logit once.", ge=-100, le=100
+    )
+    repeat_last_n: int = declare(
+        64, "Tokens that count as recent; -1 is all, 0 is none.", ge=-1, le=_INT32_MAX
+    )
+    dry_multiplier: float = declare(
+        0.0, "DRY's penalty for going on with a repeated passage; 0 is off.", ge=0, le=100
+    )
+    dry_base: float = declare(
+        1.75, "DRY's growth for each further token; below 1 is off.", ge=0, le=100
+    )
+    dry_allowed_length: int = declare(2, "The length of repeat at which DRY begins.", ge=0, le=256)
+    dry_penalty_last_n: int = declare(
+        -1, "Tokens that DRY searches; -1 is all, 0 is none.", ge=-1, le=_INT32_MAX
+    )
+    dry_sequence_breakers: tuple[str, ...] = declare(
+        ("\n", ":", '"', "*"),
+        "Strings that a repeat does not reach back over.",
+        flags=("--dry-sequence-breakers", "--dry-sequence-breaker"),
+        most=256,
+    )
+
+    mirostat: int = declare(0, "Mirostat 1 or 2, in place of look-ahead; 0 is off.", ge=0, le=2)
+    mirostat_tau: float = declare(
+        5.0,
+        "The surprise, in bits, that Mirostat aims for.",
+        ge=0,
+        le=100,
+        flags=("--mirostat-tau", "--mirostat-ent"),
+    )
+    mirostat_eta: float = declare(
+        0.1, "Mirostat's learning rate.", ge=0, le=10, flags=("--mirostat-eta", "--mirostat-lr")
+    )
+    adaptive_target: float = declare(
+        -1.0,
+        "Adaptive-p, in place of look-ahead: the probability to aim for; below 0 is off.",
+        ge=-1,
+        le=1,
+    )
+    adaptive_decay: float = declare(0.9, "How long adaptive-p remembers.", ge=0, le=0.99)
+
+    strategy: Literal["standard", "entropix"] = declare(
+        "standard", "entropix sets the temperature, top-k, top-p and min-p as it goes."
+    )
+    entropix_entropy: float = declare(
+        1.0, "Entropix: the entropy, in bits, that counts as high.", ge=0, le=100
+    )
+    entropix_varentropy_low: float = declare(
+        1.5, "Entropix: below this, varentropy is low.", ge=0, le=1000
+    )
+    entropix_varentropy_high: float = declare(
+        2.25, "Entropix: above this, varentropy is high.", ge=0, le=1000
+    )
+    entropix_interval: int = declare(3, "Entropix: tokens between choices of mode.", ge=1, le=1000)
+    think_text: str = declare(
+        "", "Entropix: a text to insert on entering the think mode.", longest=1024
+    )
+    go_back: bool = declare(False, "Draw a token again if it leaves the model lost.")
+
+    banned_strings: tuple[str, ...] = declare(
+        (),
+        "Phrases never to write, in any letter case.",
+        most=100_000,
+        longest=1024,
+        from_file=True,
+    )
+    grammar: str = declare(
+        "", "A GBNF grammar that the text must follow.", longest=_MAX_GRAMMAR, from_file=True
+    )
+    json_schema: str = declare(
+        "", "A JSON schema that the text must follow.", longest=_MAX_GRAMMAR, from_file=True
+    )
     logit_bias: Mapping[int, float] = declare(
         {}, f"Added to these tokens' logits; {BAN:.0f} or less bans a token."
     )
@@ -80,8 +217,19 @@ class Settings(Declared):
     ignore_eos: bool = declare(False, "Never let the model end the text.")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        if isinstance(changes.get("stop"), str):
-            changes = {**changes, "stop": [changes["stop"]]}
+        changes = dict(changes)
+        if isinstance(changes.get("json_schema"), Mapping):
+            try:
+                changes["json_schema"] = json.dumps(changes["json_schema"], ensure_ascii=False)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise SettingsError(f"json_schema is not JSON: {error}.") from None
+        for one, other in (("grammar", "json_schema"), ("json_schema", "grammar")):
+            if changes.get(one) and changes.get(other):
+                raise SettingsError("there is a grammar and a json_schema. Give one of them.")
+            if changes.get(one):
+                changes[other] = ""
+        if isinstance(changes.get("samplers"), str | list | tuple):
+            changes["samplers"] = _stage_order(changes["samplers"])
         checked = super().updated(changes)
         if max(checked.logit_bias.values(), default=0) > 1e6:
             raise SettingsError("logit_bias: a bias must be at most 1000000.")
@@ -92,9 +240,28 @@ class Settings(Declared):
         return self.wave_period > 0 and self.wave_amplitude > 0
 
     @property
+    def draws_itself(self) -> bool:
+        """Whether Mirostat or adaptive-p takes the place of look-ahead."""
+        return self.mirostat > 0 or self.adaptive_target >= 0
+
+    @property
     def looks_ahead(self) -> bool:
-        return self.alpha > -1 or self.has_wave
+        return (self.alpha > -1 or self.has_wave) and not self.draws_itself
 
 
 def fresh_seed() -> int:
     return secrets.randbits(31)  # Every client's integers hold it.
+
+
+def stage_named(name: str) -> str | None:
+    return _STAGE_NAMES.get(re.sub("[-_ ]", "", name.lower()))
+
+
+def _stage_order(given: str | list[Any] | tuple[Any, ...]) -> list[str]:
+    text = given if isinstance(given, str) else ";".join(map(str, given))
+    names = [name for name in re.split("[;,]", text) if name.strip()]
+    if unknown := [name for name in names if stage_named(name) is None]:
+        raise SettingsError(
+            f"samplers has no stage {unknown[0][:40]!r}. There are: {', '.join(STAGES)}."
+        )
+    return [stage for name in names if (stage := stage_named(name))]

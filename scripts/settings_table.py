@@ -7,7 +7,7 @@ from pathlib import Path
 
 from entropy_sampler.declared import Declared, describe_range, flag_names
 from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import PRESETS
+from entropy_sampler.presets import BUILT_IN
 from entropy_sampler.service.options import ServerOptions
 from entropy_sampler.settings import Settings
 
@@ -17,18 +17,21 @@ PAGE = Path(__file__).parents[1] / "docs/settings.md"
 def declared_table(declared: type[Declared]) -> list[str]:
     rows = ["| Name | Flag | Default | Range | Meaning |", "|---|---|---|---|---|"]
     for field in dataclasses.fields(declared):
-        flags = ", ".join(f"`{flag}`" for flag in flag_names(field))
+        names = flag_names(field)
+        names += (f"{names[0]}-file",) * field.metadata["from_file"]
+        flags = ", ".join(f"`{flag}`" for flag in names)
         default = getattr(declared(), field.name)
-        shown = "" if default in (None, (), {}) else json.dumps(default)
+        shown = "" if default in (None, "", (), {}) else f"`{json.dumps(default)}`"
         cells = [f"`{field.name}`", flags, shown, describe_range(field)]
         rows.append(f"| {' | '.join(cells)} | {field.metadata['description']} |")
     return rows
 
 
 def preset_table() -> list[str]:
-    rows = ["| Preset | Sets |", "|---|---|"]
-    for name, values in PRESETS.items():
-        rows.append(f"| `{name}` | {', '.join(f'`{k}` {v:g}' for k, v in values.items())} |")
+    rows = ["| Preset | Differs from the defaults in |", "|---|---|"]
+    for name, values in BUILT_IN.items():
+        changes = [f"`{k}` {v}" for k, v in values.items() if v != getattr(Settings(), k)]
+        rows.append(f"| `{name}` | {', '.join(changes) or 'nothing'} |")
     return rows
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from support.driving import Run, alone, drain, feed, nmse
 
-from entropy_sampler.sampling.candidates import CandidateFilter
 from entropy_sampler.sampling.rows import future_entropy
+from entropy_sampler.sampling.selector import Selector
 from llama_capi import Context
 
 REFERENCE = json.loads((Path(__file__).parent / "fixtures/smollm2-135m.json").read_text("utf-8"))
@@ -51,9 +51,11 @@ def test_paths_match_transformers(smol, make_engine, case):
 
 
 def test_an_adopted_fork_equals_a_fresh_prefill(smol, make_engine, fresh_row, monkeypatch):
-    rows, select = [], CandidateFilter.select
+    rows, prepare = [], Selector.prepare
     monkeypatch.setattr(
-        CandidateFilter, "select", lambda self, row: rows.append(row.copy()) or select(self, row)
+        Selector,
+        "prepare",
+        lambda self, row, *masks: rows.append(row.copy()) or prepare(self, row, *masks),
     )
     run = alone(make_engine(smol), PROMPT, alpha=0.5, fork_width=3, max_tokens=12, ignore_eos=True)
     assert len(rows) == 12

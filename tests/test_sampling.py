@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.choosing import candidates_of, made_up_selector
 
 from entropy_sampler import Settings
-from entropy_sampler.sampling.candidates import CandidateFilter, Candidates
+from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.rows import future_entropy, top_tokens
 from entropy_sampler.sampling.search import Search, alpha_at
@@ -21,7 +22,12 @@ DRAWS = 6000
 
 def draw(p, entropies, noise, width=1, **changes):
     chosen = Settings(**{"confidence_threshold": 1, **changes})
-    search = Search(Candidates(np.arange(len(p)), np.log(p)), noise, chosen, chosen.alpha)
+    search = Search(
+        Candidates(np.arange(len(p)), np.log(p), chosen.temperature, np.log(p)),
+        noise,
+        chosen,
+        chosen.alpha,
+    )
     while indices := search.next_round(width):
         for index in indices:
             search.report(index, entropies[index])
@@ -91,9 +97,12 @@ def test_a_confident_step_takes_the_likeliest_token_unmeasured():
 @pytest.mark.parametrize("alpha", [-1, 1])
 def test_the_stopping_chance_is_plain_samplings(alpha, temperature, top_k):
     chosen = Settings(alpha=alpha, temperature=temperature, top_k=top_k)
-    selector = CandidateFilter(chosen, 5, {1, 3})
-    candidates = selector.select(ROW)
-    left = [selector.unless_stopping(candidates, Noise(3, 0, n).stop_uniform) for n in range(DRAWS)]
+    selector = made_up_selector(chosen, 5, {1, 3})
+    candidates = candidates_of(selector, ROW)
+    left = [
+        candidates.unless_stopping(selector.is_end, Noise(3, 0, n).stop_uniform)
+        for n in range(DRAWS)
+    ]
     weights = P[:top_k] ** (1 / temperature)
     assert_follows(left.count(None), weights[1::2].sum() / weights.sum())
     assert not any({1, 3} & set(rest.tokens) for rest in left if rest is not None)
@@ -101,9 +110,11 @@ def test_the_stopping_chance_is_plain_samplings(alpha, temperature, top_k):
 
 @pytest.mark.parametrize(("end", "stops"), [(0, True), (1, False)])
 def test_at_temperature_0_it_stops_only_with_an_end_token_on_top(end, stops):
-    selector = CandidateFilter(Settings(temperature=0), 5, {end})
+    selector = made_up_selector(Settings(temperature=0), 5, {end})
     for uniform in (0, 0.999):
-        assert (selector.unless_stopping(selector.select(ROW), uniform) is None) == stops
+        assert (
+            candidates_of(selector, ROW).unless_stopping(selector.is_end, uniform) is None
+        ) == stops
 
 
 @pytest.mark.parametrize(
@@ -120,22 +131,22 @@ def test_at_temperature_0_it_stops_only_with_an_end_token_on_top(end, stops):
     ],
 )
 def test_filters_leave_p_as_it_was(changes, kept):
-    candidates = CandidateFilter(Settings(**changes), 5, ()).select(ROW)
+    candidates = candidates_of(made_up_selector(Settings(**changes), 5, ()), ROW)
     assert candidates.tokens.tolist() == kept
     assert np.exp(candidates.log_p) == pytest.approx(P[kept], rel=1e-5)
 
 
 def test_biases_and_masks_come_before_p():
     chosen = Settings(ignore_eos=True, logit_bias={1: -100, 4: math.log(5)}, min_p=0)
-    candidates = CandidateFilter(chosen, 5, {0}).select(ROW)
+    candidates = candidates_of(made_up_selector(chosen, 5, {0}), ROW)
     assert candidates.tokens.tolist() == [4, 2, 3]
     assert np.exp(candidates.log_p) == pytest.approx(np.array([0.4, 0.15, 0.12]) / 0.67, rel=1e-5)
 
 
 @pytest.mark.parametrize(("alpha", "top_k", "count"), [(0, 0, 256), (0, 999, 256), (-1, -1, 5000)])
 def test_look_ahead_has_at_most_256_candidates(alpha, top_k, count):
-    selector = CandidateFilter(Settings(alpha=alpha, top_k=top_k), 5000, ())
-    assert len(selector.select(np.zeros(5000, "f4"))) == count
+    selector = made_up_selector(Settings(alpha=alpha, top_k=top_k), 5000, ())
+    assert len(candidates_of(selector, np.zeros(5000, "f4"))) == count
 
 
 @given(st.integers(0, 99), st.sampled_from([3, 4096, 9001]), st.integers(1, 600), st.integers(0, 3))

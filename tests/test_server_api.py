@@ -6,15 +6,18 @@ import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
 import openai
+import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support import tiny as tiny_models
 from support.serving import assert_error, serving
 
 from entropy_sampler import EntropySampler, Settings
+from entropy_sampler.presets import BUILT_IN
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -128,7 +131,7 @@ def test_a_field_wins_over_the_named_preset_which_wins_over_the_flags(server):
     assert chosen(model="plain", top_k=3) == (-1, 3, 0.05)
     assert chosen(model="plain", alpha=1) == (1, 15, 0.05)
     names = [model.id for model in server.client.models.list()]
-    assert names == ["tiny", "default", "article", "plain", "wave"]
+    assert names == ["tiny", *BUILT_IN]
     assert server.client.models.retrieve("wave").id == "wave"
 
 
@@ -136,6 +139,9 @@ def test_every_setting_is_a_request_field(server):
     special = {"stop": ["a"], "logit_bias": {"5": 1.0}, "exhaustive": True, "ignore_eos": False}
     numbers = [field for field in dataclasses.fields(Settings) if "ge" in field.metadata]
     given = {field.name: field.metadata["le"] for field in numbers} | special | {"max_tokens": 0}
+    given |= {"samplers": ["xtc"], "dry_sequence_breakers": ["!"], "strategy": "entropix"}
+    given |= {"think_text": "Hm", "go_back": True, "banned_strings": ["b"], "json_schema": ""}
+    given |= {"grammar": 'root ::= "a"'}
     assert settings_used(server, **given) == given
 
 
@@ -267,8 +273,9 @@ def test_logprobs_under_look_ahead_are_those_of_the_row_before_the_forks(server)
         ({"messages": [{"role": "tool", "content": "a"}]}, ["tool", "not supported"]),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["image_url"]),
         ({"modalities": ["text", "audio"]}, ["audio", "not supported"]),
-        ({"response_format": {"type": "json_object"}}, ["not supported"]),
-        ({"grammar": "root ::= x"}, ["not supported"]),
+        ({"response_format": {"type": "json_schema"}}, ["json_schema.schema"]),
+        ({"grammar": "root ::= x"}, ["'x' not found"]),
+        ({"dry_sequence_breakers": "["}, ["dry_sequence_breakers"]),
         ({"messages": []}, ["messages"]),
         ({"messages": [{"role": "king"}]}, ["messages.0.role"]),
         ({"messages": [{"role": "user", "content": "X" * 2000}]}, ["2019 tokens", "1024"]),
@@ -364,3 +371,34 @@ def test_scoring_needs_room_for_the_reply_that_scorers_drop(server):
         server.post(COMPLETIONS, prompt="a", logprobs=False, **FIXED)["choices"][0]["logprobs"]
         is None
     )
+
+
+def test_clients_spellings_of_the_toolbox(server):
+    used = settings_used(
+        server,
+        rep_pen=1.2,
+        tfs=0.9,
+        typical=0.8,
+        typical_p=0.7,
+        mirostat_mode=2,
+        dry_sequence_breakers='["\\n"]',
+        banned_strings=["a"],
+        banned_tokens=["b"],
+        samplers=["Top-K", "smoothing", "temp"],
+        json_schema={},
+    )
+    names = "repeat_penalty tfs_z typical_p mirostat dry_sequence_breakers"
+    names += " banned_strings samplers json_schema"
+    expected = [1.2, 0.9, 0.7, 2, ["\n"], ["a", "b"], ["top_k", "temperature"], ""]
+    assert [used[name] for name in names.split()] == expected
+
+
+def test_the_official_client_parses_a_structured_reply(server):
+    class Verdict(pydantic.BaseModel):
+        mood: Literal["grim", "gay"]
+        haunted: bool
+
+    chat = server.client.chat.completions
+    reply = chat.parse(model="x", messages=HELLO, response_format=Verdict, n=3)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Verdict] * 3
+    assert content(server, response_format={"type": "json_object"}).startswith("{")

@@ -98,7 +98,9 @@ def test_listening_wider_with_no_key_warns(tiny, monkeypatch, capsys):
     monkeypatch.setattr(run._Server, "run", lambda *_: None)
     monkeypatch.setattr(run.signal, "signal", lambda *_: None)
     for key, warns in ((None, True), ("k", False)):
-        run.serve(ServerOptions(api_key=key), LoadOptions(model=str(tiny.path)), Settings(), None)
+        run.serve(
+            ServerOptions(api_key=key), LoadOptions(model=str(tiny.path)), lambda base: base, None
+        )
         assert ("no API key" in capsys.readouterr().err) == warns
 
 

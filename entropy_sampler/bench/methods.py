@@ -9,11 +9,11 @@ from entropy_sampler.engine.loading import open_context, open_engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, Token
 from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings
-from entropy_sampler.sampling.candidates import CandidateFilter
+from entropy_sampler.presets import BUILT_IN
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.rows import Row, future_entropy
 from entropy_sampler.sampling.search import Search
+from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
 from llama_capi import Batch, Context, Model
 
@@ -35,7 +35,8 @@ def settings_for(method: str, top_k: int, seed: int, fork_width: int) -> Setting
     changes = {"top_k": top_k, "seed": seed, "fork_width": fork_width, "ignore_eos": True}
     if method in ("two-pass", "exhaustive"):
         changes |= {"exhaustive": True, "fork_width": top_k}
-    return build_settings(method if method in ("default", "plain") else "article", changes)
+    preset = BUILT_IN[method if method in ("default", "plain") else "article"]
+    return Settings().updated(preset).updated(changes)
 
 
 def start(
@@ -93,14 +94,15 @@ def _greedy(model: Model, options: LoadOptions, prompt: list[int], _: Settings) 
 
 def _two_pass(model: Model, options: LoadOptions, prompt: list[int], settings: Settings) -> Writer:
     """Forks every candidate, drops them all, and decodes the winner again."""
-    selector = CandidateFilter(settings, len(model.vocab), model.vocab.end_tokens)
+    selector = Selector(settings, model.vocab, reports_p=False)
     cells = options.n_ctx + settings.top_k
     with open_context(model, options, cells, 1 + settings.top_k) as context:
         decoder = _BareDecoder(context)
         row = decoder.extend(prompt)
         for draw in range(options.n_ctx):
-            candidates = selector.select(row)
-            search = Search(candidates, Noise(settings.seed, 0, draw), settings, settings.alpha)
+            noise = Noise(settings.seed, 0, draw)
+            candidates = selector.offer(selector.prepare(row), (), selector.start, noise).candidates
+            search = Search(candidates, noise, settings, settings.alpha)
             for index, future in enumerate(decoder.try_all(candidates.tokens.tolist())):
                 search.report(index, future_entropy(future, settings.top_n_future)[0])
             token = int(candidates.tokens[search.winner])

@@ -12,7 +12,7 @@ from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup
 from entropy_sampler.bench.memory import status_megabytes
 from entropy_sampler.engine.loading import open_model
 from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import PRESETS
+from entropy_sampler.presets import BUILT_IN
 from entropy_sampler.terminal import progress
 
 _STAGES = 5
@@ -66,7 +66,7 @@ def _send(server: Server, routes: list[str], number: int) -> str:
     body = {
         "prompt": text,
         "messages": [{"role": "user", "content": text}],
-        "model": choose.choice(list(PRESETS)),
+        "model": choose.choice(list(BUILT_IN)),
         "seed": number,
         "max_tokens": choose.randint(1, 12),
         "n": choose.choice([1, 1, 1, 2]),

@@ -10,6 +10,7 @@ from entropy_sampler.terminal import printable
 # key: (heading, format), where the key and the plain value will not do
 _COLUMNS = {
     "top_k": ("top-k", "{}"),
+    "milliseconds": ("ms a token", "{:.3f}"),
     "seconds": ("seconds", "{:.2f}"),
     "tokens_per_second": ("tok/s", "{:.1f}"),
     "overhead": ("overhead", "{:.2f}x"),

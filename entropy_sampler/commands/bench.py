@@ -14,7 +14,7 @@ from entropy_sampler.settings import Settings
 @with_flags("settings", Settings, only=["fork_width"])
 def bench(
     mode: Annotated[
-        Literal["overhead", "startup", "memory", "serve", "soak"],
+        Literal["overhead", "startup", "memory", "chain", "serve", "soak"],
         typer.Argument(help="What to measure."),
     ] = "overhead",
     *,
@@ -32,7 +32,10 @@ def bench(
     tokens: Annotated[
         int | None,
         typer.Option(
-            "--tokens", "-n", min=2, help="Tokens in a text. Default: 32; serve 64; memory 2000."
+            "--tokens",
+            "-n",
+            min=2,
+            help="Tokens in a text. Default: 32; serve 64; chain and memory 2000.",
         ),
     ] = None,
     repeats: Annotated[
@@ -50,6 +53,7 @@ def bench(
     overhead  time and memory for each method and top-k, beside a bare greedy loop
     startup   time to --help, and to the first token
     memory    peak memory along one long text
+    chain     time for each token in penalties, filters and bans, beside libllama's
     serve     throughput with one client and several, and what a cached chat saves
     soak      mixed, dropped and malformed requests: failures, leaks and memory
 
@@ -57,13 +61,15 @@ def bench(
     entropy-sampler bench
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
-    from entropy_sampler.bench import footprint, overhead, serving, soak, tables
+    from entropy_sampler.bench import chain, footprint, overhead, serving, soak, tables
 
     load = LoadOptions().updated(options)
     if mode == "startup":
         report = footprint.startup(load, repeats)
     elif mode == "memory":
         report = footprint.memory(load, tokens or 2000)
+    elif mode == "chain":
+        report = chain.run(load, tokens or 2000)
     elif mode == "serve":
         report = serving.run(load, clients, tokens or 64, repeats)
     elif mode == "soak":

@@ -11,14 +11,18 @@ import typer
 
 from entropy_sampler.declared import Declared, describe_range, flag_names
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.presets import PRESETS
+from entropy_sampler.presets import BUILT_IN
+from entropy_sampler.text.files import read_lines, read_text_file
 
 Command = Callable[..., None]
 Given = dict[str, Any]
 
 PresetFlag = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}. Flags win over it."),
+    typer.Option(
+        metavar="NAME",
+        help=f"A TOML file, one of yours by name, or: {', '.join(BUILT_IN)}. Flags win over it.",
+    ),
 ]
 ChatTemplateFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja template to replace the model's.")
@@ -31,6 +35,7 @@ def with_flags(
 ) -> Callable[[Command], Command]:
     """Replaces a command's `parameter` with flags; it then receives those that were given."""
     fields = [f for f in dataclasses.fields(declared) if only is None or f.name in only]
+    in_files = [field for field in fields if field.metadata["from_file"]]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -40,11 +45,15 @@ def with_flags(
                 for field in fields
                 if (value := arguments.pop(field.name)) is not None
             }
+            for field in in_files:
+                if path := arguments.pop(f"{field.name}_file"):
+                    given[field.name] = _with_file(field, given.get(field.name), path)
             command(**arguments, **{parameter: given})
 
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.name != parameter]
-        parameters += map(_parameter, fields)
+        for field in fields:
+            parameters += [_parameter(field), *[_file_parameter(field)] * (field in in_files)]
         run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in parameters}
         return run
@@ -66,10 +75,29 @@ def _parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
         is_open_ended = field.metadata["le"] >= 1_000_000
         description += f"  [{'' if is_open_ended else f'{bounds}; '}default {field.default}]"
     option = typer.Option(*names, help=description, metavar=metavar, show_default=False)
-    annotation = Annotated[kind | None, option]
+    return _optional(field.name, Annotated[kind | None, option])
+
+
+def _file_parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+    layout = "" if field.type is str else ", one to a line"
+    option = typer.Option(metavar="FILE", help=f"The same from a file{layout}.")
+    return _optional(f"{field.name}_file", Annotated[Path | None, option])
+
+
+def _optional(name: str, annotation: Any) -> inspect.Parameter:
     return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def _with_file(field: "dataclasses.Field[Any]", given: Any, path: Path) -> Any:
+    if field.type is not str:
+        return [*(given or ()), *read_lines(path)]
+    if given is not None:
+        raise SettingsError(f"there is a {flag_names(field)[0]} and a file. Give one of them.")
+    if not (text := read_text_file(path)).strip():
+        raise SettingsError(f"{path} is empty.")
+    return text
 
 
 def _parse(field: "dataclasses.Field[Any]", value: Any) -> Any:

@@ -60,6 +60,8 @@ def generate(
             sampler.stream(text, system=system, raw=raw, candidates=as_json)
         )
         result = _print_json(events) if as_json else _print_text(events)
+    if result.is_stuck:
+        notice("warning: the text ended early, because the bans or the grammar left no way on.")
     notice(_summary(result))
 
 

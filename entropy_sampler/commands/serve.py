@@ -1,6 +1,7 @@
 """`entropy-sampler serve`."""
 
 import os
+from functools import partial
 
 from entropy_sampler.commands.flags import ChatTemplateFlag, Given, PresetFlag, with_flags
 from entropy_sampler.errors import SettingsError
@@ -33,7 +34,8 @@ def serve(
     chosen = ServerOptions().updated({"api_key": os.environ.get(API_KEY_VARIABLE), **server})
     if chosen.api_key is not None and not chosen.api_key.strip():
         raise SettingsError(f"the API key is empty. Give --api-key or {API_KEY_VARIABLE} a value.")
-    defaults, load = build_settings(preset, settings), LoadOptions().updated(options)
+    load, defaults = LoadOptions().updated(options), partial(build_settings, preset, settings)
+    defaults()  # A mistake is reported before the model loads.
     template = read_text_file(chat_template) if chat_template else None
 
     from entropy_sampler.service import run

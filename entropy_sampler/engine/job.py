@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from entropy_sampler.engine.branches import Branch
+from entropy_sampler.engine.draft import Draft
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.prefixes import PrefixCache
 from entropy_sampler.engine.work import Prefill, Round, Strategy
@@ -14,18 +15,20 @@ from entropy_sampler.events import (
     Candidate,
     Event,
     Finished,
-    FinishReason,
     PromptProgress,
     Result,
     Stats,
     Step,
     Token,
 )
-from entropy_sampler.sampling.candidates import CandidateFilter, Candidates
+from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
 from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.pool import DeadEndError
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.search import Search, alpha_at
+from entropy_sampler.sampling.selector import Offer, Selector
 from entropy_sampler.settings import MAX_CANDIDATES, Settings, fresh_seed
 from entropy_sampler.text.stream import TextStream
 from llama_capi import Vocab
@@ -69,7 +72,6 @@ class Job:
             settings = replace(settings, seed=fresh_seed())
         self.request = request
         self.listener = listener
-        self.tokens = list(request.prompt)
         self.stats = Stats()
         self.sequences = sequences_needed(settings, width)
         self.has_read_prompt = False
@@ -80,7 +82,13 @@ class Job:
 
         self._settings = settings
         self._vocab = vocab
-        self._filter = CandidateFilter(settings, len(vocab), vocab.end_tokens)
+        self._selector = Selector(settings, vocab, reports_p=request.lists_candidates)
+        self._draft = Draft(request.prompt, settings, vocab, self._selector.start)
+        self.tokens = self._draft.tokens
+        """The prompt and the text, with what may still be taken back."""
+        self._go_back = GoBack()
+        self._is_last_unjudged = False
+        self._is_redraw = False
         self._look_ahead = LookAhead(
             vocab.piece, settings.top_n_future, settings.word_depth, width, max_length
         )
@@ -88,6 +96,8 @@ class Job:
         self._final_length = min(max_length, len(self.tokens) + budget)
         self._stream = TextStream(settings.stop)
         self._stop_string: str | None = None
+        self._has_ended = False
+        self._end_scored: Scored | None = None
         self._texts: list[str] = []
         self._draws = 0
         self._clock = 0.0
@@ -102,38 +112,21 @@ class Job:
         """Goes on from `trunk`, a prefix of `tokens`. With `row`, it is all of them."""
         try:
             row = yield from self._read(trunk, row, prefixes)
-            while (reason := self._finish_reason()) is None:
+            while not self._is_over():
                 if row is None:
+                    trunk, row = self._wind_back(trunk, prefixes)
+                if row is None and trunk.length == len(self.tokens) - 1:
                     (row,) = yield Round([(trunk, self.tokens[-1])])
-                noise = Noise(self._settings.seed, self.request.choice, self._draws)
-                offered = self._filter.select(row)
-                candidates = self._filter.unless_stopping(offered, noise.stop_uniform)
-                if candidates is None:
-                    ends = (t for t in offered.tokens.tolist() if t in self._vocab.end_tokens)
-                    self._score(row, next(ends))
-                    reason = "stop"
-                    break
-                if self.request.top_logprobs is not None:
-                    row = row.copy()  # It has to outlive the forks' decodes.
-                alpha = alpha_at(self._settings, len(self.tokens) - len(self.request.prompt))
-                search = Search(candidates, noise, self._settings, alpha)
-                ending = b"".join(map(self._vocab.piece, self.tokens[-4:]))
-                fork = yield from self._look_ahead.find_winner(
-                    search, candidates.tokens, trunk, ending
-                )
-                step = self._describe(candidates, search, alpha)
-                self._score(row, step.token_id)
-                row = None
-                if fork is not None:
-                    trunk.release()
-                    trunk, row = fork.branch, fork.row
-                self._commit(step)
+                elif row is None:
+                    (row,) = yield Prefill(trunk, self.tokens, self._report_progress)
+                trunk, row = yield from self._step(trunk, row)
+                self._commit()
             # At most one of a request's choices is likely to be continued.
             expendable = self.request.expendable or self.request.choice > 0
             prefixes.keep(trunk, None, expendable=expendable)
         finally:
             trunk.release()
-        self._finish(reason)
+        self._finish()
 
     def _read(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[Row]:
         """Decodes the prompt, or after a pause all that is committed."""
@@ -149,64 +142,143 @@ class Job:
             self.stats.cached_tokens, self.stats.prefill_seconds = cached, self._clock - started
         return row
 
-    def _score(self, row: Row, token: int) -> None:
+    def _wind_back(self, trunk: Branch, prefixes: PrefixCache) -> tuple[Branch, Row | None]:
+        """After a rewind the trunk runs past the text. If it cannot be cut, it is made again."""
+        if trunk.length < len(self.tokens) or trunk.truncate(len(self.tokens) - 1):
+            return trunk, None
+        trunk.release()
+        return prefixes.start(self.tokens)
+
+    def _step(self, trunk: Branch, row: Row) -> Strategy[tuple[Branch, Row | None]]:
+        """Adds a token, takes some back, or ends the text. Returns the next row if it is known."""
+        noise = Noise(self._settings.seed, self.request.choice, self._draws)
+        if (offer := self._offer(row, noise)) is None:
+            return trunk, None
+        candidates = offer.candidates.unless_stopping(self._selector.is_end, noise.stop_uniform)
+        if candidates is None:
+            ends = (t for t in offer.candidates.tokens.tolist() if t in self._vocab.end_tokens)
+            self._has_ended, self._end_scored = True, self._score(row, next(ends))
+            return trunk, None
         if self.request.top_logprobs is not None:
-            self.logprobs.append(score_token(row, token, self.request.top_logprobs))
+            row = row.copy()  # It has to outlive the forks' decodes.
+        alpha = alpha_at(self._settings, len(self.tokens) - len(self.request.prompt))
+        search = Search(candidates, noise, self._settings, alpha)
+        ending = b"".join(map(self._vocab.piece, self.tokens[-4:]))
+        fork = yield from self._look_ahead.find_winner(search, candidates.tokens, trunk, ending)
+        try:
+            step = self._describe(offer, candidates, search, alpha)
+            token, self._draws, self._is_redraw = step.token_id, self._draws + 1, False
+            is_kept = self._draft.append(step, self._score(row, token), offer.state_after(token))
+            self._is_last_unjudged = is_kept and self._settings.go_back
+            if fork is not None and is_kept:
+                trunk, fork.branch = fork.branch, trunk  # Adoption.
+                return trunk, fork.row
+            return trunk, None
+        finally:
+            if fork is not None:
+                fork.branch.release()
+
+    def _offer(self, row: Row, noise: Noise) -> Offer | None:
+        """None if the text was rewound instead."""
+        draft = self._draft
+        allowed = draft.constraint.allowed() if draft.constraint else None
+        pool = self._selector.prepare(row, allowed, draft.forbidden)
+        is_unjudged, self._is_last_unjudged = self._is_last_unjudged, False
+        try:
+            written = len(self.tokens) - len(self.request.prompt)
+            if is_unjudged and self._go_back.rejects(
+                measure_uncertainty(pool.row, pool.peak), written
+            ):
+                draft.rewind(len(self.tokens) - 1)
+                self._is_redraw = True
+                return None
+            heat = self._go_back.extra_temperature if self._is_redraw else 0
+            return self._selector.offer(pool, self.tokens, draft.state, noise, heat)
+        except DeadEndError:
+            draft.back_out()
+            return None
+
+    def _score(self, row: Row, token: int) -> Scored | None:
+        count = self.request.top_logprobs
+        return None if count is None else score_token(row, token, count)
 
     def _score_prompt(self, position: int, row: Row) -> None:
         if position == len(self.prompt_logprobs):  # After a pause, some are there already.
             following = self.tokens[position + 1]
             self.prompt_logprobs.append(score_token(row, following, self.request.top_logprobs or 0))
 
-    def _finish_reason(self) -> FinishReason | None:
-        if self._stop_string is not None:
-            return "stop"
-        return "length" if len(self.tokens) >= self._final_length else None
+    def _is_over(self) -> bool:
+        return self._has_stopped() or len(self.tokens) >= self._final_length
 
-    def _commit(self, step: Step) -> None:
-        self._draws += 1
-        self.tokens.append(step.token_id)
-        piece = self._vocab.piece(step.token_id)
-        text = self._stream.push(piece)
-        self._stop_string = self._stream.stopped_by
-        # A control token writes nothing, but clients list its name among their stop strings.
-        if not piece and (name := self._vocab.text(step.token_id)) in self._settings.stop:
-            self._stop_string = name or None
-        self._texts.append(text)
-        self.listener(Token(text, step))
+    def _has_stopped(self) -> bool:
+        draft = self._draft
+        is_complete = draft.constraint is not None and draft.constraint.is_complete
+        return self._has_ended or is_complete or draft.is_stuck or self._stop_string is not None
 
-    def _finish(self, reason: FinishReason) -> None:
+    def _commit(self) -> None:
+        """Sends the tokens that can no longer be taken back. Stop strings see only these."""
+        for written in self._draft.commit(final=self._is_over()):
+            piece = self._vocab.piece(written.step.token_id)
+            text = self._stream.push(piece)
+            self._stop_string = self._stream.stopped_by
+            # A control token writes nothing, but clients list its name among their stop strings.
+            if (
+                not piece
+                and (name := self._vocab.text(written.step.token_id)) in self._settings.stop
+            ):
+                self._stop_string = name or None
+            self._texts.append(text)
+            if written.scored is not None:
+                self.logprobs.append(written.scored)
+            self.listener(Token(text, written.step))
+            if self._stop_string is not None:
+                self._draft.drop_held()
+                return
+        if self._end_scored is not None:
+            self.logprobs.append(self._end_scored)
+
+    def _finish(self) -> None:
         tail = self._stream.push(b"", final=True)
+        self.stats.rewinds = self._draft.rewinds
         self.stats.seconds = time.perf_counter() - self._clock
         result = Result(
             text="".join(self._texts) + tail,
             token_ids=self.tokens[len(self.request.prompt) :],
             prompt_token_ids=list(self.request.prompt),
-            finish_reason=reason,
+            finish_reason="stop" if self._has_stopped() else "length",
             stop_string=self._stop_string,
+            is_stuck=self._draft.is_stuck and self._stop_string is None,
             seed=self._settings.seed,
             settings=self._settings,
             stats=self.stats,
         )
         self.listener(Finished(tail, result))
 
-    def _describe(self, candidates: Candidates, search: Search, alpha: float) -> Step:
-        winner = candidates.tokens.item(search.winner)
-        if not self.request.lists_candidates:
-            return Step(winner, alpha, ())
-        shown = list(range(min(len(candidates), MAX_CANDIDATES)))
-        if search.winner >= len(shown):
-            shown.append(search.winner)
-        tokens, log_p = map(candidates.tokens.item, shown), map(candidates.log_p.item, shown)
-        listed = tuple(
-            Candidate(token, self._vocab.text(token), math.exp(value), search.entropies.get(index))
-            for index, token, value in zip(shown, tokens, log_p, strict=True)
+    def _describe(self, offer: Offer, candidates: Candidates, search: Search, alpha: float) -> Step:
+        listed = (
+            _list_candidates(candidates, search, self._vocab)
+            if self.request.lists_candidates
+            else ()
         )
-        return Step(winner, alpha, listed)
+        entropy, varentropy = offer.uncertainty or (None, None)
+        mode = offer.state.entropix.mode if offer.state.entropix else None
+        return Step(candidates.tokens.item(search.winner), alpha, listed, entropy, varentropy, mode)
 
     def _report_progress(self, read: int) -> None:
         if not self.has_read_prompt:
             self.listener(PromptProgress(read, len(self.tokens)))
+
+
+def _list_candidates(candidates: Candidates, search: Search, vocab: Vocab) -> tuple[Candidate, ...]:
+    assert candidates.log_p is not None
+    shown = list(range(min(len(candidates), MAX_CANDIDATES)))
+    if search.winner >= len(shown):
+        shown.append(search.winner)
+    tokens, log_p = map(candidates.tokens.item, shown), map(candidates.log_p.item, shown)
+    return tuple(
+        Candidate(token, vocab.text(token), math.exp(value), search.entropies.get(index))
+        for index, token, value in zip(shown, tokens, log_p, strict=True)
+    )
 
 
 def _check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:

@@ -229,6 +229,8 @@ class Engine:
             yield
         except StopIteration:
             self._stop(job)
+        except GenerationError as error:
+            self._fail(job, error)
         except FloatingPointError:
             message = "the model's logits are NaN or infinite. Its file may be damaged."
             self._fail(job, GenerationError(message))

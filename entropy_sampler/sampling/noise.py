@@ -9,16 +9,20 @@ import struct
 
 import numpy as np
 
-from entropy_sampler.sampling.rows import Floats, Tokens
+from entropy_sampler.sampling.rows import Floats, Row, Tokens
 
 
 class Noise:
     """The random numbers of one draw."""
 
     def __init__(self, seed: int, choice: int, draw: int) -> None:
-        digest = hashlib.blake2b(struct.pack("<3Q", seed, choice, draw), digest_size=16).digest()
-        self._key, stop_bits = struct.unpack("<2Q", digest)
+        digest = hashlib.blake2b(struct.pack("<3Q", seed, choice, draw), digest_size=24).digest()
+        self._key, stop_bits, xtc_bits = struct.unpack("<3Q", digest)
         self.stop_uniform: float = (stop_bits >> 11) / 2**53
+        self.xtc_uniform: float = (xtc_bits >> 11) / 2**53
+
+    def normal(self, size: int) -> Row:
+        return np.random.default_rng(self._key).standard_normal(size, dtype=np.float32)
 
     def gumbel(self, tokens: Tokens) -> Floats:
         # SplitMix64, jumped to each token's place in the stream.

@@ -29,10 +29,12 @@ def top_tokens(row: Row, count: int, floor: float = -math.inf) -> Tokens:
     return tokens[(-row[tokens]).argsort(kind="stable")[:count]]
 
 
-def log_sum_exp(row: Row, peak: float) -> float:
-    """The log of the softmax's denominator, given the row's largest logit."""
+def log_sum_exp(row: Row, peak: float, scale: float = 1.0) -> float:
+    """The log of the denominator of `softmax(row / scale)`, given the row's largest logit."""
     shifted = row - np.float32(peak)
-    return peak + math.log(np.exp(shifted, out=shifted).sum())
+    if scale != 1:
+        shifted /= np.float32(scale)
+    return peak / scale + math.log(np.exp(shifted, out=shifted).sum())
 
 
 def future_entropy(row: Row, top_n: int) -> tuple[float, int]:

@@ -16,6 +16,8 @@ from entropy_sampler.settings import MAX_CANDIDATES, Settings
 
 def alpha_at(settings: Settings, position: int) -> float:
     """Alpha for the generated token at `position`, counted from 0."""
+    if settings.draws_itself:
+        return -1.0
     if not settings.has_wave:
         return settings.alpha
     phase = position % settings.wave_period / settings.wave_period
@@ -32,16 +34,17 @@ class Search:
         self.entropies: dict[int, float] = {}
         self.winner = 0
         self._waiting: list[int] = []
-        threshold = settings.confidence_threshold
-        if threshold < 1 and math.exp(candidates.log_p[0]) >= threshold:
+        threshold, log_p = settings.confidence_threshold, candidates.log_p
+        is_gated = threshold < 1 and not settings.draws_itself
+        if is_gated and log_p is not None and math.exp(log_p[0]) >= threshold:
             return
 
         self._entropy_weight = 1 - max(0.0, -alpha)
         self._ceiling = settings.entropy_ceiling
         self._exhaustive = settings.exhaustive and len(candidates) <= MAX_CANDIDATES
-        keys = (1 - max(0.0, alpha)) * candidates.log_p
-        if settings.temperature > 0:
-            keys += settings.temperature * noise.gumbel(candidates.tokens)
+        keys = (1 - max(0.0, alpha)) * candidates.logits
+        if candidates.temperature > 0:
+            keys += candidates.temperature * noise.gumbel(candidates.tokens)
         self.winner = int(keys.argmax())
         if self._exhaustive or (self._entropy_weight > 0 and len(candidates) > 1):
             self._bases: list[float] = keys.tolist()

@@ -13,7 +13,7 @@ from entropy_sampler.engine.job import Job, Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, Finished, Token
-from entropy_sampler.presets import PRESETS, build_settings
+from entropy_sampler.presets import named_presets
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.metrics import Metrics
@@ -30,6 +30,8 @@ class Backend:
         self.engine = engine
         self.encoder = encoder
         self.defaults = defaults
+        # Read once, at the start: a request can choose among these, and never names a file.
+        self.presets = {name: defaults.updated(values) for name, values in named_presets().items()}
         self.vocab = engine.context.model.vocab
         self.model_name = engine.context.model.path.stem
         self.started = int(time.time())
@@ -57,9 +59,9 @@ class Backend:
     ) -> "Generation":
         """`n` texts for each prompt. `options` are those of the engine's `Request`."""
         self.check_choices(fields, len(prompts))
-        preset = fields.model if fields.model in PRESETS else None
+        preset = fields.model if fields.model in self.presets else None
         changes = fields.settings(partial(self.encoder.tokenize, parse_special=True))
-        settings = build_settings(preset, changes, self.defaults)
+        settings = (self.presets[preset] if preset else self.defaults).updated(changes)
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         options.setdefault("lists_candidates", bool(fields.return_steps))

@@ -72,7 +72,6 @@ class ChatFields(OpenAiFields):
     modalities: Any = None
 
     def refuse_unsupported(self) -> None:
-        super().refuse_unsupported()
         if self.tool_choice not in (None, "none", "auto"):
             raise unsupported("tool_choice", "tools are")
         for name in ("tools", "functions"):
@@ -100,7 +99,9 @@ class ChatFormat(OpenAiFormat):
         super().__init__(backend, generation, fields)
         begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
         is_inside = starts_inside_reasoning(backend.encoder.revealed(text), begun)
-        self._splitters = [ReasoningSplitter(is_inside, bool(begun)) for _ in generation.jobs]
+        is_all_answer = bool(generation.settings.grammar or generation.settings.json_schema)
+        start = (False, True) if is_all_answer else (is_inside, bool(begun))
+        self._splitters = [ReasoningSplitter(*start) for _ in generation.jobs]
 
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
         if position == 0:

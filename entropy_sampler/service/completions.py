@@ -34,7 +34,6 @@ class CompletionFields(OpenAiFields):
         return None if value is False else value
 
     def refuse_unsupported(self) -> None:
-        super().refuse_unsupported()
         if self.suffix:
             raise unsupported("suffix", "inserting text is")
         if (self.best_of or 1) > (self.n or 1):

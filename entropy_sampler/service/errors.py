@@ -5,7 +5,13 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from entropy_sampler.errors import GenerationError, PromptError, PromptTooLongError, SettingsError
+from entropy_sampler.errors import (
+    ConstraintError,
+    GenerationError,
+    PromptError,
+    PromptTooLongError,
+    SettingsError,
+)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -49,7 +55,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
         case PromptTooLongError():
             return ApiError(400, str(error), code="context_length_exceeded")
-        case PromptError() | SettingsError():
+        case PromptError() | SettingsError() | ConstraintError():
             return ApiError(400, str(error))
         case GenerationError():
             return ApiError(503 if isinstance(error, ShuttingDownError) else 500, str(error))

@@ -2,19 +2,36 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, create_model
+import pydantic_core
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    create_model,
+    model_validator,
+)
 
-from entropy_sampler.service.errors import ApiError, unsupported
+from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.options import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
-from entropy_sampler.settings import BAN, Settings
+from entropy_sampler.settings import BAN, Settings, stage_named
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
+_Strings = Annotated[list[str], Field(fail_fast=True)]
 _Bias = StrictBool | float
 _MAX_BIASES = 300_000
 _RANDOM_SEED = 2**32 - 1  # llama.cpp's other spelling of -1.
+_ALIASES = {
+    "repetition_penalty": "repeat_penalty",
+    "rep_pen": "repeat_penalty",
+    "typical": "typical_p",
+    "tfs": "tfs_z",
+    "mirostat_mode": "mirostat",
+}
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
@@ -23,11 +40,31 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
 
+class NamedSchema(Body):
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    """OpenAI nests the schema in `json_schema`; llama.cpp also takes it beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def chosen_schema(self) -> dict[str, Any]:
+        schema = (self.json_schema or self).definition
+        if schema is None and self.type == "json_schema":
+            raise ApiError(
+                400, "response_format needs json_schema.schema.", param="response_format"
+            )
+        return {"type": "object"} if schema is None else schema
+
+
 def _setting_fields() -> dict[str, Any]:
     """Ranges are shown in the schema, and checked where the settings are built."""
     fields = {}
     for field in dataclasses.fields(Settings):
-        about, kind = field.metadata, Annotated[field.type, None]
+        about, is_list = field.metadata, get_origin(field.type) is tuple
+        kind: Any = _Strings if is_list else field.type
         bounds = {"minimum": about["ge"], "maximum": about["le"]} if "ge" in about else None
         info = Field(None, description=about["description"], json_schema_extra=bounds)
         fields[field.name] = (kind | None, info)
@@ -63,17 +100,22 @@ class GenerationFields(_SettingFields):
         | None
     ) = None
 
-    # Ignoring these would change what the answer means.
-    grammar: Any = None
-    json_schema: Any = None
-    response_format: Any = None
+    banned_tokens: Annotated[list[str | StrictInt], Field(fail_fast=True)] | str | None = None
+    dry_sequence_breakers: _Strings | str | None = None
+    samplers: Annotated[list[str], Field(max_length=64, fail_fast=True)] | None = None
+    json_schema: dict[str, Any] | str | None = None
+    response_format: ResponseFormat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_aliases(cls, body: dict[str, Any]) -> dict[str, Any]:
+        for alias, name in _ALIASES.items():
+            if body.get(name) is None and alias in body:
+                body = {**body, name: body[alias]}
+        return body
 
     def refuse_unsupported(self) -> None:
-        for name in ("grammar", "json_schema"):
-            if getattr(self, name):
-                raise unsupported(name, "constrained output is")
-        if self.response_format and self.response_format != {"type": "text"}:
-            raise unsupported("response_format", "constrained output is")
+        """Raises for fields that would change what the answer means if they were ignored."""
 
     def settings(self, tokenize: Callable[[str], list[int]]) -> dict[str, Any]:
         """What this request changes, under the settings' own names."""
@@ -90,6 +132,20 @@ class GenerationFields(_SettingFields):
             changes["stop"] = list(dict.fromkeys(stop for given in lists for stop in given))
         if self.logit_bias is not None:
             changes["logit_bias"] = self._biases(tokenize)
+        if self.samplers is not None:
+            changes["samplers"] = [name for name in self.samplers if stage_named(name)]
+        banned = self.banned_tokens if isinstance(self.banned_tokens, list) else []
+        if phrases := [item for item in banned if isinstance(item, str)]:
+            changes["banned_strings"] = [*(changes["banned_strings"] or ()), *phrases]
+        if isinstance(self.dry_sequence_breakers, str):
+            changes["dry_sequence_breakers"] = _parse_breakers(self.dry_sequence_breakers)
+        # Clients send "" and {} to mean that they ask for none.
+        changes["grammar"], changes["json_schema"] = (
+            changes["grammar"] or None,
+            self.json_schema or None,
+        )
+        if self.response_format is not None and self.response_format.type != "text":
+            changes["json_schema"] = self.response_format.chosen_schema()
         return changes
 
     def _biases(self, tokenize: Callable[[str], list[int]]) -> dict[int, float]:
@@ -103,6 +159,14 @@ class GenerationFields(_SettingFields):
             for token in tokenize(key) if isinstance(key, str) else [key]:
                 biases[token] = BAN if bias is False else bias
         return biases
+
+
+def _parse_breakers(text: str) -> Any:
+    try:
+        return pydantic_core.from_json(text) if text else None
+    except ValueError:
+        message = "dry_sequence_breakers is a list of strings, or one written as JSON."
+        raise ApiError(400, message, param="dry_sequence_breakers") from None
 
 
 def _clip(value: int, low: int, high: int) -> int:

@@ -7,7 +7,6 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 
-from entropy_sampler.presets import PRESETS
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.bodies import documented, read_body
 from entropy_sampler.service.fields import Body, TokenIds
@@ -42,14 +41,14 @@ def _model_card(backend: Backend, name: str) -> Json:
 async def models(request: Request) -> Json:
     """The model's own name stands for the server's defaults; the rest are presets."""
     backend = _backend(request)
-    names = dict.fromkeys([backend.model_name, *PRESETS])
+    names = dict.fromkeys([backend.model_name, *backend.presets])
     return {"object": "list", "data": [_model_card(backend, name) for name in names]}
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Json:
     backend = _backend(request)
-    return _model_card(backend, name if name in PRESETS else backend.model_name)
+    return _model_card(backend, name if name in backend.presets else backend.model_name)
 
 
 @router.post("/tokenize", **documented(TokenizeFields))

@@ -27,7 +27,6 @@ class LlamaFields(GenerationFields):
     image_data: Any = None
 
     def refuse_unsupported(self) -> None:
-        super().refuse_unsupported()
         if self.image_data:
             raise unsupported("image_data", "images are")
 

@@ -6,13 +6,15 @@ import ipaddress
 import logging
 import signal
 import socket
+from collections.abc import Callable
 
 import uvicorn
 
+from entropy_sampler.engine.job import Request
 from entropy_sampler.engine.loading import open_engine, open_model
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
-from entropy_sampler.sampling.candidates import CandidateFilter
+from entropy_sampler.presets import model_defaults
 from entropy_sampler.service.app import create_app
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
@@ -25,7 +27,10 @@ _GRACE_SECONDS = 5
 
 
 def serve(
-    options: ServerOptions, load: LoadOptions, defaults: Settings, chat_template: str | None
+    options: ServerOptions,
+    load: LoadOptions,
+    apply_flags: Callable[[Settings], Settings],
+    chat_template: str | None,
 ) -> None:
     # The port comes first: a first run may spend minutes on the model and the library.
     with _listen(options.host, options.port) as listener, open_model(load) as model:
@@ -36,6 +41,7 @@ def serve(
                 f"warning: listening on {address} with no API key, so anyone who can reach this "
                 f"machine can use the model. Set --api-key or {API_KEY_VARIABLE}."
             )
+        defaults = apply_flags(model_defaults(model.metadata))
         engine = open_engine(
             model,
             load,
@@ -44,7 +50,7 @@ def serve(
             cached_prefixes=_CACHED_PREFIXES,
         )
         # Flags that every request would trip over are refused now.
-        CandidateFilter(defaults, len(model.vocab), model.vocab.end_tokens)
+        engine.prepare(Request([0], defaults), lambda _: None)
         encoder = PromptEncoder(model, engine.limits.max_length, chat_template)
         backend = Backend(engine, encoder, defaults, options.max_queue)
         config = uvicorn.Config(

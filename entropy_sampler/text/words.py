@@ -37,6 +37,11 @@ def continues_word(text: bytes, piece: bytes) -> bool:
     return _is_letter_at(joined, len(tail) - 1) and _is_letter_at(joined, len(tail))
 
 
+def splits_text(text: bytes, piece: bytes) -> bool:
+    """Whether putting something between the two would cut a word or a character."""
+    return continues_word(text, piece) or (piece != b"" and piece[0] & 0xC0 == 0x80)
+
+
 def _is_letter_at(data: bytes, index: int) -> bool:
     while index > 0 and data[index] & 0xC0 == 0x80:
         index -= 1

@@ -141,6 +141,8 @@ def rewrite_gguf(source, target, *, fields=None, scale=1.0, **writer_options):
         if not name.startswith("GGUF.") and name != "general.architecture":
             value = (fields or {}).get(name, field.contents())
             writer.add_key_value(name, value, *field.types)
+    for name in (fields or {}).keys() - reader.fields.keys():
+        writer.add_key_value(name, fields[name], gguf.GGUFValueType.get_type(fields[name]))
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data * np.float32(scale))
     return _finish(writer, target)

@@ -1,0 +1,90 @@
+"""What the sampler's stages cost for each token, beside libllama's own."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from entropy_sampler.bench.common import PROMPTS, describe_setup
+from entropy_sampler.bench.llama_samplers import LlamaChain
+from entropy_sampler.engine.loading import open_model
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.search import Search
+from entropy_sampler.sampling.selector import Selector
+from entropy_sampler.settings import Settings
+from entropy_sampler.text.phrases import Phrases, Scan
+from llama_capi import Vocab
+
+_VOCAB_SIZE = 150_000
+_HISTORY = 4000
+_PHRASES = 5000
+_USUAL = {"repeat_penalty": 1.1, "dry_multiplier": 0.8, "top_k": 40, "xtc_probability": 0.5}
+_USUAL_STAGES = ("penalties", "dry", "top_k", "min_p", "xtc", "temperature")
+
+
+class _PaddedVocab:
+    """The model's vocabulary, repeated up to the size of a large model's."""
+
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        self.end_tokens = vocab.end_tokens
+        self.tokenize = vocab.tokenize
+
+    def __len__(self) -> int:
+        return max(_VOCAB_SIZE, len(self._vocab))
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        return self._vocab.piece(token % len(self._vocab), special=special)
+
+
+def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
+    """Rows are random. The text is the prompts' words in random order, so phrases do recur."""
+    choose, words = random.Random(0), " ".join(PROMPTS).split()
+    with open_model(options) as model:
+        vocab = _PaddedVocab(model.vocab)
+        text = vocab.tokenize(" ".join(choose.choices(words, k=_HISTORY + tokens)))
+        history, following = text[:_HISTORY], text[_HISTORY : _HISTORY + tokens]
+        usual = Settings().updated(_USUAL)
+        theirs = LlamaChain(model, usual, _USUAL_STAGES, len(vocab))
+        theirs.accept(history)
+        banned = Phrases(tuple(" ".join(choose.choices(words, k=5)) for _ in range(_PHRASES)))
+        scan = Scan()
+
+        def ours(settings: Settings) -> Callable[[], object]:
+            selector = Selector(settings, vocab)
+
+            def step() -> object:
+                noise = Noise(0, 0, len(history))
+                offer = selector.offer(selector.prepare(row), history, selector.start, noise)
+                return Search(offer.candidates, noise, settings, -1)
+
+            return step
+
+        def scan_text() -> None:
+            nonlocal scan
+            scan = banned.advance(scan, vocab.piece(history[-1]), len(history))
+
+        steps = {
+            "ours: penalties, DRY, top-k, min-p, XTC": ours(usual),
+            "libllama: the same": theirs.apply,
+            "ours: top-k and min-p alone": ours(Settings(top_k=usual.top_k)),
+            f"ours: {_PHRASES} banned phrases": scan_text,
+        }
+        times: dict[str, list[float]] = {name: [] for name in steps}
+        rows = np.random.default_rng(0)
+        for token in following:
+            row = rows.gumbel(0, 1.5, len(vocab)).astype(np.float32)
+            theirs.fill(row)
+            for name, step in steps.items():
+                started = time.perf_counter()
+                step()
+                times[name].append(time.perf_counter() - started)
+            history.append(token)
+            theirs.accept([token])
+        setup = {**describe_setup(model, options), "vocabulary": len(vocab), "history": _HISTORY}
+    results = [{"measure": n, "milliseconds": 1000 * statistics.mean(t)} for n, t in times.items()]
+    return {"setup": {**setup, "tokens": tokens}, "results": results}

@@ -1,0 +1,150 @@
+"""From a row of logits to a step's candidates, by one request's settings."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from entropy_sampler.errors import SettingsError
+from entropy_sampler.events import Mode
+from entropy_sampler.sampling import entropix
+from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.chain import Stage, build_chain
+from entropy_sampler.sampling.entropix import Entropix, Uncertainty
+from entropy_sampler.sampling.feedback import Feedback, start_feedback
+from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.pool import Pool
+from entropy_sampler.sampling.rows import Floats, Row, log_sum_exp
+from entropy_sampler.sampling.vocabulary import Vocabulary, tokenize_continuation
+from entropy_sampler.settings import BAN, MAX_CANDIDATES, Settings
+from entropy_sampler.text.words import splits_text
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """All that sampling carries from token to token. A rewind goes back to an earlier one."""
+
+    feedback: Feedback | None
+    entropix: Entropix | None
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    candidates: Candidates
+    state: State
+    uncertainty: Uncertainty | None
+    feedback_log_p: Floats | None = None
+
+    def state_after(self, token: int) -> State:
+        if self.state.feedback is None or self.feedback_log_p is None:
+            return self.state
+        log_p = self.feedback_log_p.item(int((self.candidates.tokens == token).argmax()))
+        return replace(self.state, feedback=self.state.feedback.after(log_p))
+
+
+class Selector:
+    """With `reports_p` off, `log_p` is worked out only if the confidence threshold needs it."""
+
+    def __init__(self, settings: Settings, vocab: Vocabulary, *, reports_p: bool = True) -> None:
+        self._settings = settings
+        self._vocab = vocab
+        self._needs_p = reports_p or settings.confidence_threshold < 1
+        self._chains: dict[tuple[str | None, float], list[Stage]] = {}
+        is_entropix = settings.strategy == "entropix"
+        self.start = State(start_feedback(settings), Entropix() if is_entropix else None)
+        self.is_end = np.zeros(len(vocab), dtype=bool)
+        self.is_end[list(vocab.end_tokens)] = True
+
+        if outside := [token for token in settings.logit_bias if not 0 <= token < len(vocab)]:
+            raise SettingsError(
+                f"logit_bias names token {outside[0]}, but ids run from 0 to {len(vocab) - 1}."
+            )
+        biases = {t: -math.inf if bias <= BAN else bias for t, bias in settings.logit_bias.items()}
+        if settings.ignore_eos:
+            biases |= dict.fromkeys(vocab.end_tokens, -math.inf)
+        self._biased = np.array(list(biases), dtype=np.intp)
+        self._biases = np.array(list(biases.values()), dtype=np.float32)
+        if np.isinf(self._biases).sum() == len(vocab):
+            raise SettingsError("logit_bias bans every token. Leave at least one.")
+
+    def prepare(
+        self, row: Row, allowed: NDArray[np.bool_] | None = None, forbidden: Collection[int] = ()
+    ) -> Pool:
+        """Applies the biases and masks, which come before every stage."""
+        pool = Pool(row)
+        if allowed is not None:
+            pool.set_row(np.where(allowed, row, np.float32(-np.inf)))
+        elif forbidden or len(self._biased):
+            pool.set_row(row.copy())
+        if len(self._biased):
+            pool.row[self._biased] += self._biases
+        if forbidden:
+            pool.row[list(forbidden)] = -np.inf
+        return pool
+
+    def offer(
+        self, pool: Pool, history: Sequence[int], state: State, noise: Noise, heat: float = 0
+    ) -> Offer:
+        """Runs the chain. `heat` is added to the temperature of a token that is drawn again."""
+        uncertainty, modes = None, state.entropix
+        if modes is not None:
+            uncertainty = entropix.measure_uncertainty(pool.row, pool.peak)
+            modes = self._insert_think_text(
+                modes.seeing(uncertainty, self._settings), pool, history
+            )
+            state = replace(state, entropix=replace(modes, inserting=modes.inserting[1:]))
+            if modes.inserting:
+                pool.keep(np.array(modes.inserting[:1]))
+                return Offer(self._candidates(pool, pool.logits(), 1), state, uncertainty)
+        if heat:
+            pool.set_row(pool.row + noise.normal(len(pool.row)) * np.float32(entropix.REDRAW_NOISE))
+
+        for stage in self._chain(modes.mode if modes else None, heat):
+            stage(pool, history, noise)
+        if self._settings.looks_ahead:
+            pool.keep_top(MAX_CANDIDATES)
+        if state.feedback is not None:
+            if pool.temperature == 0:
+                pool.keep_top(1)
+            weights = state.feedback.shape(pool) if pool.temperature else np.zeros(1)
+            candidates = self._candidates(pool, weights, 1)
+            return Offer(candidates, state, uncertainty, pool.log_probabilities())
+        logits = pool.logits()
+        if modes is not None and modes.mode == "adaptive":
+            chances = entropix.likeliest_of_draws(pool.log_probabilities(), entropix.ADAPTIVE_DRAWS)
+            logits = chances * pool.scale
+        return Offer(self._candidates(pool, logits, pool.temperature), state, uncertainty)
+
+    def _candidates(self, pool: Pool, logits: Floats, temperature: float) -> Candidates:
+        log_p = None
+        if self._needs_p:
+            normaliser = log_sum_exp(pool.row, float(pool.row.max()))
+            log_p = pool.row[pool.tokens].astype(np.float64) - normaliser
+        return Candidates(pool.tokens, logits, temperature, log_p)
+
+    def _chain(self, mode: Mode | None, heat: float) -> list[Stage]:
+        if (mode, heat) not in self._chains:
+            settings = self._settings
+            if mode is not None:
+                settings = settings.updated(entropix.MODES[mode])
+            if settings.mirostat:  # It does its own cutting, as in llama.cpp.
+                settings = replace(settings, samplers=("temperature",), dynatemp_range=0)
+                settings = replace(settings, tfs_z=1, top_h=1)
+            settings = replace(settings, temperature=settings.temperature + heat)
+            self._chains[mode, heat] = build_chain(settings, self._vocab)
+        return self._chains[mode, heat]
+
+    def _insert_think_text(self, modes: Entropix, pool: Pool, history: Sequence[int]) -> Entropix:
+        """Starts it between words, once in a stretch of the think mode. A mask ends it."""
+        text = self._settings.think_text
+        if text and modes.mode == "think" and not modes.has_inserted:
+            ending = b"".join(map(self._vocab.piece, history[-4:]))
+            if not splits_text(ending, self._vocab.piece(int(pool.row.argmax()))):
+                needs_space = ending[-1:].strip() and not text[0].isspace()
+                tokens = tokenize_continuation(self._vocab, f" {text}" if needs_space else text)
+                modes = replace(modes, inserting=tuple(tokens), has_inserted=True)
+        if modes.inserting and pool.row[modes.inserting[0]] == -np.inf:
+            return replace(modes, inserting=())
+        return modes

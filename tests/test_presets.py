@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from support import tiny as tiny_models
+from support.driving import alone, cli
+from support.serving import serving
+
+from entropy_sampler import EntropySampler, SettingsError
+from entropy_sampler.presets import BUILT_IN, build_settings
+
+MINE = """version = 1
+description = "Café"
+alpha = 0.5
+top_k = 7
+banned_strings = ["é"]
+[logit_bias]
+5 = -100
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENTROPY_SAMPLER_CONFIG", str(tmp_path))
+    (tmp_path / "presets").mkdir()
+    (tmp_path / "presets/mine.toml").write_text(MINE, "utf-8")
+    return tmp_path / "presets"
+
+
+def test_by_name_and_by_path(folder):
+    chosen = build_settings("mine", {})
+    assert (chosen.alpha, chosen.banned_strings, chosen.logit_bias) == (0.5, ("é",), {5: -100})
+    assert build_settings(folder / "mine.toml", {}) == chosen
+    (folder / "xtc.toml").write_text(MINE, "utf-8")
+    assert build_settings("xtc", {}) == chosen
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it(folder, encoding):
+    loose = MINE.replace("top_k", "Top-K").replace("version = 1", "").replace("\n", "\r\n")
+    (folder / "loose.TOML").write_bytes(loose.encode(encoding))
+    assert build_settings("loose", {}) == build_settings("mine", {})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temprature = 1", r"bad\.toml.*Did you mean temperature"),
+        ("alpha = 3", r"bad\.toml.*-1 to 1"),
+        ("\nalpha = 0,5", "line 2"),
+        ("version = 2\nalpha = 0", "version 2.*Upgrade"),
+        ("top_k = 1\ntop-k = 2", "twice"),
+        ("", "empty"),
+        ("stop = " + "[" * 9999, "not valid TOML"),
+    ],
+)
+def test_a_faulty_file(folder, text, message):
+    (folder / "bad.toml").write_text(text)
+    with pytest.raises(SettingsError, match=message):
+        build_settings("bad", {})
+
+
+def test_a_misspelt_name_and_an_absent_file(folder):
+    with pytest.raises(SettingsError, match="Did you mean mine"):
+        build_settings("mien", {})
+    with pytest.raises(SettingsError, match="No such file"):
+        build_settings(folder / "absent.toml", {})
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_built_in_preset_writes(tiny, make_engine, name):
+    result = alone(make_engine(tiny), [72], name, max_tokens=20, ignore_eos=True).result
+    assert len(result.token_ids) == 20
+    assert (result.stats.rows == 19) == (name not in ("default", "article", "wave"))
+
+
+def test_precedence(tiny, folder, tmp_path):
+    suggested = {"top_k": 33, "temp": 0.5, "top_p": 0.75, "min_p": 9.0, "penalty_repeat": 1.25}
+    suggested["sequence"] = "penalties;top_k;temp"
+    fields = {f"general.sampling.{key}": value for key, value in suggested.items()}
+    model = tiny_models.rewrite_gguf(tiny.path, tmp_path / "m.gguf", fields=fields)
+    with EntropySampler(model) as sampler:
+        chosen = sampler.settings
+    assert (chosen.top_k, chosen.min_p, chosen.samplers) == (
+        33,
+        0.05,
+        ("penalties", "top_k", "temperature"),
+    )
+
+    flags = ("--preset", "mine", "--alpha", 0.25, "--temperature", 0.7)
+    outcome = cli("generate", "Hi", "-n0", "--json", "-m", model, *flags)
+    assert "general.sampling.min_p" in outcome.stderr
+    (folder / "broken.toml").write_text("alpha = 9")
+    with serving(model, *flags) as server:
+
+        def used(**fields):
+            return server.post("/completion", prompt="a", max_tokens=0, seed=1, **fields)[
+                "generation_settings"
+            ]
+
+        def values(chosen):
+            return [
+                chosen[name]
+                for name in ("top_p", "repeat_penalty", "top_k", "alpha", "temperature")
+            ]
+
+        assert (
+            values(used())
+            == values(json.loads(outcome.stdout)["settings"])
+            == [0.75, 1.25, 7, 0.25, 0.7]
+        )
+        assert values(used(model="mine")) == [0.75, 1.25, 7, 0.5, 0.7]
+        assert values(used(model="article", temperature=2)) == [1, 1, 7, 0, 2]
+        assert used(model=str(folder / "mine.toml")) == used(model="broken") == used()
+        assert "broken.toml" in server.log
