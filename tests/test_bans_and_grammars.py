@@ -253,3 +253,8 @@ def test_lazy_equals_exhaustive_with_any_stages_on(tiny, make_engine, changes):
         alone(engine, PROMPT, max_tokens=12, exhaustive=e, **changes) for e in (False, True)
     )
     assert lazy.result.token_ids == full.result.token_ids
+
+
+def test_a_phrase_saved_with_decomposed_accents_or_no_break_spaces_is_found():
+    phrases = Phrases(("cafe\u0301\xa0noir",))
+    assert phrases.advance(Scan(), "Café noir".encode(), 3).found_at == 3

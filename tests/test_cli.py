@@ -169,7 +169,7 @@ def test_the_other_benchmarks_run(tiny):
         return json.loads(cli("bench", *arguments, "-m", tiny.path, "--json").stdout)["results"]
 
     assert [row["tokens"] for row in results("memory", "-n", 10)] == [1, 2, 4, 6, 8, 10]
-    assert [row["milliseconds"] > 0 for row in results("chain", "-n", 5)] == [True] * 4
+    assert [row["milliseconds"] > 0 for row in results("chain", "-n", 5)] == [True] * 5
     assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"
 
 

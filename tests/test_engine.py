@@ -1,5 +1,7 @@
 """Scheduling, on the real library with a tiny model. `make_engine` checks each test for leaks."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -255,3 +257,15 @@ def test_expendable_prefixes_and_extra_choices_never_push_out_another(tiny, make
         Run(engine, [9, 9], choice=choice, max_tokens=3, **ENDLESS)
     drain(engine)
     assert alone(engine, chat, max_tokens=1).result.stats.cached_tokens == 300
+
+
+@pytest.mark.parametrize("threshold", [0.1, 0.3, 0.9])
+def test_leaving_the_candidates_unlisted_changes_no_draw(tiny, make_engine, threshold):
+    engine, shared = make_engine(tiny), {"confidence_threshold": threshold, "max_tokens": 100}
+    listed = alone(engine, PROMPT, **shared, **ENDLESS)
+    events = []
+    request = replace(listed.job.request, lists_candidates=False)
+    engine.submit(engine.prepare(request, events.append))
+    drain(engine)
+    assert events[-1].result.token_ids == listed.result.token_ids
+    assert events[-1].result.stats.rows == listed.result.stats.rows

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -47,15 +48,15 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
     with open_model(options) as model:
         vocab = _PaddedVocab(model.vocab)
         text = vocab.tokenize(" ".join(choose.choices(words, k=_HISTORY + tokens)))
-        history, following = text[:_HISTORY], text[_HISTORY : _HISTORY + tokens]
+        history, following = array("q", text[:_HISTORY]), text[_HISTORY : _HISTORY + tokens]
         usual = Settings().updated(_USUAL)
         theirs = LlamaChain(model, usual, _USUAL_STAGES, len(vocab))
         theirs.accept(history)
         banned = Phrases(tuple(" ".join(choose.choices(words, k=5)) for _ in range(_PHRASES)))
         scan = Scan()
 
-        def ours(settings: Settings) -> Callable[[], object]:
-            selector = Selector(settings, vocab)
+        def ours(settings: Settings, reports_p: bool = False) -> Callable[[], object]:
+            selector = Selector(settings, vocab, reports_p=reports_p)
 
             def step() -> object:
                 noise = Noise(0, 0, len(history))
@@ -70,6 +71,7 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
 
         steps = {
             "ours: penalties, DRY, top-k, min-p, XTC": ours(usual),
+            "ours: the same, reporting p": ours(usual, reports_p=True),
             "libllama: the same": theirs.apply,
             "ours: top-k and min-p alone": ours(Settings(top_k=usual.top_k)),
             f"ours: {_PHRASES} banned phrases": scan_text,

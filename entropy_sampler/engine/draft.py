@@ -1,5 +1,6 @@
 """A text being written: the tokens that may still be taken back, and the one way to rewind."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -31,7 +32,7 @@ class Written:
 
 class Draft:
     def __init__(self, prompt: list[int], settings: Settings, vocab: Vocab, start: State) -> None:
-        self.tokens = list(prompt)
+        self.tokens = array("q", prompt)  # NumPy reads it far faster than a list.
         self.rewinds = 0
         self.is_stuck = False
         """Masks and bans left no way on, within the bounds on rewinding."""

@@ -243,7 +243,7 @@ class Job:
         self.stats.seconds = time.perf_counter() - self._clock
         result = Result(
             text="".join(self._texts) + tail,
-            token_ids=self.tokens[len(self.request.prompt) :],
+            token_ids=self.tokens[len(self.request.prompt) :].tolist(),
             prompt_token_ids=list(self.request.prompt),
             finish_reason="stop" if self._has_stopped() else "length",
             stop_string=self._stop_string,

@@ -1,5 +1,6 @@
 """Idle sequences, kept so that a prompt which starts the same way is not read again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,7 +54,7 @@ class PrefixCache:
         row = None if row is None else row.copy()
         self._add(_Prefix(branch.fork(), tokens, row, expendable))
 
-    def start(self, tokens: list[int]) -> tuple[Branch, Row | None]:
+    def start(self, tokens: Sequence[int]) -> tuple[Branch, Row | None]:
         """A new branch with as much of `tokens` as is cached; with their row if that is all."""
         wanted = np.array(tokens, dtype=np.int32)
         usable = [(self._usable_length(prefix, wanted), prefix) for prefix in self._prefixes]

@@ -1,6 +1,6 @@
 """What a strategy asks of the engine. It yields one of these, and is sent rows."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ class Prefill:
     """Brings `branch` up to `tokens`, in slices. Answered with the last token's row."""
 
     branch: Branch
-    tokens: list[int]
+    tokens: Sequence[int]
     on_slice: Callable[[int], None]
     """Called with the branch's length after each slice but the last."""
     on_row: Callable[[int, Row], None] | None = None

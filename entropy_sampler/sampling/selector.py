@@ -50,7 +50,7 @@ class Selector:
     def __init__(self, settings: Settings, vocab: Vocabulary, *, reports_p: bool = True) -> None:
         self._settings = settings
         self._vocab = vocab
-        self._needs_p = reports_p or settings.confidence_threshold < 1
+        self._reports_p = reports_p
         self._chains: dict[tuple[str | None, float], list[Stage]] = {}
         is_entropix = settings.strategy == "entropix"
         self.start = State(start_feedback(settings), Entropix() if is_entropix else None)
@@ -119,10 +119,15 @@ class Selector:
 
     def _candidates(self, pool: Pool, logits: Floats, temperature: float) -> Candidates:
         log_p = None
-        if self._needs_p:
+        if self._reports_p or self._may_be_confident(pool):
             normaliser = log_sum_exp(pool.row, float(pool.row.max()))
             log_p = pool.row[pool.tokens].astype(np.float64) - normaliser
         return Candidates(pool.tokens, logits, temperature, log_p)
+
+    def _may_be_confident(self, pool: Pool) -> bool:
+        """The top token's share of the candidates bounds its p, and needs no pass over the row."""
+        threshold = self._settings.confidence_threshold
+        return threshold < 1 and threshold * float(np.exp(pool.logits()).sum()) <= 1.001
 
     def _chain(self, mode: Mode | None, heat: float) -> list[Stage]:
         if (mode, heat) not in self._chains:

@@ -1,6 +1,7 @@
 """Finds banned phrases in a text as it is written, in any letter case and any tokens."""
 
 import codecs
+import unicodedata
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
@@ -56,4 +57,6 @@ class Phrases:
 
 @lru_cache(maxsize=4)
 def _folded(phrases: tuple[str, ...]) -> list[str]:
-    return sorted({phrase.casefold() for phrase in phrases if phrase})
+    # A file may hold decomposed accents or no-break spaces where models write the usual forms.
+    usual = (unicodedata.normalize("NFC", phrase).replace("\xa0", " ") for phrase in phrases)
+    return sorted({phrase.casefold() for phrase in (*phrases, *usual) if phrase})
