@@ -161,7 +161,10 @@ def test_when_everything_is_banned_it_ends_within_a_bound(tiny, make_engine):
     pairs = [a + b for a in string.ascii_lowercase for b in string.ascii_lowercase]
     for phrases, longest in ((list(string.ascii_lowercase), 0), (pairs, 1)):
         result = alone(engine, PROMPT, banned_strings=phrases, **shared).result
-        assert (result.finish_reason, result.is_stuck) == ("stop", True)
+        assert (result.finish_reason, result.is_stuck) == (
+            "stop" if result.text else "length",
+            True,
+        )
         assert len(result.text) <= longest
         assert result.stats.rewinds <= 260
 
@@ -191,9 +194,16 @@ def test_the_mask_comes_before_the_candidates(smol, make_engine):
     ("changes", "message"),
     [
         ({"grammar": 'root ::= a\n\na ::= ("x"'}, "line 3"),
-        ({"grammar": "root ::= missing"}, "'missing' not found"),
+        ({"grammar": "root ::= missing"}, "line 1, column 10.*'missing' is not defined"),
+        ({"grammar": 'root ::= "a"\nroot ::= "b"'}, "line 2.*twice"),
+        ({"grammar": "root ::= [z-a]"}, "column 10.*backwards"),
+        ({"grammar": 'root ::= "\\q"'}, "column 11.*escape"),
+        ({"grammar": 'root ::= "a" )'}, "column 14"),
+        ({"grammar": 'root ::= "a"{3,2}'}, "column 13"),
         ({"grammar": 'start ::= "a"'}, "root"),
         ({"grammar": "root ::= " + "(" * 5000 + '"a"' + ")" * 5000}, "nested"),
+        ({"grammar": "root ::= " + ".? " * 2001}, "more than 2000"),
+        ({"grammar": "".join(f"{n}::={n + 1} " for n in range(201)) + "201::=. root::=0"}, "200"),
         ({"grammar": "#" * 70_000}, "70000 characters; the limit is 65536"),
         ({"json_schema": '{\n"type": }'}, "line 2"),
         ({"json_schema": {"type": "thing"}}, "thing"),

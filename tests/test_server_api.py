@@ -274,7 +274,7 @@ def test_logprobs_under_look_ahead_are_those_of_the_row_before_the_forks(server)
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["image_url"]),
         ({"modalities": ["text", "audio"]}, ["audio", "not supported"]),
         ({"response_format": {"type": "json_schema"}}, ["json_schema.schema"]),
-        ({"grammar": "root ::= x"}, ["'x' not found"]),
+        ({"grammar": "root ::= x"}, ["line 1, column 10"]),
         ({"dry_sequence_breakers": "["}, ["dry_sequence_breakers"]),
         ({"messages": []}, ["messages"]),
         ({"messages": [{"role": "king"}]}, ["messages.0.role"]),
@@ -383,7 +383,7 @@ def test_clients_spellings_of_the_toolbox(server):
         mirostat_mode=2,
         dry_sequence_breakers='["\\n"]',
         banned_strings=["a"],
-        banned_tokens=["b"],
+        banned_tokens=["b", 9],
         samplers=["Top-K", "smoothing", "temp"],
         json_schema={},
     )
@@ -391,6 +391,7 @@ def test_clients_spellings_of_the_toolbox(server):
     names += " banned_strings samplers json_schema"
     expected = [1.2, 0.9, 0.7, 2, ["\n"], ["a", "b"], ["top_k", "temperature"], ""]
     assert [used[name] for name in names.split()] == expected
+    assert used["logit_bias"] == {"9": -100}
 
 
 def test_the_official_client_parses_a_structured_reply(server):

@@ -2,18 +2,21 @@
 
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import llguidance
 import numpy as np
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
 from entropy_sampler.errors import ConstraintError, SettingsError
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
+from entropy_sampler.text.gbnf import to_lark
 from llama_capi import Vocab
+
+_COMPILER_STACK_BYTES = 256 << 20
 
 # With free white space, a small model may write nothing else.
 _JSON_LAYOUT: Any = {
@@ -34,7 +37,11 @@ class Constraint:
     @property
     def is_complete(self) -> bool:
         """Whether nothing more can follow."""
-        return self._matcher.is_stopped() and self._matcher.is_accepting()
+        return self._matcher.is_stopped() and self.is_satisfied
+
+    @property
+    def is_satisfied(self) -> bool:
+        return self._matcher.is_accepting()
 
     def allowed(self) -> NDArray[np.bool_]:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8)
@@ -51,8 +58,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().splitlines()[0][:200]
-            raise ConstraintError(f"the grammar cannot be followed: {reason}. Simplify it.")
+            raise ConstraintError(f"the grammar cannot be followed: {_fault(self._matcher)}.")
 
 
 class _Tokenizer:
@@ -78,14 +84,14 @@ class _Compiled:
 
 
 _compiled: weakref.WeakKeyDictionary[Vocab, _Compiled] = weakref.WeakKeyDictionary()
-_indexing = threading.Lock()
+_lock = threading.Lock()
 
 
 def _fresh_matcher(vocab: Vocab, grammar: str, schema: str) -> llguidance.LLMatcher:
     """A vocabulary is indexed once, and a request's choices compile their grammar once."""
     if not vocab.end_tokens:
         raise SettingsError("this model has no end token, which a grammar needs.")
-    with _indexing:
+    with _lock:
         if vocab not in _compiled:
             wrapper = llguidance.TokenizerWrapper(_Tokenizer(vocab))
             ends = sorted(vocab.end_tokens)
@@ -98,18 +104,33 @@ def _fresh_matcher(vocab: Vocab, grammar: str, schema: str) -> llguidance.LLMatc
 
 
 def _compile(tokenizer: llguidance.LLTokenizer, grammar: str, schema: str) -> llguidance.LLMatcher:
-    name = "grammar" if grammar else "json_schema"
-    try:
-        if grammar:
-            source = llguidance.LLMatcher.grammar_from_lark(gbnf_to_lark(grammar))
-        else:
+    if grammar:
+        source = llguidance.LLMatcher.grammar_from_lark(to_lark(grammar))
+    else:
+        try:
+            schema = "{}" if schema.strip() == "true" else schema
             source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
-    except RecursionError:
-        raise SettingsError(f"{name} is nested too deeply.") from None
-    except Exception as error:  # The GBNF parser raises the base class.
-        raise SettingsError(f"{name} is not valid: {str(error)[:400]}") from None
+        except ValueError as error:
+            raise SettingsError(f"json_schema is not valid: {str(error)[:400]}.") from None
     limits = llguidance.LLParserLimits(verbose_errors=False)
-    matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
+    # llguidance recurses along a chain of rules or references, and an overflow would abort.
+    with ThreadPoolExecutor(1) as thread:
+        with _lock:
+            usual = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                built = thread.submit(
+                    llguidance.LLMatcher, tokenizer, source, log_level=0, limits=limits
+                )
+            finally:
+                threading.stack_size(usual)
+        matcher = built.result()
     if matcher.is_error():
-        raise SettingsError(f"{name} cannot be used: {matcher.get_error()[:400].strip()}")
+        raise SettingsError(
+            f"{'grammar' if grammar else 'json_schema'} cannot be used: {_fault(matcher)}."
+        )
     return matcher
+
+
+def _fault(matcher: llguidance.LLMatcher) -> str:
+    reason = matcher.get_error().partition("\n")[0][:300]
+    return "no text can match it" if reason == "NoExtensionBias" else reason

@@ -240,14 +240,17 @@ class Job:
     def _finish(self) -> None:
         tail = self._stream.push(b"", final=True)
         self.stats.rewinds = self._draft.rewinds
+        is_stuck = self._draft.is_stuck and self._stop_string is None
+        # A client takes `stop` to mean that the text fits the grammar.
+        is_cut = is_stuck and self._draft.constraint and not self._draft.constraint.is_satisfied
         self.stats.seconds = time.perf_counter() - self._clock
         result = Result(
             text="".join(self._texts) + tail,
             token_ids=self.tokens[len(self.request.prompt) :].tolist(),
             prompt_token_ids=list(self.request.prompt),
-            finish_reason="stop" if self._has_stopped() else "length",
+            finish_reason="stop" if self._has_stopped() and not is_cut else "length",
             stop_string=self._stop_string,
-            is_stuck=self._draft.is_stuck and self._stop_string is None,
+            is_stuck=is_stuck,
             seed=self._settings.seed,
             settings=self._settings,
             stats=self.stats,

@@ -137,6 +137,8 @@ class GenerationFields(_SettingFields):
         banned = self.banned_tokens if isinstance(self.banned_tokens, list) else []
         if phrases := [item for item in banned if isinstance(item, str)]:
             changes["banned_strings"] = [*(changes["banned_strings"] or ()), *phrases]
+        if ids := {item: BAN for item in banned if isinstance(item, int)}:
+            changes["logit_bias"] = {**(changes["logit_bias"] or {}), **ids}
         if isinstance(self.dry_sequence_breakers, str):
             changes["dry_sequence_breakers"] = _parse_breakers(self.dry_sequence_breakers)
         # Clients send "" and {} to mean that they ask for none.
