@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from entropy_sampler.errors import GenerationError
+from entropy_sampler.service.options import API_KEY_VARIABLE
 
 _HOST = "127.0.0.1"
 _TIMEOUT_SECONDS = 600
@@ -54,9 +56,9 @@ def running(command: list[str]) -> Iterator[Server]:
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [*command, "--host", _HOST, "--port", str(port)], stdout=log, stderr=log
-        )
+        keyless = {name: value for name, value in os.environ.items() if name != API_KEY_VARIABLE}
+        command = [*command, "--host", _HOST, "--port", str(port)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=keyless)
         try:
             server, deadline = Server(port, process.pid), time.monotonic() + _TIMEOUT_SECONDS
             while not _is_ready(server):
