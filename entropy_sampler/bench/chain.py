@@ -81,9 +81,9 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
         for token in following:
             row = rows.gumbel(0, 1.5, len(vocab)).astype(np.float32)
             theirs.fill(row)
-            for name, step in steps.items():
+            for name in choose.sample(list(steps), len(steps)):  # The first finds the row cold.
                 started = time.perf_counter()
-                step()
+                steps[name]()
                 times[name].append(time.perf_counter() - started)
             history.append(token)
             theirs.accept([token])

@@ -1,5 +1,6 @@
 """The server's throughput with concurrent clients, and what the prefix cache saves."""
 
+import random
 import shutil
 import time
 from collections.abc import Callable
@@ -19,8 +20,9 @@ from entropy_sampler.terminal import notice, progress
 from llama_capi import Batch, Model
 
 _CHAT_TOKENS = 1500
+_LONE_TEXTS = 4
 
-# Given a number of clients and the repeat: tokens, and the seconds that they took.
+# Given a number of clients and the turn: tokens, and the seconds that they took.
 _Measure = Callable[[int, int], tuple[float, float]]
 
 
@@ -43,12 +45,13 @@ def run(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[s
         samples: dict[tuple[str, int], list[tuple[float, float]]] = {
             (name, load): [] for load in (1, clients) for name in measures
         }
+        # Cost depends on the text and the machine drifts, so lone texts are many and alternate.
+        loads = ([1] * _LONE_TEXTS + [clients]) * repeats
         with progress("Timing") as show:
-            done = count(1)
-            for repeat in range(repeats):
-                for (name, load), taken in samples.items():
-                    taken.append(measures[name](load, repeat))
-                    show(next(done) / (repeats * len(samples) + 1))
+            for turn, load in enumerate(loads):
+                for name in random.Random(turn).sample(list(measures), len(measures)):
+                    samples[name, load].append(measures[name](load, turn))
+                show((turn + 1) / (len(loads) + 1))
             turns = _chat_turns(ours, model) if model.chat_template else []
 
     speeds = {key: sum(t for t, _ in got) / sum(s for _, s in got) for key, got in samples.items()}
@@ -76,7 +79,7 @@ def _llama_server(model: Model, options: LoadOptions, clients: int, threads: int
 
 
 def _throughput(
-    server: Server, preset: str, model: Model, tokens: int, clients: int, repeat: int
+    server: Server, preset: str, model: Model, tokens: int, clients: int, turn: int
 ) -> tuple[float, float]:
     """Counts only the time in which every client is streaming."""
     settings = build_settings(preset, {})
@@ -84,12 +87,9 @@ def _throughput(
     shared |= {"model": preset, "n_predict": tokens, "ignore_eos": True}
 
     def client(index: int) -> list[float]:
-        body = {**shared, "prompt": prompt_tokens(model, index), "seed": repeat * 1000 + index}
+        body = {**shared, "prompt": prompt_tokens(model, turn + index), "seed": turn * 1000 + index}
         return [at for at, event in server.stream("/completion", body) if not event.get("stop")]
 
-    if clients == 1:  # Cost depends on the text, so one client takes several in turn.
-        texts = [client(index) for index in range(repeat * 3, repeat * 3 + 3)]
-        return sum(len(times) - 1 for times in texts), sum(t[-1] - t[0] for t in texts)
     with ThreadPoolExecutor(clients) as threads:
         texts = list(threads.map(client, range(clients)))
     start, end = max(times[0] for times in texts), min(times[-1] for times in texts)
@@ -102,10 +102,10 @@ def _throughput(
 
 
 def _bare(
-    model: Model, options: LoadOptions, tokens: int, rows: int, repeat: int
+    model: Model, options: LoadOptions, tokens: int, rows: int, turn: int
 ) -> tuple[float, float]:
     """Decodes of one row for each of several sequences, and nothing else."""
-    prompt = prompt_tokens(model, repeat)
+    prompt = prompt_tokens(model, turn)
     cells = len(prompt) + rows * tokens
     with open_context(model, options, max(cells, rows), rows, is_shared=True) as context:
         batch = Batch(context.n_batch)

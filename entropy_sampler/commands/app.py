@@ -83,10 +83,6 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-for _command in (generate, serve, bench, pull, setup, doctor):
-    app.command()(_reporting_errors(_command))
-
-
 def main() -> None:
     for name in ("stdout", "stderr"):  # Python gives None for one that the shell closed.
         if getattr(sys, name) is None:
@@ -100,4 +96,9 @@ def main() -> None:
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
     # OpenBLAS's idle threads spin at start-up beside ggml's, and we give it no work.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    commands: tuple[Callable[..., None], ...] = (generate, serve, bench, pull, setup, doctor)
+    # Typer builds every flag of every command that it is given, and there are many.
+    named = [command for command in commands if sys.argv[1:2] == [command.__name__]]
+    for command in named or commands:
+        app.command()(_reporting_errors(command))
     app(prog_name="entropy-sampler")
