@@ -102,7 +102,6 @@ class Engine:
         return width
 
     def _admit(self) -> None:
-        self._is_crowded &= bool(self.running)
         for job in list(self.waiting):
             ids_left = self._sequences - sum(other.sequences for other in self.running)
             is_full = len(self.running) >= self.limits.parallel or job.sequences > ids_left

@@ -13,7 +13,7 @@ from entropy_sampler.service.errors import ApiError, unsupported
 from entropy_sampler.service.fields import Body
 from entropy_sampler.service.openai_shapes import OpenAiFields, OpenAiFormat
 from entropy_sampler.service.options import MAX_LOGPROBS, MAX_MESSAGES
-from entropy_sampler.service.replies import Json, generate
+from entropy_sampler.service.replies import Json, generate, token_entry
 from entropy_sampler.text.reasoning import TAGS, ReasoningSplitter, starts_inside_reasoning
 
 router = APIRouter()
@@ -114,8 +114,10 @@ class ChatFormat(OpenAiFormat):
                 text += self._vocab.text(token)  # Some models make the tags control tokens.
             if job.request.top_logprobs is not None:
                 scored = job.logprobs[position]
-                entry = self._entry(token, scored.logprob)
-                entry["top_logprobs"] = [self._entry(*pair) for pair in scored.top]
+                entry = token_entry(self._vocab, token, logprob=scored.logprob)
+                entry["top_logprobs"] = [
+                    token_entry(self._vocab, other, logprob=value) for other, value in scored.top
+                ]
                 part["logprobs"] = {"content": [entry], "refusal": None}
         reasoning, content = self._splitters[index].push(text, final=isinstance(event, Finished))
         delta = {"reasoning_content": reasoning, "content": content}
@@ -131,10 +133,6 @@ class ChatFormat(OpenAiFormat):
     def finish(self, choice: Json) -> Json:
         choice["message"] = {**choice.pop("delta"), "refusal": None}
         return choice
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        piece = self._vocab.piece(token, special=True)
-        return {"token": self._vocab.text(token), "logprob": logprob, "bytes": list(piece)}
 
 
 @router.post("/v1/chat/completions", **documented(ChatFields))

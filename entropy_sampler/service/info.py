@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.bodies import documented, read_body
 from entropy_sampler.service.fields import Body, TokenIds
-from entropy_sampler.service.replies import Json
+from entropy_sampler.service.replies import Json, backend_of
 
 router = APIRouter()
 
@@ -26,11 +26,6 @@ class DetokenizeFields(Body):
     tokens: TokenIds = []  # noqa: RUF012 - pydantic copies it
 
 
-def _backend(request: Request) -> Backend:
-    backend: Backend = request.app.state.backend
-    return backend
-
-
 def _model_card(backend: Backend, name: str) -> Json:
     length = backend.engine.limits.max_length
     card = {"id": name, "object": "model", "created": backend.started}
@@ -40,20 +35,20 @@ def _model_card(backend: Backend, name: str) -> Json:
 @router.get("/v1/models")
 async def models(request: Request) -> Json:
     """The model's own name stands for the server's defaults; the rest are presets."""
-    backend = _backend(request)
+    backend = backend_of(request)
     names = dict.fromkeys([backend.model_name, *backend.presets])
     return {"object": "list", "data": [_model_card(backend, name) for name in names]}
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Json:
-    backend = _backend(request)
+    backend = backend_of(request)
     return _model_card(backend, name if name in backend.presets else backend.model_name)
 
 
 @router.post("/tokenize", **documented(TokenizeFields))
 async def tokenize(request: Request) -> Response:
-    backend, fields = _backend(request), await read_body(request, TokenizeFields)
+    backend, fields = backend_of(request), await read_body(request, TokenizeFields)
 
     def piece(token: int) -> str | list[int]:
         data = backend.vocab.piece(token, special=True)
@@ -74,12 +69,12 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize", **documented(DetokenizeFields))
 async def detokenize(request: Request) -> Json:
     fields = await read_body(request, DetokenizeFields)
-    return {"content": await run_in_threadpool(_backend(request).encoder.decode, fields.tokens)}
+    return {"content": await run_in_threadpool(backend_of(request).encoder.decode, fields.tokens)}
 
 
 @router.get("/props")
 async def props(request: Request) -> Json:
-    backend = _backend(request)
+    backend = backend_of(request)
     limits, encoder = backend.engine.limits, backend.encoder
     return {
         "default_generation_settings": {
@@ -103,5 +98,5 @@ async def health() -> Json:
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    text = generate_latest(_backend(request).metrics.registry)
+    text = generate_latest(backend_of(request).metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -13,7 +13,7 @@ from entropy_sampler.service.bodies import documented
 from entropy_sampler.service.errors import unsupported
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.options import MAX_N_PROBS
-from entropy_sampler.service.replies import Json, generate
+from entropy_sampler.service.replies import Json, generate, token_entry
 
 router = APIRouter()
 
@@ -103,8 +103,7 @@ class LlamaFormat:
         return self._entry(step.token_id, prob=chances[step.token_id], top_probs=top)
 
     def _entry(self, token: int, **values: Any) -> Json:
-        piece = self._vocab.piece(token, special=True)
-        return {"id": token, "token": self._vocab.text(token), "bytes": list(piece), **values}
+        return token_entry(self._vocab, token, id=token, **values)
 
     def _ending(self, result: Result) -> Json:
         stats, written = result.stats, len(result.token_ids)

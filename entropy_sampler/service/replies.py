@@ -16,6 +16,7 @@ from entropy_sampler.service.backend import Backend, Generation
 from entropy_sampler.service.bodies import read_body
 from entropy_sampler.service.errors import as_api_error
 from entropy_sampler.service.fields import GenerationFields
+from llama_capi import Vocab
 
 Json = dict[str, Any]
 F = TypeVar("F", bound=GenerationFields)
@@ -41,10 +42,20 @@ class Format(Protocol):
     def whole(self, chunks: list[Json]) -> Json | list[Json]: ...
 
 
+def backend_of(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+def token_entry(vocab: Vocab, token: int, **values: Any) -> Json:
+    """A token in a list of probabilities, with its raw bytes."""
+    return {"token": vocab.text(token), "bytes": list(vocab.piece(token, special=True)), **values}
+
+
 async def generate(
     request: Request, model: type[F], prepare: Callable[[Backend, F], Format]
 ) -> Response:
-    backend: Backend = request.app.state.backend
+    backend = backend_of(request)
     backend.check_room()
     fields = await read_body(request, model)
     fields.refuse_unsupported()
