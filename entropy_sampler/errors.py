@@ -43,3 +43,7 @@ class GenerationError(EntropySamplerError):
 
 class ConstraintError(GenerationError):
     """A grammar turned out, part-way, to be too complex to follow."""
+
+
+class TuningError(EntropySamplerError):
+    """A tuning run's folder, cluster or judge cannot be used."""

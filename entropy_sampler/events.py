@@ -41,6 +41,8 @@ class Stats:
     rewinds: int = 0
     cached_tokens: int = 0
     prefill_seconds: float = 0.0
+    gated_steps: int = 0
+    """Draws that the confidence threshold settled."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,6 +109,15 @@ def named_presets() -> dict[str, Preset]:
     return presets
 
 
+def dump_preset(values: Preset, description: str) -> str:
+    import tomli_w
+
+    table = {"version": FORMAT_VERSION, "description": description, **values}
+    if biases := table.pop("logit_bias", None):  # TOML's keys are strings.
+        table["logit_bias"] = {str(token): bias for token, bias in biases.items()}
+    return tomli_w.dumps(table)
+
+
 def presets_folder() -> Path:
     if folder := os.environ.get(CONFIG_VARIABLE):
         return user_path(folder) / "presets"

@@ -22,10 +22,17 @@ def notice(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str) -> Iterator[ShowProgress]:
+def progress(label: str, *, time_left: bool = False) -> Iterator[ShowProgress]:
     """Yields a function to call with the share done: a bar on a terminal, else a few lines."""
+    started = time.monotonic()
+
+    def remark(share: float) -> str:
+        if not (time_left and 0 < share < 1):
+            return ""
+        return f"about {_duration((time.monotonic() - started) * (1 - share) / share)} left"
+
     if not sys.stderr.isatty():
-        yield _progress_lines(label)
+        yield _progress_lines(label, remark)
         return
 
     from rich import progress as bars
@@ -36,13 +43,20 @@ def progress(label: str) -> Iterator[ShowProgress]:
         bars.BarColumn(),
         bars.TaskProgressColumn(),
         bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.fields[remark]}"),
     )
     with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(printable(label), total=1)
-        yield lambda share: bar.update(task, completed=share)
+        task = bar.add_task(printable(label), total=1, remark="")
+        yield lambda share: bar.update(task, completed=share, remark=remark(share))
 
 
-def _progress_lines(label: str) -> ShowProgress:
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _progress_lines(label: str, remark: Callable[[float], str]) -> ShowProgress:
     notice(f"{label}...")
     last_shown = time.monotonic()
 
@@ -50,6 +64,6 @@ def _progress_lines(label: str) -> ShowProgress:
         nonlocal last_shown
         if time.monotonic() - last_shown >= _LOG_INTERVAL_SECONDS:
             last_shown = time.monotonic()
-            notice(f"{label}: {share:.0%}")
+            notice(f"{label}: {share:.0%}, {remark(share)}".removesuffix(", "))
 
     return show

@@ -16,6 +16,7 @@ from entropy_sampler.commands.doctor import doctor
 from entropy_sampler.commands.fetch import pull, setup
 from entropy_sampler.commands.generate import generate
 from entropy_sampler.commands.serve import serve
+from entropy_sampler.commands.tune import tune
 from entropy_sampler.errors import EntropySamplerError
 from entropy_sampler.terminal import notice
 
@@ -96,7 +97,7 @@ def main() -> None:
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
     # OpenBLAS's idle threads spin at start-up beside ggml's, and we give it no work.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    commands: tuple[Callable[..., None], ...] = (generate, serve, bench, pull, setup, doctor)
+    commands: tuple[Callable[..., None], ...] = (generate, serve, tune, bench, pull, setup, doctor)
     # Typer builds every flag of every command that it is given, and there are many.
     named = [command for command in commands if sys.argv[1:2] == [command.__name__]]
     for command in named or commands:

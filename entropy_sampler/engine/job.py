@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from entropy_sampler.engine.branches import Branch
@@ -46,8 +46,8 @@ class Request:
     lists_candidates: bool = True
     top_logprobs: int | None = None
     """Fills `Job.logprobs`, with this many alternatives for each token."""
-    scores_prompt: bool = False
-    """Fills `Job.prompt_logprobs`. That takes every row, so no prefix is reused."""
+    scores_from: int | None = None
+    """Fills `Job.prompt_logprobs` from this position, 1 or more. Only what precedes is reused."""
     reuses_prefix: bool = True
     expendable: bool = False
     """Its prefix is the first to leave the cache."""
@@ -75,8 +75,9 @@ class Job:
         self.stats = Stats()
         self.sequences = sequences_needed(settings, width)
         self.has_read_prompt = False
+        self.busy_seconds = 0.0
+        """Since the prefill: its own sampling, and its share by rows of the decodes."""
         self.prompt_logprobs: list[Scored] = []
-        """From the prompt's second token on."""
         self.logprobs: list[Scored] = []
         """An entry stands before its token's event is sent. An end token has one too."""
 
@@ -103,13 +104,14 @@ class Job:
         self._clock = 0.0
 
     @property
-    def reuses_prefix(self) -> bool:
-        return self.has_read_prompt or (
-            self.request.reuses_prefix and not self.request.scores_prompt
-        )
+    def reusable(self) -> Sequence[int]:
+        """The tokens that a cached prefix may stand in for."""
+        if self.has_read_prompt:
+            return self.tokens
+        return self.tokens[: self.request.scores_from] if self.request.reuses_prefix else ()
 
     def run(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[None]:
-        """Goes on from `trunk`, a prefix of `tokens`. With `row`, it is all of them."""
+        """Goes on from `trunk`, a prefix of `tokens`. With `row`, it is all of `reusable`."""
         try:
             row = yield from self._read(trunk, row, prefixes)
             while not self._is_over():
@@ -131,8 +133,11 @@ class Job:
     def _read(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[Row]:
         """Decodes the prompt, or after a pause all that is committed."""
         started, cached = time.perf_counter(), trunk.length
+        if row is not None and trunk.length < len(self.tokens):
+            self._score_prompt(trunk.length - 1, row)
+            row = None
         if row is None:
-            scores = self.request.scores_prompt and not self.has_read_prompt
+            scores = self.request.scores_from is not None and not self.has_read_prompt
             on_row = self._score_prompt if scores else None
             (row,) = yield Prefill(trunk, self.tokens, self._report_progress, on_row)
         if not self.has_read_prompt:
@@ -168,6 +173,7 @@ class Job:
         try:
             step = self._describe(offer, candidates, search, alpha)
             token, self._draws, self._is_redraw = step.token_id, self._draws + 1, False
+            self.stats.gated_steps += search.is_gated
             is_kept = self._draft.append(step, self._score(row, token), offer.state_after(token))
             self._is_last_unjudged = is_kept and self._settings.go_back
             if fork is not None and is_kept:
@@ -203,7 +209,8 @@ class Job:
         return None if count is None else score_token(row, token, count)
 
     def _score_prompt(self, position: int, row: Row) -> None:
-        if position == len(self.prompt_logprobs):  # After a pause, some are there already.
+        # After a pause, some are there already.
+        if position + 1 - len(self.prompt_logprobs) == self.request.scores_from:
             following = self.tokens[position + 1]
             self.prompt_logprobs.append(score_token(row, following, self.request.top_logprobs or 0))
 

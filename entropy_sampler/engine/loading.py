@@ -29,6 +29,11 @@ def uses_gpu(model: Model, options: LoadOptions) -> bool:
     return options.n_gpu_layers != 0 and model.library.has_gpu
 
 
+def max_length(model: Model, options: LoadOptions) -> int:
+    """Past its trained length a model with learnt positions aborts, and others babble."""
+    return min(options.n_ctx or model.n_ctx_train, model.n_ctx_train or options.n_ctx)
+
+
 def open_context(
     model: Model, options: LoadOptions, cells: int, sequences: int, *, is_shared: bool = False
 ) -> Context:
@@ -75,8 +80,7 @@ def open_engine(
     pool = options.n_ctx or model.n_ctx_train
     sequences = min(sequences + cached_prefixes, MAX_SEQUENCES)
     limits = Limits(
-        # Past its trained length a model with learnt positions aborts, and others babble.
-        max_length=min(pool, model.n_ctx_train or pool),
+        max_length=max_length(model, options),
         parallel=parallel,
         cached_prefixes=cached_prefixes,
         fork_width=device_width,

@@ -1,6 +1,7 @@
 """Admits requests, packs their tokens into one batch, decodes, and resumes their strategies."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,7 +110,7 @@ class Engine:
                 return
             if self._can_share_prefill(job):
                 continue
-            trunk, row = self.prefixes.start(job.tokens if job.reuses_prefix else [])
+            trunk, row = self.prefixes.start(job.reusable)
             cells = self._promised_cells() + len(job.tokens) - trunk.length + job.sequences
             if self.running and not self.prefixes.can_free(cells):
                 trunk.release()
@@ -124,7 +125,7 @@ class Engine:
     def _can_share_prefill(self, job: Job) -> bool:
         return (
             self.prefixes.capacity > 0
-            and job.reuses_prefix
+            and len(job.reusable) == len(job.tokens)
             and any(
                 not other.has_read_prompt and other.tokens == job.tokens for other in self.running
             )
@@ -170,6 +171,7 @@ class Engine:
         return True
 
     def _decode(self, plan: _Plan) -> None:
+        started = time.perf_counter()
         self._batch.clear()
         wanted = [self._pack(self.running[job].work, moves) for job, moves in plan]
         try:
@@ -180,14 +182,18 @@ class Engine:
                     self._fail(job, GenerationError(f"{error}. Try a smaller --ctx-size."))
             return
 
+        row_seconds = (time.perf_counter() - started) / sum(len(moves) for _, moves in plan)
         for (job, moves), indices in zip(plan, wanted, strict=True):
+            started = time.perf_counter()
             for branch, token in moves:
                 branch.append(token)
             if job.has_read_prompt:
                 job.stats.rows += len(moves)
                 job.stats.decodes += 1
+                job.busy_seconds += row_seconds * len(moves)
             with self._isolating(job):
                 self._resume(self.running[job], [self.context.logits(i) for i in indices])
+            job.busy_seconds += (time.perf_counter() - started) * job.has_read_prompt
 
     def _pack(self, work: Work, moves: list[tuple[Branch, int]]) -> list[int]:
         """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""

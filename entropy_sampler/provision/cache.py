@@ -11,6 +11,7 @@ from typing import Any
 
 from entropy_sampler.errors import StorageError
 from entropy_sampler.machine import user_path
+from entropy_sampler.storage import write_atomically
 from entropy_sampler.terminal import notice
 
 HOME_VARIABLE = "ENTROPY_SAMPLER_HOME"
@@ -93,9 +94,8 @@ def read_record(path: Path, key: str) -> Any:
 def write_record(path: Path, **values: object) -> None:
     with storage_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps({"version": _RECORD_VERSION, **values}))
-        draft.replace(path)
+        with write_atomically(path) as file:
+            file.write(json.dumps({"version": _RECORD_VERSION, **values}).encode())
 
 
 @contextmanager

@@ -24,10 +24,7 @@ _CONVERTER_VERSION = 1
 
 def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
     """`model` is a GGUF, a folder, or `owner/repo`; the last two may end in `:QUANT`."""
-    name = os.fspath(model or os.environ.get(MODEL_VARIABLE) or DEFAULT_MODEL)
-    location, quant = name, None
-    if ":" in name and not _as_path(name).exists():
-        location, quant = name.rsplit(":", 1)
+    name, location, quant = _parse(model)
     path = _as_path(location)
     if path.is_file():
         if quant:
@@ -40,6 +37,22 @@ def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
     raise ModelError(
         f"there is no model at {name}. Give a GGUF file, a folder of safetensors, or owner/repo."
     )
+
+
+def portable_name(model: str | None) -> str:
+    """A name that means this model whatever the working folder and the environment."""
+    name, location, quant = _parse(model)
+    path = _as_path(location)
+    return f"{path.absolute()}{f':{quant}' if quant else ''}" if path.exists() else name
+
+
+def _parse(model: str | os.PathLike[str] | None) -> tuple[str, str, str | None]:
+    """The whole name, the location and the quantisation."""
+    name = os.fspath(model or os.environ.get(MODEL_VARIABLE) or DEFAULT_MODEL)
+    if ":" in name and not _as_path(name).exists():
+        location, quant = name.rsplit(":", 1)
+        return name, location, quant
+    return name, name, None
 
 
 def _as_path(name: str) -> Path:

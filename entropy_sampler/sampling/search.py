@@ -35,8 +35,9 @@ class Search:
         self.winner = 0
         self._waiting: list[int] = []
         threshold, log_p = settings.confidence_threshold, candidates.log_p
-        is_gated = threshold < 1 and not settings.draws_itself
-        if is_gated and log_p is not None and math.exp(log_p[0]) >= threshold:
+        has_gate = threshold < 1 and not settings.draws_itself
+        self.is_gated = has_gate and log_p is not None and math.exp(log_p[0]) >= threshold
+        if self.is_gated:
             return
 
         self._entropy_weight = 1 - max(0.0, -alpha)

@@ -58,7 +58,7 @@ class CompletionFormat(OpenAiFormat):
             fields,
             prompts,
             top_logprobs=fields.logprobs,
-            scores_prompt=scores_prompt,
+            scores_from=1 if scores_prompt else None,
             expendable=scores_prompt,
         )
         limit = backend.engine.limits.max_length
@@ -86,7 +86,7 @@ class CompletionFormat(OpenAiFormat):
 
     def _echoed_logprobs(self, index: int) -> Json | None:
         job = self.generation.jobs[index]
-        if not job.request.scores_prompt:
+        if job.request.scores_from is None:
             return None
         pieces = [self._vocab.piece(token, special=True) for token in job.request.prompt]
         if not self._prompt_texts[index].encode().startswith(pieces[0]):

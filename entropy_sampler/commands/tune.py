@@ -1,0 +1,102 @@
+"""`entropy-sampler tune`."""
+
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from entropy_sampler.commands.flags import Given, JsonFlag, PresetFlag, with_flags
+from entropy_sampler.errors import SettingsError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import build_settings
+from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
+from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, TuneOptions
+
+_SWEEP_OPTIONS = {"rivals", "seeds", "scorer", "scored_seeds", "scheduler"}
+
+
+@with_flags("options", LoadOptions)
+@with_flags("settings", Settings)
+@with_flags("tuning", TuneOptions)
+def tune(
+    *,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="FOLDER", help="Where the run is kept.")
+    ] = Path("run"),
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=A,B",
+            help="A setting, or preset, and its values. May be repeated. "
+            "Default: alpha by confidence_threshold.",
+        ),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your prompts: one to a line, CSV, or JSON Lines."),
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompts, with no chat template.")
+    ] = False,
+    report_only: Annotated[
+        bool, typer.Option("--report-only", help="Report on what is stored, and load no model.")
+    ] = False,
+    preset: PresetFlag = None,
+    as_json: JsonFlag = False,
+    tuning: Given,
+    settings: Given,
+    options: Given,
+) -> None:
+    """Find good settings, and see whether look-ahead beats other samplers.
+
+    The sampler's flags set what the grid leaves alone. A sample has 100 tokens unless -n says
+    otherwise. After an interruption, the same command carries on.
+
+    \b
+    entropy-sampler tune --out run
+    entropy-sampler tune --grid alpha=-0.5,0,0.5 --grid min_p=0.02,0.1 --rivals min-p,xtc
+    """
+    chosen, load = TuneOptions().updated(tuning), LoadOptions().updated(options)
+    build_settings(preset, settings)  # A mistake is reported before the model loads.
+    if report_only and (grid or prompts or raw or preset or settings or _SWEEP_OPTIONS & {*tuning}):
+        raise SettingsError("--report-only takes the last sweep as it was. Drop the sweep's flags.")
+    if chosen.judge_model and not chosen.judge:
+        raise SettingsError("--judge-model needs the judge's URL, as --judge.")
+
+    from entropy_sampler.tuning import cluster, console, exports, reporting
+    from entropy_sampler.tuning.grid import DEFAULT_GRID, parse_axes, parse_rivals
+    from entropy_sampler.tuning.judge_client import JudgeClient
+    from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts
+    from entropy_sampler.tuning.store import open_store
+    from entropy_sampler.tuning.sweep import Sweep
+
+    sweep = Sweep(
+        options=load,
+        tuning=chosen,
+        prompts=read_prompts(prompts or BUILT_IN_PROMPTS, raw=raw),
+        preset=preset,
+        changes=settings,
+        axes=parse_axes(grid or DEFAULT_GRID),
+        rivals=parse_rivals(chosen.rivals),
+    )
+    with ExitStack() as stack:
+        judge = None
+        if chosen.judge:  # A wrong address shows now, and not after the sweep.
+            judge = JudgeClient(chosen.judge, chosen.judge_model, os.getenv(JUDGE_KEY_VARIABLE))
+            stack.callback(judge.close)
+        if chosen.scheduler:
+            sweep = replace(sweep, client=stack.enter_context(cluster.connect(chosen.scheduler)))
+        store = stack.enter_context(open_store(out, create=not report_only))
+        if not report_only:
+            sweep.run(store)
+        findings, judgement = reporting.report(store, chosen.max_loss, judge)
+    if as_json:
+        print(json.dumps(exports.results(findings, judgement)))
+    else:
+        console.print_findings(findings, judgement)
+    notice(f"Report: {out / reporting.PAGE_NAME}\nSettings: --preset {out / reporting.PRESET_NAME}")

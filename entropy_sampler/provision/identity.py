@@ -1,0 +1,23 @@
+"""Tells model files apart, wherever they lie, without reading gigabytes."""
+
+import hashlib
+from pathlib import Path
+
+from entropy_sampler.provision.filenames import parts_of
+
+_HEAD_BYTES = 16 << 20  # The metadata and the vocabulary.
+_PROBES = 1024
+_PROBE_BYTES = 4096
+
+
+def model_fingerprint(path: Path) -> str:
+    """A hash of each part's size, its head, and blocks spread evenly over its weights."""
+    digest = hashlib.sha256()
+    for name in parts_of(path.name):
+        size = path.with_name(name).stat().st_size
+        with path.with_name(name).open("rb") as file:
+            digest.update(b"%d:%b" % (size, file.read(_HEAD_BYTES)))
+            for probe in range(1, _PROBES + 1):
+                file.seek(max(0, size * probe // _PROBES - _PROBE_BYTES))
+                digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()[:32]

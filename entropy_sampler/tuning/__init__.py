@@ -1,0 +1,1 @@
+"""Sweeps over settings, what is measured of them, and the reports."""

@@ -1,0 +1,135 @@
+"""Spreads tasks over a Dask cluster. Each worker keeps one model loaded."""
+
+import itertools
+import pickle
+import queue
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from entropy_sampler.engine.loading import open_model
+from entropy_sampler.engine.scheduler import Engine
+from entropy_sampler.errors import EntropySamplerError, TuningError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.provision.identity import model_fingerprint
+from entropy_sampler.terminal import notice
+from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
+from entropy_sampler.tuning.store import Key
+
+_CONNECT_SECONDS = 10
+_BATCHES_IN_CHUNK = 4  # A chunk's last batches are part empty, so chunks are long.
+_CHUNKS_FOR_WORKER = 2
+_POLL_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """What a worker has to load."""
+
+    options: LoadOptions
+    fingerprint: str
+    parallel: int
+
+
+@contextmanager
+def connect(address: str) -> Iterator[Any]:
+    try:
+        import distributed
+    except ImportError:
+        raise TuningError(
+            "--scheduler needs Dask: pip install 'entropy-sampler[cluster]'."
+        ) from None
+    connect_to: Any = distributed.Client
+    try:
+        client = connect_to(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise TuningError(f"cannot reach a Dask scheduler at {address}: {error}.") from error
+    with client:
+        yield client
+
+
+def run_on_cluster(client: Any, assignment: Assignment, tasks: Iterable[Task]) -> Iterator[Outcome]:
+    """Each outcome once, as it finishes. Dask gives a lost worker's chunk to another."""
+    topic = f"entropy-sampler-{uuid.uuid4().hex}"
+    arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    client.subscribe_topic(topic, lambda event: arrivals.put(pickle.loads(event[1])))
+    pending, futures = iter(tasks), set[Any]()
+    awaited: set[Key] = set()
+    had_workers = True
+    while True:
+        workers = _count_workers(client)
+        if had_workers and not workers:
+            notice("Waiting for a worker to join the cluster...")
+        had_workers = workers > 0
+        while len(futures) < _CHUNKS_FOR_WORKER * max(1, workers) and (
+            chunk := list(itertools.islice(pending, _BATCHES_IN_CHUNK * assignment.parallel))
+        ):
+            awaited.update(key for key, _ in chunk)
+            # As bytes, since Dask would search the chunk for tasks of its own.
+            future = client.submit(_run_chunk, pickle.dumps((assignment, chunk)), topic, pure=False)
+            future.add_done_callback(arrivals.put)
+            futures.add(future)
+        if not futures:
+            return
+        try:
+            arrival = arrivals.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            continue
+        futures.discard(arrival)
+        for outcome in [arrival] if isinstance(arrival, Outcome) else _result_of(arrival):
+            if outcome.sample.key in awaited:
+                awaited.remove(outcome.sample.key)
+                yield outcome
+
+
+def _count_workers(client: Any) -> int:
+    if client.status != "running":
+        raise TuningError("the cluster's scheduler is gone. The same command carries on.")
+    return len(client.nthreads())
+
+
+def _result_of(future: Any) -> list[Outcome]:
+    try:
+        outcomes: list[Outcome] = future.result()
+    except EntropySamplerError as error:
+        raise TuningError(f"on a worker: {error}") from error
+    except Exception as error:
+        raise TuningError(
+            f"the cluster failed ({type(error).__name__}: {error}). The same command carries on."
+        ) from error
+    return outcomes
+
+
+_worker_lock = threading.Lock()
+_loaded: dict[Assignment, Engine] = {}
+
+
+def _run_chunk(work: bytes, topic: str) -> list[Outcome]:
+    """On a worker. Outcomes are announced at once, and returned too, as news can be lost."""
+    import distributed
+
+    assignment, tasks = pickle.loads(work)
+    outcomes = []
+    with _worker_lock:
+        for outcome in run_tasks(_engine_for(assignment), tasks):
+            distributed.get_worker().log_event(topic, pickle.dumps(outcome))
+            outcomes.append(outcome)
+    return outcomes
+
+
+def _engine_for(assignment: Assignment) -> Engine:
+    if assignment not in _loaded:
+        while _loaded:
+            _loaded.popitem()[1].context.model.close()
+        model = open_model(assignment.options)
+        try:
+            if model_fingerprint(model.path) != assignment.fingerprint:
+                raise TuningError(f"{model.path} is not the model that the sweep started with.")
+            _loaded[assignment] = open_batch_engine(model, assignment.options, assignment.parallel)
+        except BaseException:
+            model.close()
+            raise
+    return _loaded[assignment]

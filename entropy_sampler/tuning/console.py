@@ -1,0 +1,50 @@
+"""The findings as a table in the terminal."""
+
+from rich.console import Console
+from rich.table import Table
+
+from entropy_sampler.terminal import printable
+from entropy_sampler.tuning import summary
+from entropy_sampler.tuning.findings import Findings
+from entropy_sampler.tuning.judging import Judgement
+from entropy_sampler.tuning.measures import MEASURES
+
+_ESSENTIAL = ("variety", "coherence", "rows_per_token")
+_FURTHER = ("similarity", "loops", "non_words", "accuracy", "length", "gated", "overhead")
+_LABEL_ROOM = 44
+_PIPE_WIDTH = 200
+
+
+def print_findings(findings: Findings, judgement: Judgement | None) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    console.print(printable(summary.describe_run(findings)), end="\n\n")
+    console.print(_table(findings, console.width))
+    console.print("\n* the family's best, + also on its frontier. Intervals are 95%.\n")
+    lines = [summary.describe_comparison(findings.family, c) for c in findings.comparisons]
+    lines += summary.describe_judgement(findings.family, judgement) if judgement else []
+    for line in [*lines, summary.describe_recommendation(findings)]:
+        console.print(printable(line))
+
+
+def _table(findings: Findings, width: int) -> Table:
+    names = list(_ESSENTIAL)
+    for name in _FURTHER:
+        if _LABEL_ROOM + sum(len(MEASURES[n].heading) + 2 for n in [*names, name]) <= width:
+            names.append(name)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("")
+    table.add_column("configuration", overflow="fold")
+    for name in names:
+        table.add_column(MEASURES[name].heading, justify="right", no_wrap=True)
+    family = None
+    for row in findings.rows:
+        if family != (family := row.configuration.family):
+            table.add_row("", family, style="bold")
+        table.add_row(
+            "*" if row.is_best else "+" * row.on_frontier,
+            printable(row.configuration.label),
+            *(MEASURES[name].show(row.reporting[name].value) for name in names),
+        )
+    return table

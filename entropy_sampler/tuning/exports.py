@@ -1,0 +1,123 @@
+"""The findings as files: JSON, CSV and presets. All can be made again from the store."""
+
+import csv
+import dataclasses
+import io
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from entropy_sampler.presets import dump_preset
+from entropy_sampler.tuning.findings import Findings, Row
+from entropy_sampler.tuning.judging import Judgement
+from entropy_sampler.tuning.store import Key
+
+RESULTS_VERSION = 1
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
+    plan = findings.plan
+    return {
+        "version": RESULTS_VERSION,
+        "model": findings.model,
+        "scorer": plan.scorer,
+        "seeds": plan.seeds,
+        "scored_seeds": plan.scored_seeds,
+        "max_loss": findings.max_loss,
+        "choosing_prompts": [plan.prompts[index].text for index in findings.choosing],
+        "reporting_prompts": [plan.prompts[index].text for index in findings.reporting],
+        "unfinished_prompts": findings.unfinished_prompts,
+        "recommended": _identity(findings.recommended),
+        "comparisons": [
+            {"verdict": each.verdict, **dataclasses.asdict(each)} for each in findings.comparisons
+        ],
+        "judgement": judgement and dataclasses.asdict(judgement),
+        "configurations": [
+            _identity(row)
+            | {
+                "point": row.configuration.point,
+                **_standing(row),
+                "choosing": row.choosing,
+                "reporting": {name: dataclasses.asdict(e) for name, e in row.reporting.items()},
+                "settings": dataclasses.asdict(row.configuration.settings),
+            }
+            for row in findings.rows
+        ],
+    }
+
+
+def result_records(findings: Findings) -> Iterator[dict[str, Any]]:
+    """Flat, with a column for each setting that was swept."""
+    swept = dict.fromkeys(name for row in findings.rows for name in row.configuration.point)
+    for row in findings.rows:
+        settings, point = row.configuration.settings, row.configuration.point
+        record = _identity(row) | {n: point.get(n, getattr(settings, n, None)) for n in swept}
+        record |= _standing(row)
+        for name, found in row.reporting.items():
+            record |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+        yield record | {f"choosing_{name}": value for name, value in row.choosing.items()}
+
+
+def sample_records(findings: Findings) -> Iterator[dict[str, Any]]:
+    halves = dict.fromkeys(findings.choosing, "choosing")
+    halves |= dict.fromkeys(findings.reporting, "reporting")
+    for row in findings.rows:
+        for index, prompt in enumerate(findings.plan.prompts):
+            for repeat in range(findings.plan.seeds):
+                if sample := findings.samples.get(Key(row.number, index, repeat)):
+                    score = findings.scores.get(sample.key)
+                    yield _identity(row) | {
+                        "prompt": prompt.text,
+                        "half": halves.get(index),
+                        "seed": sample.seed,
+                        "text": sample.text,
+                        "tokens": sample.tokens,
+                        "finish_reason": sample.finish_reason,
+                        "rows": sample.rows,
+                        "gated_steps": sample.gated_steps,
+                        "logprob": score and score.logprob,
+                        "scored_tokens": score and score.tokens,
+                    }
+
+
+def as_csv(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    line = io.StringIO()
+    writer = csv.writer(line)
+    for index, record in enumerate(records):
+        writer.writerows([record] * (index == 0) + [map(_cell, record.values())])
+        yield line.getvalue()
+        line.seek(0)
+        line.truncate()
+
+
+def as_json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    return (json.dumps(record) + "\n" for record in records)
+
+
+def as_preset(findings: Findings, row: Row) -> str:
+    """Every setting, so that the model's defaults or a later release's cannot change it."""
+    configuration = row.configuration
+    values = dataclasses.asdict(configuration.settings)
+    swept = {name: values[name] for name in configuration.point if name in values}
+    for name in ("seed", "max_tokens", "fork_width"):  # They belong to the run.
+        del values[name]
+    description = f"Tuned for {findings.model}: {configuration.family}, {configuration.label}"
+    return dump_preset(swept | values, description)
+
+
+def _identity(row: Row) -> dict[str, Any]:
+    return {"family": row.configuration.family, "configuration": row.configuration.label}
+
+
+def _standing(row: Row) -> dict[str, Any]:
+    return {"on_frontier": row.on_frontier, "is_best": row.is_best}
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run a text that starts like a formula."""
+    if isinstance(value, list | tuple | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value

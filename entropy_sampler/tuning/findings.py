@@ -1,0 +1,173 @@
+"""What a run shows. Every choice is made on one half of the prompts, and reported on the other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from entropy_sampler.errors import TuningError
+from entropy_sampler.tuning import frontier
+from entropy_sampler.tuning.frontier import Estimate, estimate
+from entropy_sampler.tuning.grid import REFERENCE, Configuration
+from entropy_sampler.tuning.measures import MEASURES, Floats, Tally
+from entropy_sampler.tuning.plan import Plan
+from entropy_sampler.tuning.prompts import split_halves
+from entropy_sampler.tuning.store import Key, Sample, Score
+
+Verdict = Literal["ahead", "behind", "no clear difference", "too little data", "not comparable"]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    configuration: Configuration
+    number: int
+    choosing: Mapping[str, float | None]
+    reporting: Mapping[str, Estimate]
+    on_frontier: bool
+    is_best: bool
+    """Of its family."""
+    is_within_loss: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """The user's family against one rival."""
+
+    rival: str
+    gap: Estimate
+    coherence_range: list[float] | None
+    gaps_at: Mapping[str, Estimate]
+    """For each configuration on our frontier, by its label."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.gap.value is None:
+            return "not comparable"
+        if self.gap.low is None or self.gap.high is None:
+            return "too little data"
+        if self.gap.low > 0:
+            return "ahead"
+        return "behind" if self.gap.high < 0 else "no clear difference"
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    model: str
+    plan: Plan
+    samples: Mapping[Key, Sample]
+    scores: Mapping[Key, Score]
+    choosing: Sequence[int]
+    reporting: Sequence[int]
+    unfinished_prompts: int
+    max_loss: float
+    rows: Sequence[Row]
+    recommended: Row
+    comparisons: Sequence[Comparison]
+
+    @property
+    def family(self) -> str:
+        """The user's own."""
+        return self.rows[1].configuration.family
+
+    @property
+    def best(self) -> list[Row]:
+        """The reference, the user's family, and then the rivals."""
+        return [row for row in self.rows if row.is_best]
+
+
+def find(
+    model: str,
+    plan: Plan,
+    samples: Mapping[Key, Sample],
+    scores: Mapping[Key, Score],
+    max_loss: float,
+) -> Findings:
+    """A prompt counts only once every configuration has all its samples and scores."""
+    unfinished = {key.prompt for key in plan.keys_to_write() if key not in samples}
+    unfinished |= {key.prompt for key in plan.keys_to_score() if key not in scores}
+    finished = [index for index in range(len(plan.prompts)) if index not in unfinished]
+    choosing, reporting = (
+        [index for index in half if index not in unfinished] for half in split_halves(plan.prompts)
+    )
+    if not (choosing and reporting):
+        raise TuningError(
+            "too few prompts are written and scored for a report. The command that began the "
+            "run carries on with it."
+        )
+    tally = Tally(plan, finished, samples, scores)
+    checkable = [index for index in finished if plan.prompts[index].answers]
+
+    def resample(name: str, half: Sequence[int]) -> Floats:
+        prompts = checkable if name == "accuracy" else half
+        return tally.values(name, prompts, frontier.resampling_weights(len(prompts)))
+
+    chosen_on = {name: resample(name, choosing)[0] for name in MEASURES}
+    reported = {name: resample(name, reporting) for name in MEASURES}
+    coherence, variety = chosen_on["coherence"], chosen_on["variety"]
+    floor = coherence[0] - max_loss
+
+    def merit(index: int) -> tuple[bool, float]:
+        """The most varied within the loss; failing any, the most coherent."""
+        is_within = bool(coherence[index] >= floor)
+        value = variety[index] if is_within else coherence[index]
+        return is_within, -np.inf if np.isnan(value) else value
+
+    families: dict[str, list[int]] = {}
+    for index, configuration in enumerate(plan.configurations):
+        families.setdefault(configuration.family, []).append(index)
+    frontiers = {
+        name: frontier.find_frontier(members, coherence, variety)
+        for name, members in families.items()
+    }
+    best = [max(members, key=merit) for members in families.values()]
+    rows = [
+        Row(
+            configuration=configuration,
+            number=plan.numbers[index],
+            choosing={
+                name: estimate(chosen_on[name][index : index + 1]).value for name in MEASURES
+            },
+            reporting={name: estimate(reported[name][:, index]) for name in MEASURES},
+            on_frontier=index in frontiers[configuration.family],
+            is_best=index in best,
+            is_within_loss=merit(index)[0],
+        )
+        for index, configuration in enumerate(plan.configurations)
+    ]
+    ours, *rivals = (name for name in families if name != REFERENCE)
+    comparisons = [
+        _compare(rival, frontiers[ours], frontiers[rival], plan, reported) for rival in rivals
+    ]
+    return Findings(
+        model=model,
+        plan=plan,
+        samples=samples,
+        scores=scores,
+        choosing=choosing,
+        reporting=reporting,
+        unfinished_prompts=len(unfinished),
+        max_loss=max_loss,
+        rows=rows,
+        recommended=rows[max(best, key=merit)],
+        comparisons=comparisons,
+    )
+
+
+def _compare(
+    rival: str, ours: list[int], theirs: list[int], plan: Plan, reported: Mapping[str, Floats]
+) -> Comparison:
+    """Both sides see the same resampled prompts, so a prompt's own difficulty cancels."""
+    if not (ours and theirs):
+        return Comparison(rival, Estimate(None, None, None), None, {})
+    draws = list(zip(reported["coherence"], reported["variety"], strict=True))
+    gaps = np.array([frontier.mean_gap(ours, theirs, *draw) for draw in draws])
+    at_points = np.array([frontier.gaps_at_points(ours, theirs, *draw) for draw in draws])
+    ends = frontier.shared_range(ours, theirs, reported["coherence"][0])
+    labels = [plan.configurations[index].label for index in ours]
+    return Comparison(
+        rival,
+        estimate(gaps),
+        None if ends is None else ends.tolist(),
+        dict(zip(labels, map(estimate, at_points.T), strict=True)),
+    )

@@ -1,0 +1,84 @@
+"""Comparing families by their frontiers: variety at equal coherence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from entropy_sampler.tuning.measures import Floats
+
+RESAMPLINGS = 2000
+_FEWEST_PROMPTS = 5
+_MOST_UNDEFINED = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    value: float | None
+    low: float | None
+    """With `high`, a 95% bootstrap interval over prompts."""
+    high: float | None
+
+
+def resampling_weights(prompts: int) -> Floats:
+    """The first row is the prompts as they are. Too few for an interval get that row alone."""
+    weights = np.ones((1, prompts))
+    if prompts < _FEWEST_PROMPTS:
+        return weights
+    drawn = np.random.default_rng(0).multinomial(prompts, weights[0] / prompts, RESAMPLINGS)
+    return np.vstack([weights, drawn])
+
+
+def estimate(values: Floats) -> Estimate:
+    """From a value for each row of `resampling_weights`."""
+    if np.isnan(values[0]):
+        return Estimate(None, None, None)
+    defined = values[1:][~np.isnan(values[1:])]
+    if len(defined) < RESAMPLINGS * (1 - _MOST_UNDEFINED):
+        return Estimate(float(values[0]), None, None)
+    return Estimate(float(values[0]), *np.percentile(defined, [2.5, 97.5]).tolist())
+
+
+def find_frontier(members: Sequence[int], coherence: Floats, variety: Floats) -> list[int]:
+    """Those that no other member beats on both counts, most coherent first."""
+    measured = [index for index in members if not np.isnan(coherence[index] + variety[index])]
+    frontier: list[int] = []
+    for index in sorted(measured, key=lambda index: (-coherence[index], -variety[index])):
+        if not frontier or variety[index] > variety[frontier[-1]]:
+            frontier.append(index)
+    return frontier
+
+
+def variety_at(
+    levels: Floats, frontier: Sequence[int], coherence: Floats, variety: Floats
+) -> Floats:
+    """Along straight lines between the frontier's points. NaN beyond its ends."""
+    x, y = coherence[list(frontier)], variety[list(frontier)]
+    order = np.argsort(x)
+    return np.interp(levels, x[order], y[order], left=np.nan, right=np.nan)
+
+
+def shared_range(ours: Sequence[int], theirs: Sequence[int], coherence: Floats) -> Floats | None:
+    spans = coherence[list(ours)], coherence[list(theirs)]
+    ends = np.array([np.max([s.min() for s in spans]), np.min([s.max() for s in spans])])
+    return ends if ends[0] <= ends[1] else None
+
+
+def mean_gap(
+    ours: Sequence[int], theirs: Sequence[int], coherence: Floats, variety: Floats
+) -> float:
+    """Our variety less theirs, averaged over the coherence that both frontiers cover."""
+    if (ends := shared_range(ours, theirs, coherence)) is None:
+        return np.nan
+    # The gap is straight between these, so the trapezoid rule is exact.
+    levels = np.unique(np.clip(coherence[[*ours, *theirs]], *ends))
+    gaps = variety_at(levels, ours, coherence, variety)
+    gaps -= variety_at(levels, theirs, coherence, variety)
+    return float(np.trapezoid(gaps, levels) / np.ptp(ends) if len(levels) > 1 else gaps[0])
+
+
+def gaps_at_points(
+    ours: Sequence[int], theirs: Sequence[int], coherence: Floats, variety: Floats
+) -> Floats:
+    """Each of our points' variety, less their frontier's at the same coherence."""
+    return variety[list(ours)] - variety_at(coherence[list(ours)], theirs, coherence, variety)

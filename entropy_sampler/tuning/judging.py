@@ -1,0 +1,173 @@
+"""A model's verdicts on blind pairs, after a check that it can tell prose from a scramble."""
+
+import hashlib
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from entropy_sampler.terminal import progress
+from entropy_sampler.tuning.findings import Findings, Row
+from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
+from entropy_sampler.tuning.measures import Floats
+from entropy_sampler.tuning.store import Key, Store
+
+PASS_MARK = 0.75
+_CONTROL_PAIRS = 12
+_FEWEST_WORDS = 8
+_QUESTION = """\
+Two writers were given this task:
+
+{task}
+
+Text A:
+{first}
+
+Text B:
+{second}
+
+Either text may be cut off at the end; ignore that. Which is the better piece of writing: \
+coherent, vivid and original? Reply with one letter, A or B."""
+_LETTER = re.compile(r"\A\W*([AB])(?! [a-z])\b|(?i:text|answer|answer is|choose)\W+([AB])\b")
+
+# Takes a question, and gives the reply.
+Ask = Callable[[str], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    prompt: int
+    ours: str
+    theirs: str
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    rival: str
+    pairs: int
+    preferred: Estimate
+    """The share of verdicts for the user's family. Order bias cancels over the two orders."""
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    judge: str
+    control_pairs: int
+    control_passed: int
+    """Pairs in which it chose the text over its scrambled copy in both orders."""
+    is_trusted: bool
+    verdicts: int
+    unreadable: int
+    first_place_share: float | None
+    """Of readable verdicts. With no order bias it is a half."""
+    matches: Sequence[Match]
+    labelling: str = "model-labelled"
+
+
+class _NotAskedError(Exception):
+    pass
+
+
+def judge(findings: Findings, store: Store, name: str, ask: Ask | None) -> Judgement | None:
+    """Stored replies are not asked for again. With no `ask`, None unless all are stored."""
+    panel = _Panel(findings, store, name, ask)
+    _, ours, *rivals = findings.best
+    try:
+        controls = panel.points("Checking the judge", _control_pairs(findings))
+        passed = int((controls.sum(axis=1) == 2).sum())
+        is_trusted = passed >= max(1, PASS_MARK * len(controls))
+        matches = [panel.match(ours, rival) for rival in rivals or findings.best[:1] if is_trusted]
+    except _NotAskedError:
+        return None
+    readable = [letter for letter in panel.letters if letter]
+    return Judgement(
+        judge=name,
+        control_pairs=len(controls),
+        control_passed=passed,
+        is_trusted=is_trusted,
+        verdicts=len(panel.letters),
+        unreadable=len(panel.letters) - len(readable),
+        first_place_share=readable.count("A") / len(readable) if readable else None,
+        matches=matches,
+    )
+
+
+def read_letter(reply: str) -> str | None:
+    """The A of "A good question" is no verdict, but that of "A is better" is."""
+    answer = reply.rpartition("</think>")[2].strip()
+    if found := re.match(r"\W*([AB])(?= is\b)|\W*([ab])\W*$", answer) or _LETTER.search(answer):
+        return (found[1] or found[2]).upper()
+    return None
+
+
+def scramble(text: str) -> str:
+    words = text.split()
+    random.Random(text).shuffle(words)
+    return " ".join(words)
+
+
+def _control_pairs(findings: Findings) -> list[Pair]:
+    """Line breaks go from both, so that only the order of words tells them apart."""
+    pairs = [
+        Pair(prompt, " ".join(words), scramble(text))
+        for repeat in range(findings.plan.seeds)
+        for prompt in (*findings.choosing, *findings.reporting)
+        if (text := findings.samples[Key(findings.rows[0].number, prompt, repeat)].text)
+        and len(set(words := text.split())) >= _FEWEST_WORDS
+    ]
+    return pairs[:_CONTROL_PAIRS]
+
+
+class _Panel:
+    def __init__(self, findings: Findings, store: Store, name: str, ask: Ask | None) -> None:
+        self.letters: list[str | None] = []
+        self._findings, self._store, self._name, self._ask = findings, store, name, ask
+        self._replies = store.verdicts(name)
+
+    def match(self, ours: Row, rival: Row) -> Match:
+        findings, family = self._findings, rival.configuration.family
+        pairs = [
+            Pair(prompt, *(findings.samples[Key(r.number, prompt, n)].text for r in (ours, rival)))
+            for prompt in findings.reporting
+            for n in range(findings.plan.scored_seeds)
+        ]
+        points = self.points(f"Judging against {family}", pairs)
+        by_prompt = points.reshape(len(findings.reporting), -1)
+        weights = resampling_weights(len(by_prompt))
+        won, read = np.nansum(by_prompt, axis=1), (~np.isnan(by_prompt)).sum(axis=1)
+        with np.errstate(invalid="ignore"):
+            return Match(family, len(pairs), estimate((weights @ won) / (weights @ read)))
+
+    def points(self, label: str, pairs: Sequence[Pair]) -> Floats:
+        """For each pair and order: 1 if ours won, 0 if not, NaN if the reply was unreadable."""
+        questions = [
+            _QUESTION.format(task=self._task(pair.prompt), first=first, second=second)
+            for pair in pairs
+            for first, second in ((pair.ours, pair.theirs), (pair.theirs, pair.ours))
+        ]
+        self._ask_missing(label, questions)
+        letters = [read_letter(self._replies[_digest(question)]) for question in questions]
+        self.letters += letters
+        won = [np.nan if x is None else x == "AB"[index % 2] for index, x in enumerate(letters)]
+        return np.array(won, dtype=float).reshape(-1, 2)
+
+    def _task(self, index: int) -> str:
+        prompt = self._findings.plan.prompts[index]
+        return f"Continue this text: {prompt.text}" if prompt.raw else prompt.text
+
+    def _ask_missing(self, label: str, questions: Sequence[str]) -> None:
+        if not (missing := {d: q for q in questions if (d := _digest(q)) not in self._replies}):
+            return
+        if self._ask is None:
+            raise _NotAskedError
+        with progress(label, time_left=True) as show:
+            for done, (digest, question) in enumerate(missing.items(), 1):
+                self._replies[digest] = self._ask(question)
+                self._store.add_verdict(self._name, digest, self._replies[digest])
+                show(done / len(missing))
+
+
+def _digest(question: str) -> str:
+    return hashlib.sha256(question.encode()).hexdigest()

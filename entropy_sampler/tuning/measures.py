@@ -1,0 +1,147 @@
+"""Every measure, for each configuration and prompt.
+
+A measure is a ratio of sums over prompts. So any half of the prompts, or a resampling of them, is
+a weighted sum of the same two tables.
+"""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from entropy_sampler.tuning import texts
+from entropy_sampler.tuning.plan import Plan
+from entropy_sampler.tuning.prompts import Prompt
+from entropy_sampler.tuning.store import Key, Sample, Score
+
+Floats = NDArray[np.float64]
+_Ratio = tuple[float, float]
+_NGRAM_SIZES = (1, 2, 3)
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    heading: str
+    form: str
+    meaning: str
+
+    def show(self, value: float | None) -> str:
+        return "-" if value is None else self.form.format(value)
+
+
+MEASURES: Mapping[str, Measure] = {
+    "variety": Measure("variety", "{:.3f}", "The mean of distinct-1, 2 and 3."),
+    **{
+        f"distinct_{size}": Measure(
+            f"distinct-{size}",
+            "{:.3f}",
+            f"The share of different {unit} in one prompt's samples, at equal length.",
+        )
+        for size, unit in zip(_NGRAM_SIZES, ("words", "word pairs", "word triples"), strict=True)
+    },
+    "similarity": Measure(
+        "similarity", "{:.3f}", "The cosine between the word sets of two samples for one prompt."
+    ),
+    "coherence": Measure(
+        "coherence", "{:.2f}", "The scorer's log-likelihood in nats a token. Higher is safer."
+    ),
+    "loops": Measure("loops", "{:.0%}", "Samples in which four words in a row come three times."),
+    "non_words": Measure(
+        "non-words", "{:.2%}", "Words that are lower case, and in no dictionary or the prompt."
+    ),
+    "accuracy": Measure(
+        "accuracy", "{:.0%}", "Replies to the checkable prompts, all of them, that hold the answer."
+    ),
+    "length": Measure("length", "{:.0f}", "Tokens in a sample."),
+    "rows_per_token": Measure("rows", "{:.2f}", "Rows decoded for each token written."),
+    "gated": Measure("gated", "{:.0%}", "Steps that the confidence threshold settled."),
+    "overhead": Measure(
+        "overhead", "{:.2f}x", "Time a token within the sweep's batches, over the reference's."
+    ),
+}
+
+
+class Tally:
+    """Tables of configurations by prompts. Only `prompts` are filled in."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        prompts: Sequence[int],
+        samples: Mapping[Key, Sample],
+        scores: Mapping[Key, Score],
+    ) -> None:
+        shape = (2, len(plan.numbers), len(plan.prompts))
+        self._tables = {name: np.zeros(shape) for name in MEASURES}
+        for prompt in prompts:
+            cells = [
+                [samples[Key(number, prompt, repeat)] for repeat in range(plan.seeds)]
+                for number in plan.numbers
+            ]
+            scored = [[scores.get(s.key) for s in cell[: plan.scored_seeds]] for cell in cells]
+            for row, ratios in enumerate(_measure(plan.prompts[prompt], cells, scored)):
+                for name, ratio in ratios.items():
+                    self._tables[name][:, row, prompt] = ratio
+
+    def values(self, name: str, prompts: Sequence[int], weights: Floats) -> Floats:
+        """For each row of weights on `prompts`, each configuration's value. NaN if it has none."""
+        above, below = self._tables[name][:, :, prompts]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values: Floats = (weights @ above.T) / (weights @ below.T)
+            values[~np.isfinite(values)] = np.nan
+            return values / values[:, :1] if name == "overhead" else values
+
+
+def _measure(
+    prompt: Prompt, cells: list[list[Sample]], scores: list[list[Score | None]]
+) -> list[dict[str, _Ratio]]:
+    """One prompt's ratios, for each configuration."""
+    if prompt.answers:
+        return [
+            {"accuracy": (sum(texts.holds_answer(s.text, prompt.answers) for s in cell), len(cell))}
+            for cell in cells
+        ]
+    prompt_words = texts.split_words(prompt.text)
+    allowed = {word.lower() for word in prompt_words}
+    is_english = texts.reads_as_english(prompt_words)
+    measured, folded_cells = [], []
+    for cell, scored in zip(cells, scores, strict=True):
+        words = [texts.split_words(sample.text) for sample in cell]
+        folded = [[word.casefold() for word in each] for each in words]
+        tokens, known = sum(sample.tokens for sample in cell), list(filter(None, scored))
+        ratios: dict[str, _Ratio] = {
+            "coherence": (sum(s.logprob for s in known), sum(s.tokens for s in known)),
+            "loops": (sum(map(texts.has_loop, folded)), len(cell)),
+            "length": (tokens, len(cell)),
+            "rows_per_token": (sum(sample.rows for sample in cell), tokens),
+            "gated": (sum(sample.gated_steps for sample in cell), tokens),
+            "overhead": (sum(sample.seconds for sample in cell), tokens),
+        }
+        if (similarity := texts.mean_similarity(folded)) is not None:
+            ratios["similarity"] = (similarity, 1)
+        if is_english:
+            non_words = sum(texts.count_non_words(each, allowed) for each in words)
+            ratios["non_words"] = (non_words, sum(map(len, words)))
+        measured.append(ratios)
+        folded_cells.append(folded)
+
+    shares = zip(*(_distinct_shares(folded_cells, size) for size in _NGRAM_SIZES), strict=True)
+    for ratios, by_size in zip(measured, shares, strict=True):
+        if len(found := [share for share in by_size if share is not None]) == len(_NGRAM_SIZES):
+            ratios |= {f"distinct_{n}": (s, 1) for n, s in zip(_NGRAM_SIZES, found, strict=True)}
+            ratios["variety"] = (statistics.fmean(found), 1)
+    return measured
+
+
+def _distinct_shares(cells: list[list[list[str]]], size: int) -> list[float | None]:
+    """At the length of the shortest cell. One under half the median has no value, and no say."""
+    counts = [list(texts.count_ngrams(cell, size).values()) for cell in cells]
+    totals = [sum(each) for each in counts]
+    least = max(1, statistics.median(totals) / 2)
+    draws = min((total for total in totals if total >= least), default=0)
+    return [
+        texts.expected_distinct(each, draws) / draws if total >= least else None
+        for each, total in zip(counts, totals, strict=True)
+    ]

@@ -1,0 +1,60 @@
+"""The samples that a sweep asks for. The store may hold more, from other grids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from entropy_sampler.errors import TuningError
+from entropy_sampler.tuning.grid import Configuration
+from entropy_sampler.tuning.prompts import Prompt
+from entropy_sampler.tuning.store import Key, Store
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    configurations: Sequence[Configuration]
+    numbers: Sequence[int]
+    """The store's id for each configuration's settings."""
+    prompts: Sequence[Prompt]
+    seeds: int
+    scored_seeds: int
+    scorer: str
+    scorer_fingerprint: str
+
+    def keys_to_write(self) -> list[Key]:
+        """By prompt, so that neighbours share a prefill, and a stopped run has whole prompts."""
+        numbers = list(dict.fromkeys(self.numbers))
+        return [
+            Key(number, prompt, repeat)
+            for prompt in range(len(self.prompts))
+            for repeat in range(self.seeds)
+            for number in numbers
+        ]
+
+    def keys_to_score(self) -> list[Key]:
+        wanted = (key for key in self.keys_to_write() if key.repeat < self.scored_seeds)
+        return [key for key in wanted if not self.prompts[key.prompt].answers]
+
+    def save(self, store: Store) -> None:
+        listed = [
+            {"family": each.family, "point": each.point, "settings": number}
+            for each, number in zip(self.configurations, self.numbers, strict=True)
+        ]
+        scorer = {"name": self.scorer, "fingerprint": self.scorer_fingerprint}
+        seeds = {"seeds": self.seeds, "scored_seeds": self.scored_seeds}
+        store.set_fact("plan", {"configurations": listed, "scorer": scorer, **seeds})
+
+
+def load_plan(store: Store) -> Plan:
+    """That of the last sweep in this folder."""
+    if not (saved := store.fact("plan")):
+        raise TuningError(f"no sweep has started in {store.folder}.")
+    listed = saved["configurations"]
+    return Plan(
+        [Configuration(c["family"], c["point"], store.settings(c["settings"])) for c in listed],
+        [c["settings"] for c in listed],
+        store.prompts(),
+        saved["seeds"],
+        saved["scored_seeds"],
+        saved["scorer"]["name"],
+        saved["scorer"]["fingerprint"],
+    )

@@ -1,0 +1,147 @@
+"""The prompts of a sweep: our own, or a user's text, CSV or JSON Lines."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from entropy_sampler.errors import PromptError
+from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file
+
+BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+MAX_PROMPTS = 10_000
+
+_COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question": "prompt"}
+_COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_HEADER_SEARCH_ROWS = 20
+
+_Records = Iterator[tuple[int, Mapping[str, Any]]]
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Prompt:
+    text: str
+    kind: str = ""
+    raw: bool = False
+    """Continued as it is, with no chat template."""
+    answers: tuple[str, ...] = ()
+    """With any, the prompt is checkable, and counts towards accuracy alone."""
+
+
+def read_prompts(path: Path, *, raw: bool = False) -> list[Prompt]:
+    """`raw` is for those that do not say."""
+    text, suffix = read_text_file(path), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        records = _table_records(text, path)
+    elif suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith('{"'):
+        records = _json_records(text, path)
+    else:
+        records = ((n, {"prompt": line}) for n, line in _numbered_lines(text))
+
+    lines: dict[Prompt, int] = {}
+    for line, record in records:
+        try:
+            prompt = _to_prompt(record, raw)
+        except ValueError as error:
+            raise PromptError(f"{path}, line {line}: {error}.") from None
+        if prompt in lines:  # It would count twice, perhaps once in each half.
+            raise PromptError(f"{path}, line {line}: it repeats line {lines[prompt]}. Keep one.")
+        lines[prompt] = line
+        if len(lines) > MAX_PROMPTS:
+            raise PromptError(f"{path} has more prompts than the limit of {MAX_PROMPTS:,}.")
+    if not lines:
+        raise PromptError(f"{path} holds no prompts.")
+    if sum(not prompt.answers for prompt in lines) < 2:
+        raise PromptError(
+            f"{path} needs at least two prompts without an answer: settings are chosen on one "
+            "half of them, and reported on the other."
+        )
+    return list(lines)
+
+
+def split_halves(prompts: Sequence[Prompt]) -> tuple[list[int], list[int]]:
+    """The open prompts to choose on and to report on. Each kind is dealt out in turn."""
+    open_ones = [index for index, prompt in enumerate(prompts) if not prompt.answers]
+    dealt = sorted(open_ones, key=lambda index: prompts[index].kind)
+    return sorted(dealt[::2]), sorted(dealt[1::2])
+
+
+def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_records(text: str, path: Path) -> _Records:
+    for number, line in _numbered_lines(text):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            raise PromptError(
+                f"{path}, line {number} is not JSON ({reason}). Give one object to a line."
+            ) from None
+        if not isinstance(record, dict | str):
+            raise PromptError(f'{path}, line {number}: give one {{"prompt": ...}} to a line.')
+        pairs = record.items() if isinstance(record, dict) else [("prompt", record)]
+        yield number, _by_column(list(pairs))
+
+
+def _table_records(text: str, path: Path) -> _Records:
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    delimiter, header_line, names = _find_header(text, path)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            if reader.line_num <= header_line or not "".join(row).strip():
+                continue
+            if len(names) == 1:  # With one column, people do not quote their commas.
+                row = [f"{delimiter} ".join(cell for cell in row if cell)]
+            if "".join(row[len(names) :]).strip():
+                raise csv.Error(f"it has more cells than the header; quote any {delimiter!r}")
+            yield reader.line_num, _by_column(list(zip(names, row, strict=False)))
+    except csv.Error as error:
+        raise PromptError(f"{path}, line {reader.line_num} is not valid CSV: {error}.") from None
+
+
+def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
+    """The separator, the header's line and its cells. A title may stand above it."""
+    found: list[tuple[str, int, list[str]]] = []
+    for number, line in enumerate(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:-1], 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if "prompt" in _by_column([(cell, cell) for cell in cells]):
+                found.append((delimiter, number + len(text) - len(text.lstrip("\n")), cells))
+    if not found:
+        raise PromptError(f"{path} needs a header row with a column named `prompt`, then prompts.")
+    return max(found, key=lambda header: len(_by_column([(cell, cell) for cell in header[2]])))
+
+
+def _by_column(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Under our names. A name of ours wins over another word for it."""
+    named = [(name.strip().lower(), value) for name, value in pairs]
+    named.sort(key=lambda pair: _COLUMNS.get(pair[0]) == pair[0])
+    return {_COLUMNS[name]: value for name, value in named if name in _COLUMNS}
+
+
+def _to_prompt(record: Mapping[str, Any], raw: bool) -> Prompt:
+    text = record.get("prompt")
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError("there is no `prompt`, or it is not text")
+    given = record.get("raw")
+    said = "" if given is None else str(given).strip().lower()
+    if said and said not in _TRUTHS:
+        raise ValueError(f"`raw` must be true or false, not {said[:40]!r}")
+    answers = record.get("answer")
+    if not isinstance(answers, list):
+        answers = answers.split("|") if isinstance(answers, str) else [answers]
+    if any(isinstance(answer, dict | list) for answer in answers):
+        raise ValueError("`answer` must be a text, or a list of texts")
+    texts = tuple(t for answer in answers if answer is not None and (t := str(answer).strip()))
+    kind = str(record.get("kind") or "").strip().lower()
+    if re.search("[\ud800-\udfff]", "".join([text, kind, *texts])):
+        raise ValueError("it is not valid Unicode")
+    return Prompt(text.strip(), kind, _TRUTHS.get(said, raw), texts)

@@ -1,0 +1,57 @@
+"""From what a folder stores to its reports."""
+
+import json
+from collections.abc import Iterable
+
+from entropy_sampler.storage import write_atomically
+from entropy_sampler.tuning import exports
+from entropy_sampler.tuning.findings import Findings, find
+from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, RIVALS
+from entropy_sampler.tuning.judge_client import JudgeClient
+from entropy_sampler.tuning.judging import Judgement, judge
+from entropy_sampler.tuning.page import render_page
+from entropy_sampler.tuning.plan import load_plan
+from entropy_sampler.tuning.plots import plot_frontiers
+from entropy_sampler.tuning.store import Store
+
+PAGE_NAME = "report.html"
+PRESET_NAME = "recommended.toml"
+
+
+def report(
+    store: Store, max_loss: float, client: JudgeClient | None
+) -> tuple[Findings, Judgement | None]:
+    """Without a client, the last judge's stored verdicts are reported, if they still apply."""
+    plan = load_plan(store)
+    scores = store.scores(plan.scorer_fingerprint)
+    findings = find(store.fact("model")["name"], plan, store.samples(), scores, max_loss)
+    judgement = None
+    try:
+        if client:
+            store.set_fact("judge", client.name)
+        if name := store.fact("judge"):
+            judgement = judge(findings, store, name, client.ask if client else None)
+    finally:  # A judge that fails must not cost the rest.
+        _write_files(store, findings, judgement)
+    return findings, judgement
+
+
+def _write_files(store: Store, findings: Findings, judgement: Judgement | None) -> None:
+    files: dict[str, Iterable[str]] = {
+        "results.json": [json.dumps(exports.results(findings, judgement), indent=1)],
+        "results.csv": exports.as_csv(exports.result_records(findings)),
+        "samples.jsonl": exports.as_json_lines(exports.sample_records(findings)),
+        "samples.csv": exports.as_csv(exports.sample_records(findings)),
+        PRESET_NAME: [exports.as_preset(findings, findings.recommended)],
+        "frontier.svg": [plot_frontiers(findings)],
+        PAGE_NAME: [render_page(findings, judgement)],
+    }
+    for row in findings.best[1:]:
+        files[f"best-{row.configuration.family}.toml"] = [exports.as_preset(findings, row)]
+    for name, pieces in files.items():
+        with write_atomically(store.folder / name) as file:
+            file.write(b"\xef\xbb\xbf" * (name == "samples.csv"))  # Excel needs it to see UTF-8.
+            file.writelines(piece.encode(errors="replace") for piece in pieces)
+    for family in (LOOK_AHEAD, GRID, *RIVALS):
+        if (name := f"best-{family}.toml") not in files:
+            (store.folder / name).unlink(missing_ok=True)

@@ -1,0 +1,67 @@
+"""The findings in words, for the terminal and the page alike."""
+
+from entropy_sampler.tuning.findings import Comparison, Findings
+from entropy_sampler.tuning.frontier import Estimate
+from entropy_sampler.tuning.judging import PASS_MARK, Judgement
+
+
+def with_interval(found: Estimate, form: str = "{:+.3f}") -> str:
+    if found.value is None:
+        return "-"
+    if found.low is None or found.high is None:
+        return form.format(found.value)
+    return f"{form} ({form} to {form})".format(found.value, found.low, found.high)
+
+
+def describe_run(findings: Findings) -> str:
+    plan = findings.plan
+    text = (
+        f"Written by {findings.model}, and scored by {plan.scorer}. Settings were chosen on "
+        f"{_count(len(findings.choosing), 'prompt')}, and are reported on "
+        f"{len(findings.reporting)} more, with {_count(plan.seeds, 'seed')} each. Each family has "
+        f"{_count(sum(c.family == findings.family for c in plan.configurations), 'configuration')}."
+    )
+    if findings.unfinished_prompts:
+        text += f" Unfinished, and left out: {_count(findings.unfinished_prompts, 'prompt')}."
+    return text
+
+
+def describe_comparison(family: str, comparison: Comparison) -> str:
+    opening = f"{family} against {comparison.rival}: {comparison.verdict}."
+    if comparison.gap.value is None:
+        return f"{opening} Their frontiers share no level of coherence; widen the grid."
+    return f"{opening} The gap in variety at equal coherence is {with_interval(comparison.gap)}."
+
+
+def describe_recommendation(findings: Findings) -> str:
+    best = findings.recommended
+    limit = f"at most {findings.max_loss:g} nats a token below the reference's coherence"
+    reason = f"the most varied that was {limit}"
+    if not best.is_within_loss:
+        reason = f"the most coherent, as none was {limit}"
+    return (
+        f"Recommended: {best.configuration.family}, {best.configuration.label}. "
+        f"On the choosing half it was {reason}."
+    )
+
+
+def describe_judgement(family: str, judgement: Judgement) -> list[str]:
+    check = (
+        f"The judge, {judgement.judge}, told a text from its scrambled copy in "
+        f"{judgement.control_passed} of {judgement.control_pairs} pairs."
+    )
+    if not judgement.is_trusted:
+        check += f" It needs {PASS_MARK:.0%}, so it was not used."
+    bias = f"Of its {judgement.verdicts} replies, {judgement.unreadable} were unreadable."
+    if judgement.first_place_share is not None:
+        bias += f" It chose the first text in {judgement.first_place_share:.0%} of the rest."
+    matches = [
+        f"Model-labelled: it preferred the best of {family} to that of {match.rival} in "
+        f"{with_interval(match.preferred, '{:.0%}')} of verdicts, over {match.pairs} pairs."
+        for match in judgement.matches
+    ]
+    return [check, bias, *matches]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

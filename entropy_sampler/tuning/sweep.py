@@ -1,0 +1,159 @@
+"""Writes and scores the samples that a run still lacks."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from entropy_sampler.engine.job import Request
+from entropy_sampler.engine.loading import max_length, open_model
+from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.provision.identity import model_fingerprint
+from entropy_sampler.provision.models import portable_name, resolve_model
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice, progress
+from entropy_sampler.text.prompts import PromptEncoder
+from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
+from entropy_sampler.tuning.cluster import Assignment, run_on_cluster
+from entropy_sampler.tuning.grid import Axes, plan_configurations
+from entropy_sampler.tuning.options import TuneOptions
+from entropy_sampler.tuning.plan import Plan
+from entropy_sampler.tuning.prompts import Prompt
+from entropy_sampler.tuning.store import Key, Store
+from llama_capi import Model
+
+DEFAULT_TOKENS = 100
+MAX_SAMPLES = 1_000_000
+_SCORING_PARALLEL = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    options: LoadOptions
+    tuning: TuneOptions
+    prompts: Sequence[Prompt]
+    preset: str | None
+    changes: Mapping[str, Any]
+    axes: Axes
+    rivals: Sequence[str]
+    client: Any = None
+    """Dask's, to run on a cluster."""
+
+    def run(self, store: Store) -> None:
+        scorer = replace(self.options, model=self.tuning.scorer or self.options.model)
+        scorer_path = resolve_model(scorer.model)  # A mistyped one is reported before hours pass.
+        with self._open(self.options) as model:
+            store.claim(model.path.name, model_fingerprint(model.path), self.prompts)
+            plan = self._plan(store, model, scorer_path.name, model_fingerprint(scorer_path))
+            self._write(store, plan, model)
+        with self._open(scorer) as model:
+            self._score(store, plan, model, scorer)
+
+    def _open(self, options: LoadOptions) -> Model:
+        """With a cluster, the model here only tokenizes."""
+        return open_model(replace(options, n_gpu_layers=0) if self.client else options)
+
+    def _plan(self, store: Store, model: Model, scorer: str, fingerprint: str) -> Plan:
+        start = model_defaults(model.metadata).updated({"max_tokens": DEFAULT_TOKENS, "seed": 0})
+        base = build_settings(self.preset, self.changes, start)
+        configurations = plan_configurations(base, self.axes, self.rivals)
+        if (size := len(configurations) * len(self.prompts) * self.tuning.seeds) > MAX_SAMPLES:
+            raise SettingsError(f"the sweep has {size:,} samples; the limit is {MAX_SAMPLES:,}.")
+        if any(configuration.settings.max_tokens < 1 for configuration in configurations):
+            raise SettingsError("a sweep needs a max_tokens of 1 or more.")
+        numbers = store.number_settings([each.settings for each in configurations])
+        scored_seeds = min(self.tuning.scored_seeds or self.tuning.seeds, self.tuning.seeds)
+        plan = Plan(
+            configurations,
+            numbers,
+            store.prompts(),
+            self.tuning.seeds,
+            scored_seeds,
+            scorer,
+            fingerprint,
+        )
+        plan.save(store)
+        return plan
+
+    def _write(self, store: Store, plan: Plan, model: Model) -> None:
+        stored, wanted = store.keys(), plan.keys_to_write()
+        missing = [key for key in wanted if key not in stored]
+        notice(
+            f"{len(plan.configurations)} configurations, {len(plan.prompts)} prompts, "
+            f"{plan.seeds} seeds: {len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
+        )
+        settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
+        longest = max(each.max_tokens for each in settings.values())
+        prompts = _encode(model, self.options, plan.prompts, longest)
+
+        def task(key: Key) -> Task:
+            seed = sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
+            seeded = replace(settings[key.settings], seed=seed)
+            return key, Request(prompts[key.prompt], seeded, lists_candidates=False)
+
+        outcomes = self._run(model, self.options, self.tuning.parallel, map(task, missing))
+        for outcome in _with_progress("Writing", outcomes, len(missing)):
+            store.add_sample(outcome.sample)
+
+    def _score(self, store: Store, plan: Plan, model: Model, options: LoadOptions) -> None:
+        scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
+        missing = [key for key in plan.keys_to_score() if key not in scored]
+        prompts = _encode(model, options, plan.prompts, 1)
+        limit, no_text = max_length(model, options), Settings(alpha=-1, max_tokens=0, seed=0)
+
+        def task(key: Key) -> Task:
+            prompt = prompts[key.prompt]
+            tokens = prompt + tokenize_continuation(model.vocab, samples[key].text)
+            return key, Request(tokens[:limit], no_text, scores_from=len(prompt))
+
+        outcomes = self._run(model, options, _SCORING_PARALLEL, map(task, missing))
+        for outcome in _with_progress("Scoring", outcomes, len(missing)):
+            store.add_score(plan.scorer_fingerprint, outcome.sample.key, outcome.score)
+
+    def _run(
+        self, model: Model, options: LoadOptions, parallel: int, tasks: Iterable[Task]
+    ) -> Iterator[Outcome]:
+        if self.client is None:
+            yield from run_tasks(open_batch_engine(model, options, parallel), tasks)
+            return
+        options = replace(options, model=portable_name(options.model))
+        assignment = Assignment(options, model_fingerprint(model.path), parallel)
+        yield from run_on_cluster(self.client, assignment, tasks)
+
+
+def sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
+    """Configurations share it, which pairs their texts. Prompts do not, or their draws would."""
+    digest = hashlib.sha256(f"{max(seed, 0)}:{repeat}:{prompt.text}".encode()).digest()
+    return int.from_bytes(digest[:4]) >> 1
+
+
+def _encode(
+    model: Model, options: LoadOptions, prompts: Sequence[Prompt], room: int
+) -> list[list[int]]:
+    limit = max_length(model, options)
+    encoder = PromptEncoder(model, limit)
+    encoded = []
+    for prompt in prompts:
+        if prompt.raw or encoder.template_source is None:
+            tokens = encoder.encode_raw(prompt.text)
+        else:
+            tokens = encoder.encode_chat([{"role": "user", "content": prompt.text}])
+        if len(tokens) + room > limit:
+            raise PromptError(
+                f"the prompt {prompt.text[:40]!r} has {len(tokens)} tokens and needs {room} more, "
+                f"but the context of {model.path.name} holds {limit}. Shorten it, lower "
+                "--max-tokens, or raise --ctx-size."
+            )
+        encoded.append(tokens)
+    return encoded
+
+
+def _with_progress(verb: str, outcomes: Iterator[Outcome], count: int) -> Iterator[Outcome]:
+    if count:
+        with progress(f"{verb} {count:,} samples", time_left=True) as show:
+            for done, outcome in enumerate(outcomes, 1):
+                yield outcome
+                show(done / count)

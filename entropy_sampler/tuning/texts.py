@@ -1,0 +1,105 @@
+"""What can be measured of texts with no model. docs/tuning.md defines each measure."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cache
+
+Words = Sequence[str]
+
+# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a character counts as a word.
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0981-\u0dff])"
+_WORD = re.compile(rf"[{_UNSPACED}]|{_LETTER}+(?:'{_LETTER}+)*")
+_LOOP_WORDS, _LOOP_TIMES = 4, 3
+_BRITISH = (
+    ("our", "or"),
+    ("(?<=[iy])s(?=e|ing|ation)", "z"),
+    ("tre(?=s?$)", "ter"),
+    ("ll(?=e[dr]|ing|ous)", "l"),
+    ("ence", "ense"),
+)
+
+
+def split_words(text: str) -> list[str]:
+    return _WORD.findall(text.replace("\u2019", "'"))
+
+
+def count_ngrams(texts: Sequence[Words], size: int) -> Counter[tuple[str, ...]]:
+    counts: Counter[tuple[str, ...]] = Counter()
+    for words in texts:
+        counts.update(zip(*(words[start:] for start in range(size)), strict=False))
+    return counts
+
+
+def expected_distinct(counts: Collection[int], draws: int) -> float:
+    """The mean number of kinds among `draws` items, taken without replacement (rarefaction)."""
+    total = sum(counts)
+
+    def chance_missed(count: int) -> float:
+        if total - count < draws:
+            return 0.0
+        return math.exp(_log_falling(total - count, draws) - _log_falling(total, draws))
+
+    return sum(kinds * (1 - chance_missed(count)) for count, kinds in Counter(counts).items())
+
+
+def _log_falling(top: int, steps: int) -> float:
+    return math.lgamma(top + 1) - math.lgamma(top - steps + 1)
+
+
+def mean_similarity(texts: Sequence[Words]) -> float | None:
+    """The mean over pairs of the cosine between their sets of words. None without a pair."""
+    sets = [set(words) for words in texts if words]
+    if len(sets) < 2:
+        return None
+    # The square of the unit vectors' sum holds every pair's cosine, so pairs need no loop.
+    summed: dict[str, float] = {}
+    for words in sets:
+        for word in words:
+            summed[word] = summed.get(word, 0) + len(words) ** -0.5
+    square = math.fsum(value * value for value in summed.values())
+    return max(0.0, square - len(sets)) / (len(sets) * (len(sets) - 1))
+
+
+def has_loop(words: Words) -> bool:
+    return max(count_ngrams([words], _LOOP_WORDS).values(), default=0) >= _LOOP_TIMES
+
+
+def count_non_words(words: Words, allowed: Collection[str]) -> int:
+    """Words with a capital may be names, and pass."""
+    unknown = (w for w in words if w.islower() and w not in allowed and not _is_english(w))
+    return sum(not any(map(str.isdigit, word)) for word in unknown)
+
+
+def reads_as_english(words: Words) -> bool:
+    lower = [word for word in words if word.islower()]
+    is_latin = sum(map(str.isascii, words)) >= 0.75 * len(words)
+    return is_latin and count_non_words(lower, ()) <= 0.25 * len(lower)
+
+
+def holds_answer(text: str, answers: Sequence[str]) -> bool:
+    """As whole words, in any letter case. 12 is not found in 112, 1.12, 12.5 or -12."""
+    folded = " ".join(text.casefold().split())
+    for answer in answers:
+        wanted = re.escape(" ".join(answer.casefold().split()))
+        before = r"(?<!\d[.,])(?<!(?<!\w)-)" if answer[0].isdigit() else ""
+        after = r"(?![.,]\d)" if answer[-1].isdigit() else ""
+        if re.search(rf"(?<!{_LETTER}){before}{wanted}{after}(?!{_LETTER})", folded):
+            return True
+    return False
+
+
+def _is_english(word: str) -> bool:
+    stem, dictionary = word.partition("'")[0], _dictionary()
+    if word in dictionary or stem in dictionary:
+        return True
+    return any(re.sub(british, american, stem) in dictionary for british, american in _BRITISH)
+
+
+@cache
+def _dictionary() -> frozenset[str]:
+    from spellchecker import SpellChecker
+
+    return frozenset(SpellChecker(language="en"))
