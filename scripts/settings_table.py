@@ -10,6 +10,7 @@ from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import BUILT_IN
 from entropy_sampler.service.options import ServerOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.tuning.options import TuneOptions
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 
@@ -40,6 +41,7 @@ def updated(page: str) -> str:
         "settings": declared_table(Settings),
         "options": declared_table(LoadOptions),
         "server": declared_table(ServerOptions),
+        "tuning": declared_table(TuneOptions),
         "presets": preset_table(),
     }
     return re.sub(

@@ -13,6 +13,7 @@ from llama_capi import Model
 
 pytest.register_assert_rewrite("support.driving", "support.serving")
 from support import tiny as tiny_models  # noqa: E402
+from support.browser import chromium  # noqa: E402
 from support.driving import SMOL, assert_nothing_held  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -76,3 +77,9 @@ def dead_url():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{unused.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started

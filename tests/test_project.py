@@ -7,7 +7,9 @@ import runpy
 import pytest
 from support.driving import ROOT, SMOL
 
-FRONT_ENDS = [f"entropy_sampler.{name}" for name in ("commands", "bench", "sampler", "service")]
+FRONT_ENDS = [
+    f"entropy_sampler.{name}" for name in ("commands", "bench", "sampler", "service", "tuning")
+]
 
 
 @pytest.mark.parametrize(

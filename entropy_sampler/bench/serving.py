@@ -33,12 +33,12 @@ def run(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[s
         ours = servers.enter_context(running(serve))
         measures: dict[str, _Measure] = {
             "bare decodes": partial(_bare, model, options, tokens),
-            "default": partial(_throughput, ours, "default", model, tokens),
-            "plain": partial(_throughput, ours, "plain", model, tokens),
+            "default": partial(throughput, ours, "default", model, tokens),
+            "plain": partial(throughput, ours, "plain", model, tokens),
         }
         if command := _llama_server(model, options, clients, setup["threads"]):
             theirs = servers.enter_context(running(command))
-            measures["llama-server"] = partial(_throughput, theirs, "plain", model, tokens)
+            measures["llama-server"] = partial(throughput, theirs, "plain", model, tokens)
         else:
             notice("There is no llama-server beside this library, so it is left out.")
 
@@ -78,7 +78,7 @@ def _llama_server(model: Model, options: LoadOptions, clients: int, threads: int
     return [program, *(str(word) for pair in flags.items() for word in pair)]
 
 
-def _throughput(
+def throughput(
     server: Server, preset: str, model: Model, tokens: int, clients: int, turn: int
 ) -> tuple[float, float]:
     """Counts only the time in which every client is streaming."""

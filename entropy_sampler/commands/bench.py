@@ -14,7 +14,7 @@ from entropy_sampler.settings import Settings
 @with_flags("settings", Settings, only=["fork_width"])
 def bench(
     mode: Annotated[
-        Literal["overhead", "startup", "memory", "chain", "serve", "soak"],
+        Literal["overhead", "startup", "memory", "chain", "serve", "soak", "sweep", "report"],
         typer.Argument(help="What to measure."),
     ] = "overhead",
     *,
@@ -35,14 +35,15 @@ def bench(
             "--tokens",
             "-n",
             min=2,
-            help="Tokens in a text. Default: 32; serve 64; chain and memory 2000.",
+            help="Tokens in a text. Default: 32; serve and sweep 64; chain and memory 2000.",
         ),
     ] = None,
     repeats: Annotated[
         int, typer.Option(min=1, max=1000, help="Runs, each with its own prompt and seed.")
     ] = 3,
-    clients: Annotated[int, typer.Option(min=2, max=64, help="For serve and soak.")] = 8,
+    clients: Annotated[int, typer.Option(min=2, max=64, help="For serve, soak and sweep.")] = 8,
     requests: Annotated[int, typer.Option(min=5, max=1_000_000, help="For soak.")] = 1000,
+    samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="For report.")] = 10_000,
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
@@ -56,12 +57,14 @@ def bench(
     chain     time for each token in penalties, filters and bans, beside libllama's
     serve     throughput with one client and several, and what a cached chat saves
     soak      mixed, dropped and malformed requests: failures, leaks and memory
+    sweep     a tuning sweep's throughput, beside the server's
+    report    time and memory to report on a large tuning run
 
     \b
     entropy-sampler bench
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
-    from entropy_sampler.bench import chain, footprint, overhead, serving, soak, tables
+    from entropy_sampler.bench import chain, footprint, overhead, serving, soak, sweeps, tables
 
     load = LoadOptions().updated(options)
     if mode == "startup":
@@ -74,6 +77,10 @@ def bench(
         report = serving.run(load, clients, tokens or 64, repeats)
     elif mode == "soak":
         report = soak.run(load, clients, requests)
+    elif mode == "sweep":
+        report = sweeps.throughput(load, clients, tokens or 64, repeats)
+    elif mode == "report":
+        report = sweeps.reporting(samples)
     else:
         plan = overhead.Plan(
             options=load,

@@ -25,7 +25,8 @@ def resampling_weights(prompts: int) -> Floats:
     weights = np.ones((1, prompts))
     if prompts < _FEWEST_PROMPTS:
         return weights
-    drawn = np.random.default_rng(0).multinomial(prompts, weights[0] / prompts, RESAMPLINGS)
+    # Drawing all n gives intervals that are too narrow. Three fewer gives the width of Student's.
+    drawn = np.random.default_rng(0).multinomial(prompts - 3, weights[0] / prompts, RESAMPLINGS)
     return np.vstack([weights, drawn])
 
 

@@ -132,6 +132,8 @@ def _parse_values(name: str, listed: str) -> list[Any]:
         values = [value for text in listed.split(",") if (value := text.strip())]
     if len(values) > MAX_GRID:
         raise SettingsError(f"the grid for {name} has more values than the limit of {MAX_GRID:,}.")
+    if None in values:
+        raise SettingsError(f"the grid for {name} holds a null. Give values only.")
     if name == "preset":
         for value in values:
             build_settings(str(value), {})

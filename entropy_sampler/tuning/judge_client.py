@@ -78,7 +78,7 @@ class JudgeClient:
             ) from None
         return text.encode(errors="replace").decode()
 
-    def _send(self, route: str, body: object = None) -> tuple[int, Any]:
+    def _send(self, route: str, body: dict[str, Any] | None = None) -> tuple[int, Any]:
         url = self._base._replace(path=self._base.path + route).geturl()
         try:
             with self._session.request(

@@ -30,7 +30,8 @@ Text B:
 
 Either text may be cut off at the end; ignore that. Which is the better piece of writing: \
 coherent, vivid and original? Reply with one letter, A or B."""
-_LETTER = re.compile(r"\A\W*([AB])(?! [a-z])\b|(?i:text|answer|answer is|choose)\W+([AB])\b")
+_LONE_LETTER = re.compile(r"\W*([AB])\W*(?:$|\n)", re.IGNORECASE)
+_NAMED_LETTER = re.compile(r"\b([AB])\b(?! (?!is\b|and\b|or\b)[a-z])|(?<=[Tt]ext )([AB])\b")
 
 # Takes a question, and gives the reply.
 Ask = Callable[[str], str]
@@ -95,11 +96,12 @@ def judge(findings: Findings, store: Store, name: str, ask: Ask | None) -> Judge
 
 
 def read_letter(reply: str) -> str | None:
-    """The A of "A good question" is no verdict, but that of "A is better" is."""
+    """A letter by itself, or the only one named. The A of "A good question" is none."""
     answer = reply.rpartition("</think>")[2].strip()
-    if found := re.match(r"\W*([AB])(?= is\b)|\W*([ab])\W*$", answer) or _LETTER.search(answer):
-        return (found[1] or found[2]).upper()
-    return None
+    if lone := _LONE_LETTER.match(answer):
+        return lone[1].upper()
+    named = {"".join(groups) for groups in _NAMED_LETTER.findall(answer)}
+    return named.pop() if len(named) == 1 else None
 
 
 def scramble(text: str) -> str:

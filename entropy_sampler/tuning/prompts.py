@@ -1,11 +1,11 @@
 """The prompts of a sweep: our own, or a user's text, CSV or JSON Lines."""
 
 import csv
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ _COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question
 _COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _HEADER_SEARCH_ROWS = 20
+_QUOTED = re.compile(r'\s*"(?:[^"]|"")*+"\s*')
 
 _Records = Iterator[tuple[int, Mapping[str, Any]]]
 
@@ -36,7 +37,8 @@ class Prompt:
 def read_prompts(path: Path, *, raw: bool = False) -> list[Prompt]:
     """`raw` is for those that do not say."""
     text, suffix = read_text_file(path), path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    first_cells = text.lstrip().partition("\n")[0].split("\t")
+    if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and _columns_among(first_cells)):
         records = _table_records(text, path)
     elif suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith('{"'):
         records = _json_records(text, path)
@@ -92,32 +94,44 @@ def _json_records(text: str, path: Path) -> _Records:
 
 def _table_records(text: str, path: Path) -> _Records:
     csv.field_size_limit(MAX_TEXT_BYTES)
+    lines = text.split("\n")
     delimiter, header_line, names = _find_header(text, path)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in reader:
-            if reader.line_num <= header_line or not "".join(row).strip():
-                continue
-            if len(names) == 1:  # With one column, people do not quote their commas.
-                row = [f"{delimiter} ".join(cell for cell in row if cell)]
-            if "".join(row[len(names) :]).strip():
-                raise csv.Error(f"it has more cells than the header; quote any {delimiter!r}")
-            yield reader.line_num, _by_column(list(zip(names, row, strict=False)))
-    except csv.Error as error:
-        raise PromptError(f"{path}, line {reader.line_num} is not valid CSV: {error}.") from None
+    body = (f"{line}\n" for line in lines[header_line:])
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    start = header_line + 1
+    for row in reader:
+        end = header_line + reader.line_num
+        if "\n".join(lines[start - 1 : end]).count('"') % 2 and "\n" in "".join(row):
+            raise PromptError(f"{path}, line {start} is not valid CSV: a quote is never closed.")
+        if len(names) == 1 and start == end and not _QUOTED.fullmatch(lines[start - 1]):
+            row = [lines[start - 1]]  # With one column, people do not quote their commas.
+        if "".join(row[len(names) :]).strip():
+            raise PromptError(
+                f"{path}, line {start} is not valid CSV: it has more cells than the header. "
+                f"Put quotes around a cell that holds {delimiter!r}."
+            )
+        if "".join(row).strip():
+            yield start, _by_column(list(zip(names, row, strict=False)))
+        start = end + 1
 
 
 def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
     """The separator, the header's line and its cells. A title may stand above it."""
-    found: list[tuple[str, int, list[str]]] = []
-    for number, line in enumerate(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:-1], 1):
+    found = []
+    for number, line in islice(_numbered_lines(text), _HEADER_SEARCH_ROWS):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if "prompt" in _by_column([(cell, cell) for cell in cells]):
-                found.append((delimiter, number + len(text) - len(text.lstrip("\n")), cells))
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if "prompt" in _columns_among(cells):
+                found.append((delimiter, number, cells))
     if not found:
         raise PromptError(f"{path} needs a header row with a column named `prompt`, then prompts.")
-    return max(found, key=lambda header: len(_by_column([(cell, cell) for cell in header[2]])))
+    return max(
+        found, key=lambda header: (len(_columns_among(header[2])), -header[1], len(header[2]))
+    )
+
+
+def _columns_among(cells: Sequence[str]) -> set[str]:
+    return set(_by_column([(cell, None) for cell in cells]))
 
 
 def _by_column(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -30,7 +30,10 @@ def describe_comparison(family: str, comparison: Comparison) -> str:
     opening = f"{family} against {comparison.rival}: {comparison.verdict}."
     if comparison.gap.value is None:
         return f"{opening} Their frontiers share no level of coherence; widen the grid."
-    return f"{opening} The gap in variety at equal coherence is {with_interval(comparison.gap)}."
+    text = f"{opening} The gap in variety at equal coherence is {with_interval(comparison.gap)}."
+    if comparison.gap.low is None:
+        text += " An interval takes more prompts, or frontiers that overlap further."
+    return text
 
 
 def describe_recommendation(findings: Findings) -> str:

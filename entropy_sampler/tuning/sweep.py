@@ -82,8 +82,9 @@ class Sweep:
         stored, wanted = store.keys(), plan.keys_to_write()
         missing = [key for key in wanted if key not in stored]
         notice(
-            f"{len(plan.configurations)} configurations, {len(plan.prompts)} prompts, "
-            f"{plan.seeds} seeds: {len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
+            f"{len(plan.configurations)} configurations x {len(plan.prompts)} prompts x "
+            f"{plan.seeds} seed{'s' * (plan.seeds > 1)}: "
+            f"{len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
         )
         settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
         longest = max(each.max_tokens for each in settings.values())

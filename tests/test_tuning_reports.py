@@ -1,0 +1,89 @@
+"""The files that a run leaves, with hostile text in every place that it can reach."""
+
+import csv
+import json
+from dataclasses import replace
+
+import pytest
+from support.tuning import fill, words_with_variety
+
+from entropy_sampler.presets import build_settings
+from entropy_sampler.settings import Settings
+from entropy_sampler.tuning.console import print_findings
+from entropy_sampler.tuning.prompts import Prompt
+from entropy_sampler.tuning.reporting import report
+from entropy_sampler.tuning.store import open_store
+
+HOSTILE = ' =cmd()|"</p><script>document.title="owned"</script><img src=x>\x1b[2J{{7*7}}\né, '
+GRID = 'alpha=-0.5,1 confidence_threshold=0.5,0.7,1 stop=["<b>\\u001b[red]"] logit_bias=[{"5":1}]'
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    def write(family, place, _):
+        return HOSTILE + words_with_variety(9 + place + 9 * (family == "look-ahead")), -place / 40
+
+    with open_store(tmp_path_factory.mktemp("run")) as store:
+        prompts = [Prompt(f"{HOSTILE.strip()}{number}") for number in range(10)]
+        fill(store, write, grid=GRID, prompts=prompts, seeds=2)
+        (store.folder / "best-xtc.toml").touch()
+        return store.folder, report(store, 0.3, None)[0]
+
+
+def table(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_csv_and_the_json_agree_and_hold_no_formula(run):
+    folder, _ = run
+    rows, results = table(folder / "results.csv"), json.loads((folder / "results.json").read_text())
+    assert results["version"] == 1
+    assert [(row["configuration"], float(row["variety"])) for row in rows] == [
+        (each["configuration"], each["reporting"]["variety"]["value"])
+        for each in results["configurations"]
+    ]
+    assert float(rows[1]["alpha"]) == -0.5  # A number is no formula.
+    samples = table(folder / "samples.csv")
+    exact = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
+    assert len(samples) == 13 * 10 * 2
+    assert exact[0]["text"].startswith(HOSTILE)
+    for column in ("text", "prompt"):
+        assert [row[column] for row in samples] == [f"'{each[column]}" for each in exact]
+
+
+def test_a_preset_gives_back_the_settings_whatever_lies_under_it(run):
+    folder, findings = run
+    assert findings.recommended.configuration.point["confidence_threshold"] == 1
+    files = {"recommended.toml": findings.recommended, "best-min-p.toml": findings.best[2]}
+    for name, row in files.items():
+        loaded = build_settings(folder / name, {}, Settings(top_p=0.3, alpha=0.2, max_tokens=9))
+        assert loaded == replace(row.configuration.settings, max_tokens=9)
+    assert not (folder / "best-xtc.toml").exists()
+
+
+def test_the_table_has_every_configuration_and_no_escape(run, capsys):
+    print_findings(run[1], None)
+    printed = capsys.readouterr().out
+    assert printed.count("[red]") == 6 + 1
+    assert "\x1b" not in printed
+    assert "look-ahead against min-p: ahead." in printed
+
+
+def test_the_page_stands_alone_and_keeps_text_as_text(run, browser):
+    page, fetched, faults = browser.new_page(viewport={"width": 380, "height": 700}), [], []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.on("console", lambda message: faults.append(message.text))
+    address = (run[0] / "report.html").as_uri()
+    page.goto(address)
+    assert [url for url in fetched if not url.startswith("data:")] == [address]
+    assert faults == []
+    assert page.locator("script, b, .samples img").count() == 0
+    assert (
+        page.locator(".samples p").first.text_content().startswith(HOSTILE.replace("\x1b", r"\x1b"))
+    )
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 4
+    assert page.locator(".maps table").first.locator("td").all_text_contents() == [
+        f"{row.reporting['variety'].value:.3f}" for row in run[1].rows[1:7]
+    ]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
