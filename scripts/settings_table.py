@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/settings.md from the settings' declarations."""
+"""Rewrites the tables in the docs that follow from declarations."""
 
 import dataclasses
 import json
@@ -10,9 +10,10 @@ from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import BUILT_IN
 from entropy_sampler.service.options import ServerOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.tuning.grid import RIVALS
 from entropy_sampler.tuning.options import TuneOptions
 
-PAGE = Path(__file__).parents[1] / "docs/settings.md"
+PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("settings.md", "tuning.md")]
 
 
 def declared_table(declared: type[Declared]) -> list[str]:
@@ -36,6 +37,14 @@ def preset_table() -> list[str]:
     return rows
 
 
+def rival_table() -> list[str]:
+    rows = ["| Rival | Ranges |", "|---|---|"]
+    for name, ranges in RIVALS.items():
+        spans = (f"`{setting}` {low:g} to {high:g}" for setting, (low, high) in ranges.items())
+        rows.append(f"| `{name}` | {', '.join(spans)} |")
+    return rows
+
+
 def updated(page: str) -> str:
     tables = {
         "settings": declared_table(Settings),
@@ -43,6 +52,7 @@ def updated(page: str) -> str:
         "server": declared_table(ServerOptions),
         "tuning": declared_table(TuneOptions),
         "presets": preset_table(),
+        "rivals": rival_table(),
     }
     return re.sub(
         r"(<!-- table: (\w+) -->\n)(\|.*\n)*",
@@ -52,4 +62,5 @@ def updated(page: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(updated(PAGE.read_text("utf-8")), "utf-8")
+    for path in PAGES:
+        path.write_text(updated(path.read_text("utf-8")), "utf-8")

@@ -35,7 +35,7 @@ def test_imports_point_one_way(folder, forbidden):
 
 def test_the_settings_page_is_current():
     script = runpy.run_path(str(ROOT / "scripts/settings_table.py"))
-    page = script["PAGE"].read_text("utf-8")
+    page = "".join(path.read_text("utf-8") for path in script["PAGES"])
     assert "`--top-n-future`" in page
     assert script["updated"](page) == page, "run scripts/settings_table.py"
 

@@ -39,6 +39,7 @@ def read(tmp_path, name, content, **options):
         ("p.csv", "sep=;\n" + SEMICOLONS),
         ("p.tsv", SEMICOLONS.replace(";", "\t").encode("utf-16")),
         ("p.txt", SEMICOLONS.replace(";", "\t").encode("utf-16")),
+        ("p.csv", f"```csv\n{CSV}```\n"),
         ("p.jsonl", JSONL),
         ("p.txt", JSONL.encode("utf-8-sig")),
     ],

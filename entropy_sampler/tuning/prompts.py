@@ -19,6 +19,7 @@ _COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question
 _COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _HEADER_SEARCH_ROWS = 20
+_FENCE = re.compile(r"\A```\w*$|^```\n{0,3}\Z", re.MULTILINE)  # As pasted from a chat.
 _QUOTED = re.compile(r'\s*"(?:[^"]|"")*+"\s*')
 
 _Records = Iterator[tuple[int, Mapping[str, Any]]]
@@ -36,7 +37,7 @@ class Prompt:
 
 def read_prompts(path: Path, *, raw: bool = False) -> list[Prompt]:
     """`raw` is for those that do not say."""
-    text, suffix = read_text_file(path), path.suffix.lower()
+    text, suffix = _FENCE.sub("", read_text_file(path)), path.suffix.lower()
     first_cells = text.lstrip().partition("\n")[0].split("\t")
     if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and _columns_among(first_cells)):
         records = _table_records(text, path)
