@@ -34,7 +34,7 @@ class LibraryError(EntropySamplerError):
 
 
 class StorageError(EntropySamplerError):
-    """The cache folder is full or cannot be written."""
+    """A file or the cache folder cannot be written, or must not be."""
 
 
 class GenerationError(EntropySamplerError):

@@ -29,6 +29,12 @@ class Step:
     """This and the next two are entropix's: of the whole row, in bits."""
     varentropy: float | None = None
     mode: Mode | None = None
+    plain_token_id: int | None = None
+    """What the same noise would have drawn here without look-ahead."""
+    is_gated: bool = False
+    """The confidence threshold settled it."""
+    preceding_entropy: float | None = None
+    """H of the token before, with no word followed. None if candidates are not listed."""
 
 
 @dataclass(slots=True)

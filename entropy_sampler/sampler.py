@@ -9,12 +9,16 @@ from contextlib import closing
 from typing import Any, Self
 
 from entropy_sampler.engine.job import Job, Request
-from entropy_sampler.engine.loading import open_engine, open_model
-from entropy_sampler.errors import GenerationError, PromptError, SettingsError
+from entropy_sampler.engine.loading import open_engine, open_model, uses_gpu
+from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
+from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
 from entropy_sampler.events import Event, Finished
+from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.terminal import notice
 from entropy_sampler.text.prompts import PromptEncoder
+from llama_capi import StateError
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
@@ -25,6 +29,9 @@ class EntropySampler:
     `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
     missing is fetched. `chat_template` is Jinja source. `preset` and any setting, such as
     `top_k=12`, become this sampler's defaults. Calls from several threads take turns.
+
+    With `prompt_cache=True`, what a prompt shares with the last text is not read again. With a
+    path, the last prompt's state is also kept in that file, for the next sampler.
     """
 
     def __init__(
@@ -37,9 +44,13 @@ class EntropySampler:
         n_gpu_layers: int | None = None,
         chat_template: str | None = None,
         preset: str | os.PathLike[str] | None = None,
+        prompt_cache: bool | str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
         build_settings(preset, settings)  # A mistake is reported before the model loads.
+        cache_file = None
+        if prompt_cache and prompt_cache is not True:
+            check_is_ours(cache_file := user_path(os.fspath(prompt_cache)).absolute())
         options = LoadOptions().updated(
             {
                 "model": model and os.fspath(model),
@@ -51,16 +62,27 @@ class EntropySampler:
         )
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
+        self._last_prompt: list[int] = []
+        self._cache: PromptCache | None = None
         self._model = open_model(options)
         try:
             suggested = model_defaults(self._model.metadata)
             self.settings = build_settings(preset, settings, suggested)
             # Two at once, so that one unfinished stream does not hold up the next call.
             self._engine = open_engine(
-                self._model, options, fork_width=self.settings.fork_width, parallel=2
+                self._model,
+                options,
+                fork_width=self.settings.fork_width,
+                parallel=2,
+                cached_prefixes=2 if prompt_cache else 0,  # The last prompt, and its text.
             )
-            max_length = self._engine.limits.max_length
-            self._encoder = PromptEncoder(self._model, max_length, chat_template)
+            self.max_length = self._engine.limits.max_length
+            """The most tokens that a prompt and its text may have together."""
+            self._encoder = PromptEncoder(self._model, self.max_length, chat_template)
+            if cache_file:
+                on_gpu = uses_gpu(self._model, options)
+                self._cache = PromptCache(cache_file, self._engine, on_gpu=on_gpu)
+                self._cache.load()
         except BaseException:
             self._model.close()
             raise
@@ -101,11 +123,28 @@ class EntropySampler:
             )
             return self._drain(self._engine.prepare(request, inbox.append), inbox)
 
+    def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+        """The tokens that `stream` would read for this prompt."""
+        with self._lock:
+            self._check_open()
+            return self._encode(prompt, system, raw)
+
+    def save_prompt_cache(self) -> None:
+        """Writes the `prompt_cache` file now, as `close` does. A failure is only a warning."""
+        with self._lock:
+            try:
+                if self._cache is not None and not self._model.closed:
+                    self._cache.save(self._last_prompt)
+            except (OSError, StorageError, StateError) as error:
+                notice(f"warning: the prompt cache was not saved: {error}")
+
     def close(self) -> None:
         """Frees the model. Unfinished streams raise `GenerationError`."""
-        with self._lock:
-            self._engine.fail_all(GenerationError("the sampler was closed."))
-            self._model.close()
+        with self._lock, self._model:
+            try:
+                self.save_prompt_cache()
+            finally:
+                self._engine.fail_all(GenerationError("the sampler was closed."))
 
     def __enter__(self) -> Self:
         return self
@@ -146,6 +185,7 @@ class EntropySampler:
             with self._lock:
                 self._check_open()
                 self._engine.submit(job)
+                self._last_prompt = job.request.prompt
             while True:
                 while not inbox:
                     self._step()

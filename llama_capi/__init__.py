@@ -10,6 +10,7 @@ from llama_capi.errors import (
     LibraryError,
     LlamaError,
     ModelError,
+    StateError,
 )
 from llama_capi.library import Device, Library, find_library_file, load_library
 from llama_capi.model import Model
@@ -29,6 +30,7 @@ __all__ = [
     "LlamaError",
     "Model",
     "ModelError",
+    "StateError",
     "Vocab",
     "find_library_file",
     "load_library",

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from llama_capi.batch import Batch
 from llama_capi.declarations import GGML_TYPES, ParamsBlock
-from llama_capi.errors import CacheFullError, ContextError, DecodeError, LibraryError, ModelError
+from llama_capi.errors import (
+    CacheFullError,
+    ContextError,
+    DecodeError,
+    LibraryError,
+    ModelError,
+    StateError,
+)
 from llama_capi.handle import Handle
 from llama_capi.model import Model
 
@@ -126,8 +133,7 @@ class Context(Handle):
     def copy_sequence(self, source: int, target: int) -> None:
         """Makes `target`, which must be empty, a copy of the whole of `source`."""
         self._check_sequence(source)
-        if self.positions(target):
-            raise ValueError(f"sequence {target} is not empty")
+        self._check_empty(target)
         self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def remove_sequence(self, sequence: int, start: int = 0) -> bool:
@@ -135,6 +141,34 @@ class Context(Handle):
         self._check_sequence(sequence)
         _check_range("start", start, 0, 2**31 - 1)
         return bool(self._api.llama_memory_seq_rm(self._memory, sequence, start or -1, -1))
+
+    def save_sequence(self, sequence: int) -> bytearray:
+        """Its KV or recurrent state, without logits. The format belongs to this build."""
+        if not self.positions(sequence):
+            raise ValueError(f"sequence {sequence} is empty")
+        log = self.model.library.log
+        with log.capturing():
+            state = bytearray(self._api.llama_state_seq_get_size(self.pointer, sequence))
+            address = np.frombuffer(state, np.uint8).ctypes.data
+            size = self._api.llama_state_seq_get_data(self.pointer, address, len(state), sequence)
+            if not 0 < size == len(state):
+                raise StateError(f"cannot save the state: {log.take_errors()}")
+        return state
+
+    def restore_sequence(self, sequence: int, state: bytes | bytearray | memoryview) -> None:
+        """Into an empty sequence, which a failure leaves empty.
+
+        libllama checks little: `state` must be undamaged, and from this model and build.
+        """
+        self._check_empty(sequence)
+        data, log = np.frombuffer(state, np.uint8), self.model.library.log
+        with log.capturing():
+            read = self._api.llama_state_seq_set_data(
+                self.pointer, data.ctypes.data, len(data), sequence
+            )
+            if not 0 < read == len(data):
+                self.remove_sequence(sequence)
+                raise StateError(f"cannot restore the state: {log.take_errors()}")
 
     def positions(self, sequence: int) -> range:
         """The positions of `sequence` that the cache still holds."""
@@ -151,6 +185,10 @@ class Context(Handle):
 
     def _check_sequence(self, sequence: int) -> None:
         _check_range("a sequence id", sequence, 0, self.n_seq_max - 1)
+
+    def _check_empty(self, sequence: int) -> None:
+        if self.positions(sequence):
+            raise ValueError(f"sequence {sequence} is not empty")
 
     def _params(self, **fields: int) -> ParamsBlock:
         layout = self.model.library.context_layout

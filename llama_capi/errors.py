@@ -17,6 +17,10 @@ class ContextError(LlamaError):
     """libllama could not create the context."""
 
 
+class StateError(LlamaError):
+    """A sequence's state could not be saved, or does not fit this context."""
+
+
 class ClosedError(LlamaError):
     """A handle was used after it was closed."""
 

@@ -8,7 +8,8 @@ import pytest
 from support.driving import ROOT, SMOL
 
 FRONT_ENDS = [
-    f"entropy_sampler.{name}" for name in ("commands", "bench", "sampler", "service", "tuning")
+    f"entropy_sampler.{name}"
+    for name in ("commands", "console", "bench", "sampler", "service", "tuning")
 ]
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from entropy_sampler.commands.bench import bench
+from entropy_sampler.commands.chat import chat
 from entropy_sampler.commands.doctor import doctor
 from entropy_sampler.commands.fetch import pull, setup
 from entropy_sampler.commands.generate import generate
@@ -97,7 +98,16 @@ def main() -> None:
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
     # OpenBLAS's idle threads spin at start-up beside ggml's, and we give it no work.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    commands: tuple[Callable[..., None], ...] = (generate, serve, tune, bench, pull, setup, doctor)
+    commands: tuple[Callable[..., None], ...] = (
+        generate,
+        chat,
+        serve,
+        tune,
+        bench,
+        pull,
+        setup,
+        doctor,
+    )
     # Typer builds every flag of every command that it is given, and there are many.
     named = [command for command in commands if sys.argv[1:2] == [command.__name__]]
     for command in named or commands:

@@ -27,6 +27,17 @@ PresetFlag = Annotated[
 ChatTemplateFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja template to replace the model's.")
 ]
+SystemFlag = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
+PromptCacheFlag = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Keep the prompt's state here, so as not to read it twice."),
+]
+TraceFlag = Annotated[
+    bool, typer.Option("--trace", help="Colour each token by its future entropy.")
+]
+TraceStepsFlag = Annotated[
+    bool, typer.Option("--trace-steps", help="List each step's candidates, with p, H and score.")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

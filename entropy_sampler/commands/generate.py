@@ -3,19 +3,27 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from entropy_sampler.commands.flags import ChatTemplateFlag, Given, JsonFlag, PresetFlag, with_flags
+from entropy_sampler.commands.flags import (
+    ChatTemplateFlag,
+    Given,
+    JsonFlag,
+    PresetFlag,
+    PromptCacheFlag,
+    SystemFlag,
+    TraceFlag,
+    TraceStepsFlag,
+    with_flags,
+)
 from entropy_sampler.errors import PromptError
-from entropy_sampler.events import Event, Finished, PromptProgress, Result, Step, Token
+from entropy_sampler.events import Finished, Step, Token
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
-from entropy_sampler.terminal import notice, printable, progress
 from entropy_sampler.text.files import read_text, read_text_file
 
 
@@ -30,12 +38,15 @@ def generate(
         Path | None,
         typer.Option("--prompt-file", "-f", metavar="FILE", help="Read the prompt from a file."),
     ] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    system: SystemFlag = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
     chat_template: ChatTemplateFlag = None,
     preset: PresetFlag = None,
+    prompt_cache: PromptCacheFlag = None,
+    trace: TraceFlag = False,
+    trace_steps: TraceStepsFlag = False,
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
@@ -53,16 +64,33 @@ def generate(
         raise PromptError("the prompt is empty. Give it as an argument, in a file or on stdin.")
     template = read_text_file(chat_template) if chat_template else None
 
+    from entropy_sampler.console import display
+    from entropy_sampler.console.trace import Trace
     from entropy_sampler.sampler import EntropySampler
 
-    with EntropySampler(chat_template=template, preset=preset, **options, **settings) as sampler:
-        events = _with_prompt_progress(
-            sampler.stream(text, system=system, raw=raw, candidates=as_json)
+    with EntropySampler(
+        chat_template=template, preset=preset, prompt_cache=prompt_cache, **options, **settings
+    ) as sampler:
+        tracing = Trace(sampler.settings, trace_steps) if trace or trace_steps else None
+        events = display.with_prompt_progress(
+            sampler.stream(text, system=system, raw=raw, candidates=as_json or bool(tracing))
         )
-        result = _print_json(events) if as_json else _print_text(events)
-    if result.is_stuck:
-        notice("warning: the text ended early, because the bans or the grammar left no way on.")
-    notice(_summary(result))
+        if not as_json:
+            events = display.with_text(events, tracing)
+        elif tracing:
+            events = tracing.showing(events, sys.stderr)
+        steps: list[Step] = []
+        with closing(events):
+            for event in events:
+                if not steps:  # An interruption after this no longer costs the reading.
+                    sampler.save_prompt_cache()
+                if isinstance(event, Token):
+                    steps.append(event.step)
+    assert isinstance(event, Finished)
+    if as_json:
+        report = {**dataclasses.asdict(event.result), "steps": steps}
+        print(json.dumps(report, default=dataclasses.asdict), flush=True)
+    display.report_ending(event.result)
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:
@@ -78,51 +106,3 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
         text = read_text(sys.stdin.buffer, "stdin")
     # Editors and `echo` add it, and it would make the model start a new line.
     return text.removesuffix("\n")
-
-
-def _with_prompt_progress(events: Iterable[Event]) -> Iterable[Event]:
-    with ExitStack() as bar:
-        show = None
-        for event in events:
-            if isinstance(event, PromptProgress):
-                show = show or bar.enter_context(progress("Reading the prompt"))
-                show(event.read / event.total)
-            else:
-                if show:
-                    show(1)
-                    show = None
-                    bar.close()
-                yield event
-
-
-def _print_text(events: Iterable[Event]) -> Result:
-    escape = printable if sys.stdout.isatty() else str
-    last = "\n"
-    try:
-        for event in events:
-            last = event.text or last
-            print(escape(event.text), end="", flush=True)
-    finally:
-        if not last.endswith("\n"):
-            print(flush=True)
-    assert isinstance(event, Finished)
-    return event.result
-
-
-def _print_json(events: Iterable[Event]) -> Result:
-    steps: list[Step] = []
-    for event in events:
-        if isinstance(event, Token):
-            steps.append(event.step)
-    assert isinstance(event, Finished)
-    report = {**dataclasses.asdict(event.result), "steps": steps}
-    print(json.dumps(report, default=dataclasses.asdict), flush=True)
-    return event.result
-
-
-def _summary(result: Result) -> str:
-    count, stats = len(result.token_ids), result.stats
-    parts = [f"{count} token{'s' * (count != 1)}"]
-    if count > 1:
-        parts += [f"{count / stats.seconds:.1f} tokens/s", f"{stats.rows / count:.2f} rows/token"]
-    return ", ".join([*parts, f"seed {result.seed}", f"finish: {result.finish_reason}"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from llama_capi import Context
+from llama_capi import Context, StateError
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -46,6 +46,14 @@ class Branch:
         self._tip = _Cell(token, self._tip)
         self.length += 1
         self._pool.used_cells += 1
+
+    def restore(self, tokens: list[int], state: memoryview) -> None:
+        """Fills an empty branch with the saved state of `tokens`."""
+        self._pool.context.restore_sequence(self.sequence, state)
+        if self._pool.context.positions(self.sequence).stop != len(tokens):
+            raise StateError("the state is not that of its tokens")
+        for token in tokens:
+            self.append(token)
 
     def tokens(self) -> list[int]:
         tokens, cell = [], self._tip

@@ -26,7 +26,7 @@ from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
 from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import DeadEndError
-from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.rows import Row, future_entropy
 from entropy_sampler.sampling.search import Search, alpha_at
 from entropy_sampler.sampling.selector import Offer, Selector
 from entropy_sampler.settings import MAX_CANDIDATES, Settings, fresh_seed
@@ -166,12 +166,15 @@ class Job:
             return trunk, None
         if self.request.top_logprobs is not None:
             row = row.copy()  # It has to outlive the forks' decodes.
+        preceding = None
+        if self.request.lists_candidates:
+            preceding, _ = future_entropy(row, self._settings.top_n_future)
         alpha = alpha_at(self._settings, len(self.tokens) - len(self.request.prompt))
         search = Search(candidates, noise, self._settings, alpha)
         ending = b"".join(map(self._vocab.piece, self.tokens[-4:]))
         fork = yield from self._look_ahead.find_winner(search, candidates.tokens, trunk, ending)
         try:
-            step = self._describe(offer, candidates, search, alpha)
+            step = self._describe(offer, candidates, search, alpha, preceding)
             token, self._draws, self._is_redraw = step.token_id, self._draws + 1, False
             self.stats.gated_steps += search.is_gated
             is_kept = self._draft.append(step, self._score(row, token), offer.state_after(token))
@@ -264,7 +267,14 @@ class Job:
         )
         self.listener(Finished(tail, result))
 
-    def _describe(self, offer: Offer, candidates: Candidates, search: Search, alpha: float) -> Step:
+    def _describe(
+        self,
+        offer: Offer,
+        candidates: Candidates,
+        search: Search,
+        alpha: float,
+        preceding: float | None,
+    ) -> Step:
         listed = (
             _list_candidates(candidates, search, self._vocab)
             if self.request.lists_candidates
@@ -272,7 +282,17 @@ class Job:
         )
         entropy, varentropy = offer.uncertainty or (None, None)
         mode = offer.state.entropix.mode if offer.state.entropix else None
-        return Step(candidates.tokens.item(search.winner), alpha, listed, entropy, varentropy, mode)
+        return Step(
+            token_id=candidates.tokens.item(search.winner),
+            alpha=alpha,
+            candidates=listed,
+            entropy=entropy,
+            varentropy=varentropy,
+            mode=mode,
+            plain_token_id=candidates.tokens.item(search.plain_winner),
+            is_gated=search.is_gated,
+            preceding_entropy=preceding,
+        )
 
     def _report_progress(self, read: int) -> None:
         if not self.has_read_prompt:

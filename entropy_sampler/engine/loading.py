@@ -67,8 +67,9 @@ def open_engine(
     fork_width: int = 0,
     parallel: int = 1,
     cached_prefixes: int = 0,
+    is_shared: bool = False,
 ) -> Engine:
-    """An engine with sequence ids for `parallel` requests of `fork_width`."""
+    """With sequence ids for `parallel` requests of `fork_width`. `is_shared` is for many texts."""
     on_gpu = uses_gpu(model, options)
     device_width = _ROOMY_WIDTH if on_gpu else 1
     sequences = parallel * (2 + 2 * (fork_width or device_width))
@@ -87,7 +88,7 @@ def open_engine(
         prefill_slice=_BATCH_SIZE if on_gpu else 128,
     )
     cells = pool + _FORK_CELLS
-    context = open_context(model, options, cells, sequences, is_shared=cached_prefixes > 0)
+    context = open_context(model, options, cells, sequences, is_shared=is_shared)
     return Engine(context, limits)
 
 

@@ -71,6 +71,13 @@ class PrefixCache:
             self._add(prefix)
         return branch, prefix.row if length == len(tokens) else None
 
+    def find(self, tokens: Sequence[int]) -> tuple[Branch, Row] | None:
+        """The cache's own branch for just these tokens, with their row. It is only to be read."""
+        for prefix in self._prefixes:
+            if prefix.row is not None and np.array_equal(prefix.tokens, tokens):
+                return prefix.branch, prefix.row
+        return None
+
     def can_free(self, count: int) -> bool:
         """Whether giving way would leave `count` free cells."""
         if self._pool.free_cells >= count:

@@ -1,9 +1,10 @@
-"""Tells model files apart, wherever they lie, without reading gigabytes."""
+"""Tells models and libraries apart, wherever they lie, without reading gigabytes."""
 
 import hashlib
 from pathlib import Path
 
 from entropy_sampler.provision.filenames import parts_of
+from llama_capi import Library
 
 _HEAD_BYTES = 16 << 20  # The metadata and the vocabulary.
 _PROBES = 1024
@@ -21,3 +22,9 @@ def model_fingerprint(path: Path) -> str:
                 file.seek(max(0, size * probe // _PROBES - _PROBE_BYTES))
                 digest.update(file.read(_PROBE_BYTES))
     return digest.hexdigest()[:32]
+
+
+def library_fingerprint(library: Library) -> str:
+    """The commit alone will not do: a build from a source archive may not know its own."""
+    with library.path.open("rb") as file:
+        return f"{library.commit}-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"

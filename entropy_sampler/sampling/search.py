@@ -33,6 +33,8 @@ class Search:
     ) -> None:
         self.entropies: dict[int, float] = {}
         self.winner = 0
+        self.plain_winner = 0
+        """The draw at alpha -1, with the same noise."""
         self._waiting: list[int] = []
         threshold, log_p = settings.confidence_threshold, candidates.log_p
         has_gate = threshold < 1 and not settings.draws_itself
@@ -43,10 +45,12 @@ class Search:
         self._entropy_weight = 1 - max(0.0, -alpha)
         self._ceiling = settings.entropy_ceiling
         self._exhaustive = settings.exhaustive and len(candidates) <= MAX_CANDIDATES
-        keys = (1 - max(0.0, alpha)) * candidates.logits
-        if candidates.temperature > 0:
-            keys += candidates.temperature * noise.gumbel(candidates.tokens)
-        self.winner = int(keys.argmax())
+        luck = candidates.temperature and candidates.temperature * noise.gumbel(candidates.tokens)
+        keys = candidates.logits + luck
+        self.winner = self.plain_winner = int(keys.argmax())
+        if alpha > 0:
+            keys = (1 - alpha) * candidates.logits + luck
+            self.winner = int(keys.argmax())
         if self._exhaustive or (self._entropy_weight > 0 and len(candidates) > 1):
             self._bases: list[float] = keys.tolist()
             self._waiting = np.argsort(-keys, kind="stable")[::-1].tolist()

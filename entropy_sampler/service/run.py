@@ -48,6 +48,7 @@ def serve(
             fork_width=defaults.fork_width,
             parallel=options.parallel,
             cached_prefixes=_CACHED_PREFIXES,
+            is_shared=True,
         )
         # Flags that every request would trip over are refused now.
         engine.prepare(Request([0], defaults), lambda _: None)

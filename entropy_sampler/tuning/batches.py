@@ -26,7 +26,9 @@ class Outcome:
 
 
 def open_batch_engine(model: Model, options: LoadOptions, parallel: int) -> Engine:
-    return open_engine(model, options, parallel=parallel, cached_prefixes=_CACHED_PREFIXES)
+    return open_engine(
+        model, options, parallel=parallel, cached_prefixes=_CACHED_PREFIXES, is_shared=True
+    )
 
 
 def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Outcome]:

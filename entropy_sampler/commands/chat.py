@@ -1,0 +1,67 @@
+"""`entropy-sampler chat`."""
+
+import sys
+
+import typer
+
+from entropy_sampler.commands.flags import (
+    ChatTemplateFlag,
+    Given,
+    PresetFlag,
+    PromptCacheFlag,
+    SystemFlag,
+    TraceFlag,
+    TraceStepsFlag,
+    with_flags,
+)
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.files import read_text_file
+
+
+@with_flags("options", LoadOptions)
+@with_flags("settings", Settings)
+def chat(
+    *,
+    system: SystemFlag = None,
+    chat_template: ChatTemplateFlag = None,
+    preset: PresetFlag = None,
+    prompt_cache: PromptCacheFlag = None,
+    trace: TraceFlag = False,
+    trace_steps: TraceStepsFlag = False,
+    settings: Given,
+    options: Given,
+) -> None:
+    """Talk with a model. /help lists the chat's commands.
+
+    \b
+    entropy-sampler chat --system "You are a ship's cook." --trace
+    printf 'Name a ship.\\n/set alpha 0.5\\n/retry\\n' | entropy-sampler chat
+    """
+    template = read_text_file(chat_template) if chat_template else None
+
+    from entropy_sampler.console import reader
+    from entropy_sampler.console.chat import Chat
+    from entropy_sampler.console.trace import Trace
+    from entropy_sampler.sampler import EntropySampler
+
+    with EntropySampler(
+        chat_template=template,
+        preset=preset,
+        prompt_cache=prompt_cache or True,
+        **options,
+        **settings,
+    ) as sampler:
+        # A template that is missing or refuses the system prompt shows before any typing.
+        sampler.encode([{"role": "user", "content": "Hello."}], system=system)
+        session = Chat(
+            sampler, system, lambda now: Trace(now, trace_steps) if trace or trace_steps else None
+        )
+        if is_typed := sys.stdin is not None and sys.stdin.isatty():
+            notice("Type a message. /help lists the commands, and Ctrl-D leaves.")
+        session.run(
+            reader.typed_messages(Chat.completions()) if is_typed else reader.piped_messages()
+        )
+    if session.has_failed and not is_typed:
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Writing in a terminal: showing a text as it comes, and the chat."""

@@ -1,0 +1,257 @@
+"""The chat: its replies, its commands, and what stays in the prompt."""
+
+import bisect
+import dataclasses
+import json
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import takewhile
+from pathlib import Path
+from threading import Event as Flag
+
+from entropy_sampler.console import display
+from entropy_sampler.console.conversation import Conversation, load_conversation
+from entropy_sampler.console.trace import Trace
+from entropy_sampler.errors import (
+    EntropySamplerError,
+    PromptError,
+    PromptTooLongError,
+    SettingsError,
+)
+from entropy_sampler.events import Finished
+from entropy_sampler.machine import user_path
+from entropy_sampler.presets import build_settings, named_presets
+from entropy_sampler.sampler import EntropySampler
+from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
+
+# name: (what it takes, what it does)
+_COMMANDS = {
+    "set": ("[NAME [VALUE]]", "Change a setting, show one, or list those that are changed"),
+    "preset": ("[NAME]", "Apply a preset, or list them"),
+    "system": ("[TEXT]", 'Set the system prompt, or show it; "" removes it'),
+    "retry": ("", "Write the last reply again"),
+    "undo": ("", "Take back your last message and its reply"),
+    "clear": ("", "Start afresh, with the same system prompt and settings"),
+    "save": ("[FILE]", "Save the conversation; without a name, to the last file"),
+    "load": ("FILE", "Go on with a saved conversation"),
+    "help": ("", "Show this"),
+    "exit": ("", "Leave, as Ctrl-D does"),
+}
+_KEYS = """\
+For several lines: Alt-Enter, a \\ at a line's end, or \"\"\" around them.
+Ctrl-C stops a reply. To begin a message with /, type //."""
+_SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+class Chat:
+    def __init__(
+        self, sampler: EntropySampler, system: str | None, trace: Callable[[Settings], Trace | None]
+    ) -> None:
+        self.has_failed = False
+        self._sampler = sampler
+        self._trace = trace
+        self._conversation = Conversation(system)
+        self._first_turn = 0  # The oldest that is still in the prompt.
+        self._retries = 0
+        self._file: Path | None = None
+
+    @staticmethod
+    def completions() -> dict[str, Iterable[str]]:
+        following: dict[str, Iterable[str]] = {"set": _SETTINGS, "preset": named_presets()}
+        return {f"/{name}": following.get(name, ()) for name in _COMMANDS}
+
+    def run(self, entries: Iterable[str]) -> None:
+        """A faulty entry gets its error, and changes nothing."""
+        for entry in entries:
+            if entry.lower() in ("/exit", "/quit"):
+                return
+            try:
+                self._take(entry)
+            except BrokenPipeError:
+                raise
+            except (EntropySamplerError, OSError) as error:
+                notice(f"error: {error}")
+                self.has_failed = True
+
+    def _take(self, entry: str) -> None:
+        if "\0" in entry or entry.encode(errors="replace").decode() != entry:
+            raise PromptError("that line is not UTF-8 text.")
+        if entry.startswith("/") and not entry.startswith("//"):
+            name, argument = _split_word(entry[1:])
+            if (name := name.lower()) not in _COMMANDS:
+                raise PromptError(f"there is no command /{name:.40}. /help lists them.")
+            if argument and not _COMMANDS[name][0]:
+                raise PromptError(f"/{name} takes nothing after it.")
+            getattr(self, f"_do_{name}")(*[argument] * bool(_COMMANDS[name][0]))
+        elif entry:
+            self._retries = 0
+            self._reply(self._conversation.turns, entry.removeprefix("/"))
+
+    def _reply(self, earlier: list[list[dict[str, str]]], message: str) -> None:
+        turn = [{"role": "user", "content": message}]
+        asked = Conversation(self._conversation.system, [*earlier, turn])
+        prompt = self._fit(asked)
+        settings, texts, result = self._sampler.settings, [], None
+        # With a fixed seed, a retry would write the same reply.
+        seed = (settings.seed + self._retries) % 2**63 if settings.seed >= 0 else None
+        trace = self._trace(settings)
+        stream = self._sampler.stream(prompt, candidates=bool(trace), seed=seed)
+        with closing(stream), _catching_interrupts() as interrupted:
+            events = takewhile(lambda _: not interrupted.is_set(), stream)
+            for event in display.with_text(display.with_prompt_progress(events), trace):
+                texts.append(event.text)
+                result = event.result if isinstance(event, Finished) else None
+            turn.append({"role": "assistant", "content": "".join(texts)})
+            self._conversation = asked
+        if result is None:
+            notice("Stopped. The reply so far is kept; /retry or /undo replaces it.")
+            return
+        display.report_ending(result)
+        if len(prompt) + len(result.token_ids) >= self._sampler.max_length:
+            notice("The reply was cut at the context's end. A larger --ctx-size gives it room.")
+
+    def _fit(self, asked: Conversation) -> list[int]:
+        """The prompt, without as many of the oldest turns as leaves room for a reply."""
+        limit, wanted = self._sampler.max_length, self._sampler.settings.max_tokens
+        room = limit - min(wanted if wanted >= 0 else limit, limit // 4)
+
+        def fits(first: int, size: int) -> bool:
+            try:
+                return len(self._sampler.encode(asked.messages(first))) <= size
+            except PromptTooLongError:
+                return False
+
+        last = len(asked.turns) - 1
+        first = kept = min(self._first_turn, last)
+        if not fits(first, room):
+            # Any cut means reading the rest again, so it is a deep one, and comes seldom.
+            first = bisect.bisect_left(range(last), True, first, key=lambda n: fits(n, limit // 2))
+        prompt = self._sampler.encode(asked.messages(first))
+        if len(prompt) >= limit:
+            raise PromptTooLongError(f"{len(prompt)} + 1", limit)
+        if first > kept:
+            notice(
+                f"The context is full, so the model no longer sees the oldest {first} of "
+                f"{last + 1} turns. /save keeps them all."
+            )
+        self._first_turn = first
+        return prompt
+
+    def _do_set(self, argument: str) -> None:
+        name, value = _split_word(argument.replace("=", " ", "=" in _split_word(argument)[0]))
+        name, value = name.lower().lstrip("-").replace("-", "_"), value.removeprefix("= ")
+        settings = self._sampler.settings
+        if value or (name and name not in _SETTINGS):
+            changed = settings.updated({name: _parse_value(name, value)})
+            self._adopt(changed)
+            notice(f"{name} = {_show(getattr(changed, name))}")
+        elif name:
+            about = _SETTINGS[name].metadata["description"]
+            notice(f"{name} = {_show(getattr(settings, name))}\n{about}")
+        else:
+            self._list_settings()
+
+    def _do_preset(self, name: str) -> None:
+        if not name:
+            notice(f"Presets: {', '.join(named_presets())}")
+            return
+        self._adopt(build_settings(_unquoted(name), {}, self._sampler.settings))
+        self._list_settings()
+
+    def _adopt(self, settings: Settings) -> None:
+        """What only the model can refuse, such as a grammar, is refused now too."""
+        self._sampler.stream([0], **vars(settings)).close()
+        self._sampler.settings = settings
+
+    def _list_settings(self) -> None:
+        values, usual = vars(self._sampler.settings), vars(Settings())
+        listed = (name for name in values if name == "alpha" or values[name] != usual[name])
+        notice(", ".join(f"{name} = {_show(values[name])}" for name in listed))
+
+    def _do_system(self, text: str) -> None:
+        if text:
+            self._conversation.system = None if text in ('""', "''") else text
+        notice(f"System prompt: {self._conversation.system or 'none'}")
+
+    def _do_retry(self) -> None:
+        *earlier, last = self._conversation.turns or [[]]
+        if not last or last[0]["role"] != "user":
+            raise PromptError("there is no message to answer again.")
+        self._retries += 1
+        self._reply(earlier, last[0]["content"])
+
+    def _do_undo(self) -> None:
+        if not self._conversation.turns:
+            raise PromptError("there is nothing to take back.")
+        notice(f"Took back: {self._conversation.turns.pop()[0]['content']:.200}")
+
+    def _do_clear(self) -> None:
+        self._conversation = Conversation(self._conversation.system)
+        self._first_turn, self._file = 0, None
+        notice("Cleared.")
+
+    def _do_save(self, name: str) -> None:
+        if (path := user_path(_unquoted(name)) if name else self._file) is None:
+            raise PromptError("/save needs a file's name.")
+        self._conversation.save(path)
+        self._file = path
+        self._sampler.save_prompt_cache()
+        notice(f"Saved to {path}.")
+
+    def _do_load(self, name: str) -> None:
+        if not name:
+            raise PromptError("/load needs a file's name.")
+        self._conversation = load_conversation(path := user_path(_unquoted(name)))
+        self._first_turn, self._file = 0, path
+        turns = self._conversation.turns
+        notice(f"Loaded {len(turns)} turn{'s' * (len(turns) != 1)} from {path}.")
+        for message in turns[-1] if turns else ():
+            notice(f"{message['role']}: {message['content']}")
+
+    def _do_help(self) -> None:
+        for name, (takes, does) in _COMMANDS.items():
+            notice(f"{f'/{name} {takes}':<22}{does}")
+        notice(_KEYS)
+
+
+@contextmanager
+def _catching_interrupts() -> Iterator[Flag]:
+    """KeyboardInterrupt in the midst of a step would cost the KV cache. A second Ctrl-C raises."""
+    flag = Flag()
+
+    def note(*_: object) -> None:
+        if flag.is_set():
+            raise KeyboardInterrupt
+        flag.set()
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield flag
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _split_word(text: str) -> tuple[str, str]:
+    word, *rest = text.split(maxsplit=1) or [""]
+    return word, "".join(rest)
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _parse_value(name: str, text: str) -> object:
+    """JSON for lists, maps and quoted strings. The settings read anything else themselves."""
+    is_text = name in _SETTINGS and _SETTINGS[name].type is str
+    if not text.startswith('"' if is_text else ("[", "{", '"')):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise SettingsError(f"the value of {name} starts like JSON, but is not.") from None
+
+
+def _show(value: object) -> str:
+    return f"{json.dumps(value, ensure_ascii=False):.200}"
