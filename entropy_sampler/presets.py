@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -109,13 +109,18 @@ def named_presets() -> dict[str, Preset]:
     return presets
 
 
-def dump_preset(values: Preset, description: str) -> str:
+def dump_preset(settings: Settings, description: str, first: Iterable[str] = ()) -> str:
+    """It names every setting, so that a model's or a later release's defaults cannot change it.
+
+    The seed, the length and the fork width belong to a run, and are left out unless in `first`.
+    """
     import tomli_w
 
-    table = {"version": FORMAT_VERSION, "description": description, **values}
-    if biases := table.pop("logit_bias", None):  # TOML's keys are strings.
-        table["logit_bias"] = {str(token): bias for token, bias in biases.items()}
-    return tomli_w.dumps(table)
+    biases = {str(token): bias for token, bias in settings.logit_bias.items()}
+    values = vars(settings) | {"logit_bias": biases}
+    names = [*first, *(name for name in values if name not in ("seed", "max_tokens", "fork_width"))]
+    table = {name: values[name] for name in names if name in values}
+    return tomli_w.dumps({"version": FORMAT_VERSION, "description": description, **table})
 
 
 def presets_folder() -> Path:

@@ -63,6 +63,8 @@ def test_text_has_a_prompt_to_a_line_and_one_column_needs_no_quotes(tmp_path):
         ("p.txt", "A\nB\nA", "line 3: it repeats line 1"),
         ("p.txt", "\n".join(map(str, range(10_001))), "limit of 10,000"),
         ("p.csv", "A story.\nA poem.\n", "column named `prompt`"),
+        ("p.csv", "input,topic\nWhy?,question\nA,poem\nB,tale", "column named `prompt`"),
+        ("p.csv", "prompt,kind\nA,tale\nA,poem", "line 3: it repeats line 2"),
         ("p.csv", "prompt,kind\nOne, two,story\n", "line 2 is not valid CSV: it has more cells"),
         ("p.csv", 'prompt,kind\n"Open,story\nB,poem\n', "not valid CSV"),
         ("p.csv", "prompt,kind\n,story\n", "line 2: there is no `prompt`"),
@@ -106,6 +108,21 @@ def test_rivals_share_the_penalties_and_the_length_but_not_the_filters():
     base = Settings(repeat_penalty=1.2, max_tokens=7, typical_p=0.5)
     rival = plan("alpha=0", base=base)[2].settings
     assert (rival.repeat_penalty, rival.max_tokens, rival.typical_p) == (1.2, 7, 1)
+
+
+def test_a_penalty_in_the_grid_is_swept_for_the_rivals_too():
+    rivals = [each for each in plan("repeat_penalty=1,1.5") if each.family == "min-p"]
+    assert [each.settings.repeat_penalty for each in rivals] == [1, 1.5]
+    assert rivals[1].label.endswith("repeat_penalty=1.5")
+
+
+def test_a_preset_of_the_users_does_not_replace_a_rival(tmp_path, monkeypatch):
+    expected = plan("alpha=0")
+    monkeypatch.setenv("ENTROPY_SAMPLER_CONFIG", str(tmp_path))
+    (tmp_path / "presets").mkdir()
+    for name in ("plain", "min-p"):
+        (tmp_path / f"presets/{name}.toml").write_text("top_k = 3")
+    assert plan("alpha=0") == expected
 
 
 def test_a_grid_takes_presets_switches_and_lists():

@@ -56,6 +56,8 @@ def test_a_judge_that_fails_the_scramble_is_reported_and_not_used(store, reply, 
 
 
 def test_retries_are_bounded_and_a_failed_judge_costs_no_report(store):
+    judge(findings_of(store), store, "earlier", lambda _: "B")
+    store.set_fact("judge", "earlier")
     replies = iter([(429, {}), (503, {}), completion("A")])
     with mock_judge(lambda _: next(replies, (500, {"error": {"message": "on fire"}}))) as (
         url,
@@ -63,11 +65,13 @@ def test_retries_are_bounded_and_a_failed_judge_costs_no_report(store):
     ):
         client = JudgeClient(f"{url}/v1/", "big", "sk-1")
         with pytest.raises(TuningError, match="answered 500: on fire"):
-            report(store, 0.3, client)
+            report(store, 2, client)
     assert len(seen) == 3 + 1 + judge_client.RETRIES
     assert {(r["key"], r["model"]) for r in seen} == {("Bearer sk-1", "big")}
     assert list(store.verdicts(client.name).values()) == ["A"]
-    assert (store.folder / "report.html").exists()
+    assert "The judge, earlier," in (store.folder / "report.html").read_text("utf-8")
+    findings, judgement = report(store, None, None)
+    assert (findings.max_loss, judgement.judge) == (2, "earlier")
 
 
 @pytest.mark.parametrize("brief", [(400, {"error": "no max_tokens"}), completion("<think>Hm")])
@@ -101,6 +105,8 @@ def test_our_own_server_can_judge(tiny):
 
 def test_replies_are_read_strictly():
     readable = {"A": "A", " b.": "B", "A is better": "A", "The answer is: B": "B", "(A)": "A"}
+    readable |= {"I would choose A over B.": "A", "B wins": "B", "Answer: b": "B", "Text B.": "B"}
     assert {reply: read_letter(reply) for reply in readable} == readable
     unreadable = ["", "A good question", "Both", "a tie", "AB", "A or B", "Text A and Text B are"]
+    unreadable += ["Text A is incoherent, while the", "I prefer a longer text"]
     assert [reply for reply in unreadable if read_letter(reply)] == []

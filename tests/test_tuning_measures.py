@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.tuning import fill, findings_of, words_with_variety
 
+from entropy_sampler.errors import TuningError
 from entropy_sampler.tuning import frontier, texts
 from entropy_sampler.tuning.findings import find
 from entropy_sampler.tuning.plan import load_plan
@@ -62,10 +63,11 @@ def test_words_loops_and_non_words():
 @pytest.mark.parametrize(
     ("text", "holds"),
     [("It is 12.", True), ("TWELVE!", True), ("答案是12", True), ("7+5=12", True)]
+    + [("It is O’Brien", True), ("1,000 of them", True)]
     + [(text, False) for text in ("112", "12.5", "1.12", "-12", "twelves", "")],
 )
 def test_an_answer_counts_only_as_a_whole(text, holds):
-    assert texts.holds_answer(text, ["12", "twelve"]) is holds
+    assert texts.holds_answer(text, ["12", "twelve", "O'Brien", "1000"]) is holds
 
 
 def test_the_figures_of_a_small_run(store):
@@ -104,7 +106,7 @@ def test_a_short_text_gains_no_variety_and_an_empty_one_spoils_nothing(store):
     fill(store, write, rivals=())
     short, long, empty = (r.reporting["distinct_1"].value for r in findings_of(store).rows[1:])
     assert short == pytest.approx(long, abs=0.02)  # At their own lengths: 0.43 and 0.25.
-    assert empty is None
+    assert (empty, findings_of(store).short_pools) == (None, 12)
 
 
 def test_the_gap_is_the_area_between_the_frontiers_where_both_exist():
@@ -147,6 +149,26 @@ def test_choices_never_see_the_reporting_half(store):
     assert found.recommended.reporting["distinct_1"].value == pytest.approx(10 / 40)
     assert findings_of(store, max_loss=0.5).recommended.configuration.label == "alpha=1"
     assert not findings_of(store, max_loss=-1).recommended.is_within_loss
+
+
+def test_plain_sampling_in_the_grid_earns_look_ahead_nothing(store):
+    fill(
+        store,
+        lambda family, place, _: (
+            words_with_variety(30 if (family, place) == ("look-ahead", 0) else 9),
+            -1,
+        ),
+        grid="alpha=-1,0",
+    )
+    found = findings_of(store)
+    assert found.recommended.configuration.label == "alpha=-1"
+    assert (found.best[1].configuration.label, found.comparisons[0].gap.value) == ("alpha=0", 0)
+
+
+def test_empty_samples_get_no_recommendation(store):
+    fill(store, lambda *_: ("", -1))
+    with pytest.raises(TuningError, match="too short to measure"):
+        findings_of(store)
 
 
 def test_intervals_cover_the_truth_about_as_often_as_they_claim():

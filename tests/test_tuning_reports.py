@@ -65,7 +65,7 @@ def test_a_preset_gives_back_the_settings_whatever_lies_under_it(run):
 def test_the_table_has_every_configuration_and_no_escape(run, capsys):
     print_findings(run[1], None)
     printed = capsys.readouterr().out
-    assert printed.count("[red]") == 6 + 1
+    assert printed.count("[red]") == 6 + 6 + 1  # Ours, the rival's, and the recommendation.
     assert "\x1b" not in printed
     assert "look-ahead against min-p: ahead." in printed
 

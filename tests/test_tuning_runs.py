@@ -107,7 +107,11 @@ def test_a_folder_is_never_mixed_or_overwritten(tiny, make_tiny, tmp_path):
     run = tmp_path / "run"
     with pytest.raises(EntropySamplerError, match="needs 500 more"):
         sweep(tiny.path, run, prompts=PROMPTS[:2], tokens=500)
-    sweep(tiny.path, run)
+    plan, _, _ = sweep(tiny.path, run)
+    with pytest.raises(EntropySamplerError, match="logit_bias"):
+        sweep(tiny.path, run, 'logit_bias=[{"9999": 1}]')
+    with open_store(run) as store:
+        assert load_plan(store) == plan
     with pytest.raises(TuningError, match="another model"):
         sweep(make_tiny(rope_theta=50.0), run)
     with pytest.raises(TuningError, match=r"other prompts: '2 \+ 2\?'"):

@@ -75,7 +75,7 @@ def reporting(samples: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder)) as store:
         count = _fill(store, samples)
         started = time.perf_counter()
-        report(store, TuneOptions().max_loss, None)
+        report(store, None, None)
         seconds = time.perf_counter() - started
     figures = {"samples": count, "seconds": seconds, "peak_memory_mb": peak_megabytes()}
     return {"setup": {}, "results": [figures]}

@@ -94,7 +94,7 @@ def tune(
         store = stack.enter_context(open_store(out, create=not report_only))
         if not report_only:
             sweep.run(store)
-        findings, judgement = reporting.report(store, chosen.max_loss, judge)
+        findings, judgement = reporting.report(store, tuning.get("max_loss"), judge)
     if as_json:
         print(json.dumps(exports.results(findings, judgement)))
     else:

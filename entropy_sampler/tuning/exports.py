@@ -28,6 +28,7 @@ def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
         "choosing_prompts": [plan.prompts[index].text for index in findings.choosing],
         "reporting_prompts": [plan.prompts[index].text for index in findings.reporting],
         "unfinished_prompts": findings.unfinished_prompts,
+        "short_pools": findings.short_pools,
         "recommended": _identity(findings.recommended),
         "comparisons": [
             {"verdict": each.verdict, **dataclasses.asdict(each)} for each in findings.comparisons
@@ -96,14 +97,9 @@ def as_json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 
 def as_preset(findings: Findings, row: Row) -> str:
-    """Every setting, so that the model's defaults or a later release's cannot change it."""
-    configuration = row.configuration
-    values = dataclasses.asdict(configuration.settings)
-    swept = {name: values[name] for name in configuration.point if name in values}
-    for name in ("seed", "max_tokens", "fork_width"):  # They belong to the run.
-        del values[name]
-    description = f"Tuned for {findings.model}: {configuration.family}, {configuration.label}"
-    return dump_preset(swept | values, description)
+    chosen = row.configuration
+    description = f"Tuned for {findings.model}: {chosen.family}, {chosen.label}"
+    return dump_preset(chosen.settings, description, first=chosen.point)
 
 
 def _identity(row: Row) -> dict[str, Any]:

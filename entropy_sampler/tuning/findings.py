@@ -60,6 +60,8 @@ class Findings:
     choosing: Sequence[int]
     reporting: Sequence[int]
     unfinished_prompts: int
+    short_pools: int
+    """Pairs of a configuration and a prompt whose texts were too short to have a variety."""
     max_loss: float
     rows: Sequence[Row]
     recommended: Row
@@ -105,6 +107,8 @@ def find(
     chosen_on = {name: resample(name, choosing)[0] for name in MEASURES}
     reported = {name: resample(name, reporting) for name in MEASURES}
     coherence, variety = chosen_on["coherence"], chosen_on["variety"]
+    if np.isnan(variety).all():
+        raise TuningError("the samples are empty, or too short to measure. Check the settings.")
     floor = coherence[0] - max_loss
 
     def merit(index: int) -> tuple[bool, float]:
@@ -115,7 +119,8 @@ def find(
 
     families: dict[str, list[int]] = {}
     for index, configuration in enumerate(plan.configurations):
-        families.setdefault(configuration.family, []).append(index)
+        if configuration.stands_for_family:
+            families.setdefault(configuration.family, []).append(index)
     frontiers = {
         name: frontier.find_frontier(members, coherence, variety)
         for name, members in families.items()
@@ -147,9 +152,10 @@ def find(
         choosing=choosing,
         reporting=reporting,
         unfinished_prompts=len(unfinished),
+        short_pools=tally.count_missing("variety", [*choosing, *reporting]),
         max_loss=max_loss,
         rows=rows,
-        recommended=rows[max(best, key=merit)],
+        recommended=rows[max(range(len(rows)), key=merit)],
         comparisons=comparisons,
     )
 

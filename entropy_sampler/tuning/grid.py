@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_origin
 
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.presets import build_settings
+from entropy_sampler.presets import BUILT_IN, build_settings
 from entropy_sampler.settings import Settings
 
 LOOK_AHEAD = "look-ahead"
@@ -34,8 +35,11 @@ RIVALS: Mapping[str, Mapping[str, tuple[float, float]]] = {
     "entropix": {"entropix_entropy": (0.5, 6.0), "entropix_varentropy_high": (2.0, 12.0)},
 }
 _HALTON_BASES = (2, 3, 5, 7)
-# A rival's preset turns these off, but a penalty on one side alone would decide the contest.
-_SHARED_WITH_RIVALS = ("repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier")
+# These are no family's method, and on one side alone they would decide the contest.
+_SHARED_WITH_RIVALS = re.compile(
+    r"\w+_penalty|repeat_last_n|dry_\w+|banned_strings|grammar|json_schema|logit_bias|max_tokens"
+    r"|stop|ignore_eos"
+)
 
 Axes = Mapping[str, Sequence[Any]]
 
@@ -46,6 +50,11 @@ class Configuration:
     point: Mapping[str, Any]
     """What sets it apart within its family."""
     settings: Settings
+
+    @property
+    def stands_for_family(self) -> bool:
+        """A grid may hold alpha -1 or a rival's preset, which must not count for look-ahead."""
+        return self.family != LOOK_AHEAD or self.settings.looks_ahead
 
     @property
     def label(self) -> str:
@@ -92,12 +101,16 @@ def plan_configurations(base: Settings, axes: Axes, rivals: Sequence[str]) -> li
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     grid = [(point, _settings_at(point, base)) for point in points]
     family = LOOK_AHEAD if any(settings.looks_ahead for _, settings in grid) else GRID
-    planned = [Configuration(REFERENCE, {"preset": "plain"}, build_settings("plain", {}, base))]
+    # A preset of the user's with the same name must not stand in for a built-in one.
+    planned = [Configuration(REFERENCE, {"preset": "plain"}, base.updated(BUILT_IN["plain"]))]
     planned += [Configuration(family, point, settings) for point, settings in grid]
-    shared = {name: getattr(base, name) for name in _SHARED_WITH_RIVALS}
     for rival in rivals:
-        for point in spread(RIVALS[rival], len(grid)):
-            planned.append(Configuration(rival, point, build_settings(rival, shared | point, base)))
+        start = base.updated(BUILT_IN[rival])
+        for point, (_, ours) in zip(spread(RIVALS[rival], len(grid)), grid, strict=True):
+            shared = {n: v for n, v in vars(ours).items() if _SHARED_WITH_RIVALS.fullmatch(n)}
+            swept = {name: value for name, value in shared.items() if value != getattr(base, name)}
+            settings = dataclasses.replace(start, **shared).updated(point)
+            planned.append(Configuration(rival, point | swept, settings))
     return planned
 
 

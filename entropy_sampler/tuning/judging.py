@@ -30,8 +30,16 @@ Text B:
 
 Either text may be cut off at the end; ignore that. Which is the better piece of writing: \
 coherent, vivid and original? Reply with one letter, A or B."""
-_LONE_LETTER = re.compile(r"\W*([AB])\W*(?:$|\n)", re.IGNORECASE)
-_NAMED_LETTER = re.compile(r"\b([AB])\b(?! (?!is\b|and\b|or\b)[a-z])|(?<=[Tt]ext )([AB])\b")
+_PRAISE = r"(?:is |seems |reads )?(?:the )?(?:better|stronger|best|wins|more (?:coh|viv|ori))"
+_VERDICTS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"\A\W*(?:text )?([AB])(?:[^\w\n]*(?:$|\n)|[.:)])",
+        rf"\A\W*(?:text )?([AB])\W+{_PRAISE}",
+        r"(?:answer|choose|prefer|pick|better(?: \w+){0,3} is)(?: is)?\W+"
+        r"(?:text )?((?-i:[AB])\b|b$)",
+    )
+]
 
 # Takes a question, and gives the reply.
 Ask = Callable[[str], str]
@@ -96,12 +104,10 @@ def judge(findings: Findings, store: Store, name: str, ask: Ask | None) -> Judge
 
 
 def read_letter(reply: str) -> str | None:
-    """A letter by itself, or the only one named. The A of "A good question" is none."""
-    answer = reply.rpartition("</think>")[2].strip()
-    if lone := _LONE_LETTER.match(answer):
-        return lone[1].upper()
-    named = {"".join(groups) for groups in _NAMED_LETTER.findall(answer)}
-    return named.pop() if len(named) == 1 else None
+    """Only a plain verdict counts: "Text A is dull" names A, and does not choose it."""
+    answer = reply.rpartition("</think>")[2].strip()[-2000:]
+    found = next(filter(None, (verdict.search(answer) for verdict in _VERDICTS)), None)
+    return found[1].upper() if found else None
 
 
 def scramble(text: str) -> str:

@@ -93,6 +93,9 @@ class Tally:
             values[~np.isfinite(values)] = np.nan
             return values / values[:, :1] if name == "overhead" else values
 
+    def count_missing(self, name: str, prompts: Sequence[int]) -> int:
+        return int((self._tables[name][1][:, prompts] == 0).sum())
+
 
 def _measure(
     prompt: Prompt, cells: list[list[Sample]], scores: list[list[Score | None]]

@@ -46,25 +46,27 @@ def read_prompts(path: Path, *, raw: bool = False) -> list[Prompt]:
     else:
         records = ((n, {"prompt": line}) for n, line in _numbered_lines(text))
 
-    lines: dict[Prompt, int] = {}
+    prompts: list[Prompt] = []
+    lines: dict[tuple[str, bool], int] = {}
     for line, record in records:
         try:
             prompt = _to_prompt(record, raw)
         except ValueError as error:
             raise PromptError(f"{path}, line {line}: {error}.") from None
-        if prompt in lines:  # It would count twice, perhaps once in each half.
-            raise PromptError(f"{path}, line {line}: it repeats line {lines[prompt]}. Keep one.")
-        lines[prompt] = line
+        # It would count twice, perhaps once in each half.
+        if (first := lines.setdefault((prompt.text, prompt.raw), line)) != line:
+            raise PromptError(f"{path}, line {line}: it repeats line {first}. Keep one.")
+        prompts.append(prompt)
         if len(lines) > MAX_PROMPTS:
             raise PromptError(f"{path} has more prompts than the limit of {MAX_PROMPTS:,}.")
     if not lines:
         raise PromptError(f"{path} holds no prompts.")
-    if sum(not prompt.answers for prompt in lines) < 2:
+    if sum(not prompt.answers for prompt in prompts) < 2:
         raise PromptError(
             f"{path} needs at least two prompts without an answer: settings are chosen on one "
             "half of them, and reported on the other."
         )
-    return list(lines)
+    return prompts
 
 
 def split_halves(prompts: Sequence[Prompt]) -> tuple[list[int], list[int]]:
@@ -119,10 +121,12 @@ def _table_records(text: str, path: Path) -> _Records:
 def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
     """The separator, the header's line and its cells. A title may stand above it."""
     found = []
-    for number, line in islice(_numbered_lines(text), _HEADER_SEARCH_ROWS):
+    for rank, (number, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if "prompt" in _columns_among(cells):
+            # Further down, `text` or `question` may be a cell of data.
+            is_named = rank == 0 or "prompt" in (cell.strip().lower() for cell in cells)
+            if is_named and "prompt" in _columns_among(cells):
                 found.append((delimiter, number, cells))
     if not found:
         raise PromptError(f"{path} needs a header row with a column named `prompt`, then prompts.")

@@ -9,6 +9,7 @@ from entropy_sampler.tuning.findings import Findings, find
 from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, RIVALS
 from entropy_sampler.tuning.judge_client import JudgeClient
 from entropy_sampler.tuning.judging import Judgement, judge
+from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.page import render_page
 from entropy_sampler.tuning.plan import load_plan
 from entropy_sampler.tuning.plots import plot_frontiers
@@ -19,19 +20,22 @@ PRESET_NAME = "recommended.toml"
 
 
 def report(
-    store: Store, max_loss: float, client: JudgeClient | None
+    store: Store, max_loss: float | None, client: JudgeClient | None
 ) -> tuple[Findings, Judgement | None]:
-    """Without a client, the last judge's stored verdicts are reported, if they still apply."""
+    """What is not given stays as it was last: the loss allowed, and the judge's verdicts."""
+    if max_loss is not None:
+        store.set_fact("max_loss", max_loss)
+    max_loss = TuneOptions().updated({"max_loss": store.fact("max_loss")}).max_loss
     plan = load_plan(store)
     scores = store.scores(plan.scorer_fingerprint)
     findings = find(store.fact("model")["name"], plan, store.samples(), scores, max_loss)
-    judgement = None
     try:
         if client:
+            judge(findings, store, client.name, client.ask)
             store.set_fact("judge", client.name)
-        if name := store.fact("judge"):
-            judgement = judge(findings, store, name, client.ask if client else None)
     finally:  # A judge that fails must not cost the rest.
+        name = store.fact("judge")
+        judgement = judge(findings, store, name, None) if name else None
         _write_files(store, findings, judgement)
     return findings, judgement
 

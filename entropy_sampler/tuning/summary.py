@@ -23,6 +23,11 @@ def describe_run(findings: Findings) -> str:
     )
     if findings.unfinished_prompts:
         text += f" Unfinished, and left out: {_count(findings.unfinished_prompts, 'prompt')}."
+    if findings.short_pools:
+        text += (
+            f" In {_count(findings.short_pools, 'case')} a configuration's texts for a prompt "
+            "were too short to count towards its variety."
+        )
     return text
 
 
@@ -49,6 +54,8 @@ def describe_recommendation(findings: Findings) -> str:
 
 
 def describe_judgement(family: str, judgement: Judgement) -> list[str]:
+    if not judgement.control_pairs:
+        return ["The judge was not used, as the samples are too short to check it on."]
     check = (
         f"The judge, {judgement.judge}, told a text from its scrambled copy in "
         f"{judgement.control_passed} of {judgement.control_pairs} pairs."

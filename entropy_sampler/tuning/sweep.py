@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from entropy_sampler.engine.job import Request
+from entropy_sampler.engine.job import Job, Request
 from entropy_sampler.engine.loading import max_length, open_model
 from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.options import LoadOptions
@@ -66,7 +66,7 @@ class Sweep:
             raise SettingsError("a sweep needs a max_tokens of 1 or more.")
         numbers = store.number_settings([each.settings for each in configurations])
         scored_seeds = min(self.tuning.scored_seeds or self.tuning.seeds, self.tuning.seeds)
-        plan = Plan(
+        return Plan(
             configurations,
             numbers,
             store.prompts(),
@@ -75,10 +75,14 @@ class Sweep:
             scorer,
             fingerprint,
         )
-        plan.save(store)
-        return plan
 
     def _write(self, store: Store, plan: Plan, model: Model) -> None:
+        settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
+        longest = max(each.max_tokens for each in settings.values())
+        prompts = _encode(model, self.options, plan.prompts, longest)
+        for each in settings.values():  # What only the model can refuse, such as a grammar.
+            Job(Request(prompts[0], each), lambda _: None, model.vocab, len(prompts[0]), 1)
+        plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
         stored, wanted = store.keys(), plan.keys_to_write()
         missing = [key for key in wanted if key not in stored]
         notice(
@@ -86,9 +90,6 @@ class Sweep:
             f"{plan.seeds} seed{'s' * (plan.seeds > 1)}: "
             f"{len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
         )
-        settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
-        longest = max(each.max_tokens for each in settings.values())
-        prompts = _encode(model, self.options, plan.prompts, longest)
 
         def task(key: Key) -> Task:
             seed = sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
@@ -104,15 +105,20 @@ class Sweep:
         missing = [key for key in plan.keys_to_score() if key not in scored]
         prompts = _encode(model, options, plan.prompts, 1)
         limit, no_text = max_length(model, options), Settings(alpha=-1, max_tokens=0, seed=0)
+        cut: list[Key] = []
 
         def task(key: Key) -> Task:
             prompt = prompts[key.prompt]
             tokens = prompt + tokenize_continuation(model.vocab, samples[key].text)
+            if len(tokens) > limit:
+                cut.append(key)
             return key, Request(tokens[:limit], no_text, scores_from=len(prompt))
 
         outcomes = self._run(model, options, _SCORING_PARALLEL, map(task, missing))
         for outcome in _with_progress("Scoring", outcomes, len(missing)):
             store.add_score(plan.scorer_fingerprint, outcome.sample.key, outcome.score)
+        if cut:
+            notice(f"warning: {len(cut):,} samples were scored only up to the context's end.")
 
     def _run(
         self, model: Model, options: LoadOptions, parallel: int, tasks: Iterable[Task]

@@ -81,14 +81,19 @@ def reads_as_english(words: Words) -> bool:
 
 def holds_answer(text: str, answers: Sequence[str]) -> bool:
     """As whole words, in any letter case. 12 is not found in 112, 1.12, 12.5 or -12."""
-    folded = " ".join(text.casefold().split())
+    folded = _fold(text)
     for answer in answers:
-        wanted = re.escape(" ".join(answer.casefold().split()))
+        wanted = re.escape(_fold(answer))
         before = r"(?<!\d[.,])(?<!(?<!\w)-)" if answer[0].isdigit() else ""
         after = r"(?![.,]\d)" if answer[-1].isdigit() else ""
         if re.search(rf"(?<!{_LETTER}){before}{wanted}{after}(?!{_LETTER})", folded):
             return True
     return False
+
+
+def _fold(text: str) -> str:
+    without_thousands = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
+    return " ".join(without_thousands.replace("\u2019", "'").casefold().split())
 
 
 def _is_english(word: str) -> bool:
