@@ -29,7 +29,7 @@ _STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {
 class Settings(Declared):
     alpha: float = declare(
         0.0,
-        "Weight of the future: -1 is ordinary sampling, 0 is p * H, 1 is H alone.",
+        "How much to favour an open future: -1 is ordinary sampling, 0 is p * H, 1 is H alone.",
         ge=-1,
         le=1,
     )

@@ -196,3 +196,44 @@ def test_the_engine_runs_on_this_build(tiny, make_engine):
     )
     assert len(lazy.result.token_ids) == 30
     assert lazy.result.token_ids == full.result.token_ids
+
+
+def exact_context(model, **options):
+    return Context(
+        model, **{"n_ctx": 256, "n_seq_max": 4, "flash_attn": False, "cache_type": "f32"} | options
+    )
+
+
+def test_a_restored_sequence_goes_on_as_the_original(tiny):
+    with exact_context(tiny) as first, exact_context(tiny, n_ctx=512, n_seq_max=8) as second:
+        for token in PROMPT:  # In turns, so that the cells are scattered.
+            feed(first, [token], sequence=1)
+            feed(first, [token + 1], sequence=2)
+        first.copy_sequence(1, 3)
+        state = first.save_sequence(1)
+        expected = feed(first, [65, 66], sequence=1)
+        first.remove_sequence(1)
+        feed(second, [9, 9, 9])
+        for context, sequence in ((first, 1), (first, 0), (second, 7)):
+            context.restore_sequence(sequence, state)
+            assert context.positions(sequence) == range(len(PROMPT))
+            assert nmse(feed(context, [65, 66], sequence=sequence), expected) < 1e-5
+
+
+def test_a_state_that_does_not_fit_is_an_error(tiny, context):
+    with exact_context(tiny) as exact:
+        feed(exact, PROMPT)
+        state = exact.save_sequence(0)
+        for target, data in (
+            (exact, state[:-9]),
+            (exact, state + b"!"),
+            (exact, b""),
+            (context, state),
+        ):
+            with pytest.raises(llama_capi.StateError):
+                target.restore_sequence(1, data)
+            assert not target.positions(1)
+        with pytest.raises(ValueError, match="not empty"):
+            exact.restore_sequence(0, state)
+        with pytest.raises(ValueError, match="is empty"):
+            exact.save_sequence(1)

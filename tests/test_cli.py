@@ -170,6 +170,7 @@ def test_the_other_benchmarks_run(tiny):
 
     assert [row["tokens"] for row in results("memory", "-n", 10)] == [1, 2, 4, 6, 8, 10]
     assert [row["milliseconds"] > 0 for row in results("chain", "-n", 5)] == [True] * 5
+    assert [row["gain"] > 0 for row in results("resume", "-n", 30, "--repeats", 1)] == [True] * 3
     assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"
 
 

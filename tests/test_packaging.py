@@ -47,6 +47,8 @@ def test_a_wheel(source, tiny, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"entropy_sampler/py.typed", "llama_capi/py.typed"} <= set(names)
+    for folder in ("entropy_sampler/service/static", "entropy_sampler/tuning"):
+        assert {f"{folder}/{path.name}" for path in (source / folder).iterdir()} <= set(names)
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert packages == {"entropy_sampler", "llama_capi"}
     assert_generates(wheel, tmp_path, tiny)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from support.driving import ROOT, alone, assert_refused, cli, feed, start_cli
 
+from entropy_sampler.bench import sweeps
 from entropy_sampler.engine.job import Request
 from entropy_sampler.errors import EntropySamplerError, TuningError
 from entropy_sampler.options import LoadOptions
@@ -196,3 +197,9 @@ def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, 
     assert sorted((o.sample.key, o.sample.text) for o in outcomes) == sorted(
         (o.sample.key, o.sample.text) for o in here
     )
+
+
+def test_the_sweep_benchmark_runs(tiny):
+    options = LoadOptions(model=str(tiny.path), threads=1)
+    speeds = sweeps.throughput(options, clients=2, tokens=150, repeats=1)["results"]
+    assert [row["tokens_per_second"] > 0 for row in speeds] == [True, True]

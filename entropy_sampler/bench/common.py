@@ -30,6 +30,15 @@ def prompt_tokens(model: Model, index: int) -> list[int]:
     return encoder.encode_chat([{"role": "user", "content": text}])
 
 
+def long_text(model: Model, tokens: int) -> str:
+    """Whole lines, with about this many tokens or a few more."""
+    lines: list[str] = []
+    while tokens > 0:
+        lines.append(f"Note {len(lines)}: {PROMPTS[len(lines) % len(PROMPTS)]}\n")
+        tokens -= len(model.vocab.tokenize(lines[-1]))
+    return "".join(lines)
+
+
 def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
     gpus = [device.description for device in model.library.devices if device.is_gpu]
     return {

@@ -1,13 +1,21 @@
-"""How long the command takes to start, and whether memory grows along a text."""
+"""How long the command takes to start or to resume, and whether memory grows along a text."""
 
 import statistics
 import subprocess
+import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from entropy_sampler.bench import methods
-from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup, prompt_tokens
+from entropy_sampler.bench.common import (
+    PROMPTS,
+    command_line,
+    describe_setup,
+    long_text,
+    prompt_tokens,
+)
 from entropy_sampler.bench.memory import peak_megabytes
 from entropy_sampler.engine.loading import open_model
 from entropy_sampler.errors import GenerationError
@@ -33,6 +41,39 @@ def startup(options: LoadOptions, repeats: int) -> dict[str, Any]:
             show((repeat + 1) / repeats)
     results = [{"measure": name, "seconds": statistics.median(t)} for name, t in times.items()]
     return {"setup": {**setup, "repeats": repeats}, "results": results}
+
+
+def resume(options: LoadOptions, tokens: int, repeats: int) -> dict[str, Any]:
+    """The same for a long prompt: read in full, and from `--prompt-cache`."""
+    with open_model(options) as model:
+        setup, text = describe_setup(model, options), long_text(model, tokens)
+        setup |= {"tokens": len(model.vocab.tokenize(text)), "repeats": repeats}
+    times: dict[str, list[float]] = {"read": [], "resumed": [], "resumed after a new line": []}
+    with tempfile.TemporaryDirectory() as folder, progress("Timing") as show:
+        prompt, cache = Path(folder, "prompt.txt"), Path(folder, "cache")
+        flags = (
+            "--raw",
+            "-f",
+            str(prompt),
+            "--prompt-cache",
+            str(cache),
+            "-n",
+            "1",
+            "--ignore-eos",
+        )
+        for repeat in range(repeats):
+            cache.unlink(missing_ok=True)
+            for name, ending in zip(times, ("", "", PROMPTS[0]), strict=True):
+                prompt.write_text(text + ending, "utf-8")
+                command = command_line("generate", *flags, options=options)
+                times[name].append(_seconds_to_output(command))
+            show((repeat + 1) / repeats)
+        setup["cache_mb"] = round(cache.stat().st_size / 2**20)
+    medians = {name: statistics.median(taken) for name, taken in times.items()}
+    results = [
+        {"measure": n, "seconds": s, "gain": medians["read"] / s} for n, s in medians.items()
+    ]
+    return {"setup": setup, "results": results}
 
 
 def memory(options: LoadOptions, tokens: int) -> dict[str, Any]:

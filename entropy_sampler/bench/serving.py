@@ -7,11 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
 from typing import Any
 
 from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup, prompt_tokens
+from entropy_sampler.bench.common import command_line, describe_setup, long_text, prompt_tokens
 from entropy_sampler.engine.loading import open_context, open_model
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.options import LoadOptions
@@ -125,10 +124,6 @@ def _bare(
 
 def _chat_turns(server: Server, model: Model) -> list[dict[str, Any]]:
     """The time to a second turn's first token, with the first turn cached and without."""
-    notes = (f"Note {number}: {PROMPTS[number % len(PROMPTS)]}\n" for number in count())
-    text = ""
-    while len(model.vocab.tokenize(text)) < _CHAT_TOKENS:
-        text += next(notes)
 
     def ask(messages: list[dict[str, str]], **fields: Any) -> tuple[dict[str, Any], str]:
         body = {"messages": messages, "seed": 0, "max_tokens": 16, "ignore_eos": True, **fields}
@@ -142,7 +137,7 @@ def _chat_turns(server: Server, model: Model) -> list[dict[str, Any]]:
         }
         return figures, "".join(c["choices"][0]["delta"].get("content", "") for _, c in chunks)
 
-    chat = [{"role": "user", "content": text}]
+    chat = [{"role": "user", "content": long_text(model, _CHAT_TOKENS)}]
     chat += [{"role": "assistant", "content": ask(chat)[1]}]
     chat += [{"role": "user", "content": "Now make it sadder, and set it in winter."}]
     return [

@@ -14,7 +14,9 @@ from entropy_sampler.settings import Settings
 @with_flags("settings", Settings, only=["fork_width"])
 def bench(
     mode: Annotated[
-        Literal["overhead", "startup", "memory", "chain", "serve", "soak", "sweep", "report"],
+        Literal[
+            "overhead", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report"
+        ],
         typer.Argument(help="What to measure."),
     ] = "overhead",
     *,
@@ -35,7 +37,7 @@ def bench(
             "--tokens",
             "-n",
             min=2,
-            help="Tokens in a text. Default: 32; serve and sweep 64; chain and memory 2000.",
+            help="Tokens in a text. Default: 32; serve, sweep 64; chain, memory, resume 2000.",
         ),
     ] = None,
     repeats: Annotated[
@@ -53,6 +55,7 @@ def bench(
     \b
     overhead  time and memory for each method and top-k, beside a bare greedy loop
     startup   time to --help, and to the first token
+    resume    time to the first token for a long prompt, with and without --prompt-cache
     memory    peak memory along one long text
     chain     time for each token in penalties, filters and bans, beside libllama's
     serve     throughput with one client and several, and what a cached chat saves
@@ -69,6 +72,8 @@ def bench(
     load = LoadOptions().updated(options)
     if mode == "startup":
         report = footprint.startup(load, repeats)
+    elif mode == "resume":
+        report = footprint.resume(load, tokens or 2000, repeats)
     elif mode == "memory":
         report = footprint.memory(load, tokens or 2000)
     elif mode == "chain":

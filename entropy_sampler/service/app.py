@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from entropy_sampler.errors import EntropySamplerError
-from entropy_sampler.service import chat, completions, guards, info, llama_completion
+from entropy_sampler.service import chat, completions, guards, info, llama_completion, playground
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.errors import ApiError, as_api_error
 from entropy_sampler.service.metrics import Observe
@@ -32,14 +32,16 @@ def create_app(backend: Backend, options: ServerOptions, *, is_loopback: bool) -
         redoc_url=None,
     )
     app.state.backend = backend
-    for routes in (chat, completions, llama_completion, info):
+    for routes in (chat, completions, llama_completion, info, playground):
         app.include_router(routes.router)
     for kind in (ApiError, HTTPException, EntropySamplerError, Exception):
         app.add_exception_handler(kind, _error_response)
 
     # Innermost first. A preflight carries no key, and a page must be able to read a 401.
     if options.api_key is not None:
-        app.add_middleware(guards.Guard, check=guards.key_check(options.api_key))
+        app.add_middleware(
+            guards.Guard, check=guards.key_check(options.api_key, {"/health", *playground.FILES})
+        )
     if options.cors_origin:
         app.add_middleware(
             CORSMiddleware,

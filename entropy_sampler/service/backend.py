@@ -54,14 +54,17 @@ class Backend:
             message = f"the request asks for {choices} texts; the limit is {limit}. Split it."
             raise ApiError(400, message, param="n")
 
+    def settings_for(self, fields: GenerationFields) -> Settings:
+        changes = fields.settings(partial(self.encoder.tokenize, parse_special=True))
+        return self.presets.get(fields.model or "", self.defaults).updated(changes)
+
     def prepare(
         self, fields: GenerationFields, prompts: list[list[int]], **options: Any
     ) -> "Generation":
         """`n` texts for each prompt. `options` are those of the engine's `Request`."""
         self.check_choices(fields, len(prompts))
         preset = fields.model if fields.model in self.presets else None
-        changes = fields.settings(partial(self.encoder.tokenize, parse_special=True))
-        settings = (self.presets[preset] if preset else self.defaults).updated(changes)
+        settings = self.settings_for(fields)
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         options.setdefault("lists_candidates", bool(fields.return_steps))

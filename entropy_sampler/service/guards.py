@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -57,7 +57,7 @@ def browser_check(options: ServerOptions, *, is_loopback: bool) -> Check:
     return check
 
 
-def key_check(api_key: str) -> Check:
+def key_check(api_key: str, public: Collection[str]) -> Check:
     # Digests have one length, so the comparison hides the key's length too.
     expected = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest()
 
@@ -65,7 +65,7 @@ def key_check(api_key: str) -> Check:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
         digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
-        if path == "/health" or any(hmac.compare_digest(d, expected) for d in digests):
+        if path in public or any(hmac.compare_digest(d, expected) for d in digests):
             return None
         return ApiError(
             401,

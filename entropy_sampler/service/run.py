@@ -83,7 +83,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        notice(f"Serving {self._backend.model_name} at {self._url}")
+        notice(f"Serving {self._backend.model_name} at {self._url} (open it for the playground)")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Texts get a few seconds to end; then their clients get an error, not a cut line."""

@@ -1,0 +1,59 @@
+// The candidates of the selected token.
+
+import { find, make } from "./dom.js";
+
+const HINT = "Click a word that the model wrote, to see what else it weighed. By keyboard: Alt+Enter.";
+
+// `branch(option)` is called when a candidate is picked. With no piece, it shows a hint.
+export function inspect(piece, branch) {
+  find("#inspector").classList.toggle("open", Boolean(piece));
+  find("#close-inspector").hidden = !piece;
+  find("#inspector-note").textContent = piece ? describe(piece) : HINT;
+  const heading = ["word", "likely", "open"].map((text) => make("span", {}, text));
+  heading[1].title = "p: the model's probability";
+  heading[2].title = "H: the future entropy. A dash was not needed for the draw";
+  const rows = piece?.options.map((_, option) => row(piece, option, branch)) ?? [];
+  find("#candidates").replaceChildren(...(piece ? [make("div", {}, ...heading)] : []), ...rows);
+}
+
+function describe(piece) {
+  if (!isWhole(piece)) return "This is part of a character or a stop string, so it cannot branch.";
+  if (piece.options.length === 1) return "No other word passed the filters here.";
+  const [chosen, plain] = [piece.chosen, piece.plain].map((at) => spell(piece.options[at][0]));
+  let story = "";
+  if (piece.isPicked) story = `You picked “${chosen}”.`;
+  else if (piece.chosen !== piece.plain) story = `Look-ahead chose “${chosen}” over “${plain}”.`;
+  return `${story} The draw is by chance, weighted by both columns. Pick a word to branch from it.`;
+}
+
+function row(piece, option, branch) {
+  const [text, p, measured] = piece.options[option];
+  const isChosen = option === piece.chosen;
+  const h = isChosen ? piece.h : measured;
+  const tag = isChosen ? "chosen" : option === piece.plain ? "plain pick" : "";
+  const percent = p < 0.01 ? "<1%" : `${Math.round(p * 100)}%`;
+  return make(
+    "button",
+    {
+      type: "button",
+      disabled: !isWhole(piece) || text.includes("\ufffd"),
+      ariaCurrent: isChosen ? "true" : null,
+      ariaLabel: `${spell(text)}, ${percent} likely, openness ${h?.toFixed(2) ?? "not measured"} ${tag}`,
+      onclick: () => branch(option),
+    },
+    make("span", { className: "word" }, make("bdi", {}, spell(text)), make("small", {}, tag)),
+    share("p", p, percent),
+    share("h", h ?? 0, h?.toFixed(2) ?? "–"),
+  );
+}
+
+function share(kind, value, label) {
+  const cell = make("span", { className: `share ${kind}` }, label);
+  cell.style.setProperty("--share", `${value * 100}%`);
+  return cell;
+}
+
+// While bytes or a possible stop string are held back, a piece's text is not its token's.
+const isWhole = ({ text, options, chosen }) => text === options[chosen][0].replaceAll("\r", "");
+
+const spell = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥").trim() || "␣";

@@ -1,0 +1,35 @@
+// Gets past the API key, if there is one, and starts the page.
+
+import { KeyError, hasKey, request, setKey } from "./api.js";
+import { Desk } from "./desk.js";
+import { find, showError } from "./dom.js";
+
+let desk = null;
+
+function fail(error) {
+  const needsKey = error instanceof KeyError;
+  showError(needsKey && !hasKey() ? null : error);
+  if (needsKey) {
+    find("#desk").hidden = find("nav").hidden = true;
+    find("#key").hidden = false;
+    find("#key-input").select();
+  }
+}
+
+async function open() {
+  const setup = await (await request("playground/setup")).json();
+  showError(null);
+  find("#model").textContent = setup.model;
+  desk ??= new Desk(setup, fail);
+  find("#key").hidden = true;
+  find("#desk").hidden = find("nav").hidden = false;
+  desk.mode.passages[0]?.input.focus({ preventScroll: true });
+}
+
+find("#error button").onclick = () => showError(null);
+find("#key").onsubmit = (event) => {
+  event.preventDefault();
+  setKey(find("#key-input").value);
+  open().catch(fail);
+};
+open().catch(fail);

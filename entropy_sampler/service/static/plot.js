@@ -1,0 +1,52 @@
+// Future entropy and alpha along a passage's tokens.
+
+import { make } from "./dom.js";
+
+const SIZE = 1000;
+const MARGIN = 30;
+
+function shape(tag, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+// Null for a passage with no tokens to plot.
+export function plot(passage) {
+  const places = passage.pieces.flatMap((piece, index) => (piece.options ? [index] : []));
+  const entropies = places.map((index) => passage.pieces[index].h);
+  if (places.length < 2 || average(entropies) === null) return null;
+  const x = (rank) => ((rank / (places.length - 1)) * SIZE).toFixed(1);
+  const y = (value) => Math.round(SIZE - MARGIN - value * (SIZE - 2 * MARGIN));
+  const line = (name, values) => {
+    const points = values.flatMap((value, rank) => (value === null ? [] : `${x(rank)} ${y(value)}`));
+    return shape("path", { class: name, d: `M${points.join("L")}` });
+  };
+  const reach = Math.max(3, Math.round(places.length / 100));
+  const trend = entropies.map((_, at) => average(entropies.slice(Math.max(0, at - reach), at + reach + 1)));
+  const alphas = places.map((index) => (passage.pieces[index].alpha + 1) / 2);
+
+  const summary = `future entropy (mean ${average(entropies).toFixed(2)})`;
+  const chart = shape("svg", {
+    viewBox: `0 0 ${SIZE} ${SIZE}`,
+    preserveAspectRatio: "none",
+    role: "img",
+    "aria-label": `Alpha and ${summary} along ${places.length} tokens`,
+  });
+  chart.append(line("entropy", entropies), line("trend", trend), line("alpha", alphas));
+  if (passage.selected !== null) {
+    chart.append(shape("path", { class: "marker", d: `M${x(places.indexOf(passage.selected))} 0V${SIZE}` }));
+  }
+  chart.onclick = (event) => {
+    const box = chart.getBoundingClientRect();
+    passage.select(places[Math.round(((event.clientX - box.left) / box.width) * (places.length - 1))]);
+  };
+  const axis = (...labels) => make("div", { ariaHidden: "true" }, ...labels.map((text) => make("span", {}, text)));
+  const caption = make("figcaption", {}, make("span", {}, `━ ${summary}`), make("span", {}, "┅ alpha"));
+  return make("figure", {}, caption, make("div", { className: "chart" }, axis("1", "0"), chart, axis("1", "0", "−1")));
+}
+
+function average(values) {
+  const known = values.filter((value) => value !== null);
+  return known.length ? known.reduce((sum, value) => sum + value) / known.length : null;
+}

@@ -1,0 +1,224 @@
+"""The chat: in this process, through a pipe, and in a pseudo-terminal."""
+
+import json
+import os
+import re
+import select
+import signal
+import time
+
+import pytest
+from support.driving import assert_refused, cli, start_cli
+
+from entropy_sampler import EntropySampler, PromptError, Token
+from entropy_sampler.console.chat import Chat
+from entropy_sampler.console.conversation import load_conversation
+
+# The tiny model's bytes are text only if they are letters.
+LETTERS = "root ::= [a-z]+"
+FORMAT_1 = """{"format": "entropy-sampler conversation", "version": 1, "messages": [
+  {"role": "system", "content": "Be brief."},
+  {"role": "user", "content": "Café?"}, {"role": "assistant", "content": "Oui."}]}"""
+
+
+class Session:
+    def __init__(self, sampler, vocab, folder, capsys):
+        self.sampler, self.file, self.capsys = sampler, folder / "chat.json", capsys
+        self.chat, self.prompts, self.on_event = Chat(sampler, None, lambda _: None), [], None
+        stream = sampler.stream
+
+        def watched(prompt, **options):
+            for event in stream(prompt, **options):
+                if self.on_event:
+                    self.on_event(event)
+                yield event
+
+        def record(prompt, **options):
+            if "alpha" in options:  # Only a check of new settings.
+                return stream(prompt, **options)
+            self.prompts.append(b"".join(map(vocab.piece, prompt)).decode())
+            return watched(prompt, **options)
+
+        sampler.stream = record
+
+    def say(self, *entries):
+        self.chat.run(entries)
+        return self.capsys.readouterr().err
+
+    def contents(self):
+        self.say(f"/save {self.file}")
+        return [each["content"] for each in json.loads(self.file.read_text("utf-8"))["messages"]]
+
+
+@pytest.fixture
+def session(tiny, tmp_path, capsys):
+    bans = dict.fromkeys([*range(97), *range(123, 320)], -100)
+    options = {"n_ctx": 256, "prompt_cache": True, "seed": 1, "max_tokens": 10, "logit_bias": bans}
+    with EntropySampler(tiny.path, **options) as sampler:
+        yield Session(sampler, tiny.vocab, tmp_path, capsys)
+
+
+def counts(log):
+    return [tuple(map(int, pair)) for pair in re.findall(r"(\d+) of (\d+) prompt tokens", log)]
+
+
+def test_only_a_new_turn_is_decoded(session):
+    session.say("One")
+    (cached, total), retried = counts(session.say("Two", "/retry"))
+    first = len(session.sampler.encode("One"))
+    assert first + 9 <= cached <= first + 10 < total  # The last token may not have been decoded.
+    assert retried == (total, total)
+
+
+def test_the_commands(session):
+    session.say("/system Be brief.", "One", "//two")
+    before = session.contents()
+    assert [before[0], *before[1::2]] == ["Be brief.", "One", "/two"]
+    session.say("/retry")
+    assert session.contents()[:4] == before[:4]
+    assert session.contents()[4] != before[4]
+    session.say("/undo")
+    assert session.contents() == before[:3]
+    session.say("/clear", "Three")
+    assert "One" not in session.prompts[-1]
+    assert session.prompts[-1].startswith("system\nBe brief.")
+    session.say(f'/load "{session.file}"', '/system ""', "Four", "/exit", "Never")
+    assert session.contents()[::2] == ["One", "Four"]
+
+    session.say("/preset article", "/set alpha 0.5", "/set top-k=3", '/set stop ["a b", "c"]')
+    settings = session.sampler.settings
+    assert (settings.alpha, settings.top_k, settings.min_p) == (0.5, 3, 0)
+    assert settings.stop == ("a b", "c")
+    assert "alpha = 0.5" in session.say("/set")
+    assert all(f"/{n}" in session.say("/help") for n in ("set", "retry", "undo", "load", "exit"))
+    assert not session.chat.has_failed
+
+
+def test_a_faulty_entry_gets_its_cause_and_changes_nothing(session, tmp_path):
+    (novel := tmp_path / "novel.json").write_text('{"messages": [], "title": "Mine"}')
+    session.say("One")
+    contents, settings = session.contents(), session.sampler.settings
+    faults = {
+        "/set alpha 3": "from -1 to 1",
+        "/set alfa": "Did you mean alpha",
+        "/set grammar root ::= (": "grammar",
+        "/preset nope": "no preset",
+        "/dance": "no command /dance",
+        "/undo 2": "takes nothing",
+        f"/load {tmp_path}/none": "cannot read",
+        f"/save {novel}": "left as it is",
+        f"/save {tmp_path}/no/x": "no folder",
+        "/load " + "x" * 5000: "too long",
+        "word " * 100: "context holds 256",
+        "caf\udce9": "not UTF-8",
+    }
+    for entry, cause in faults.items():
+        assert re.match(f"error: .*{cause}", session.say(entry), re.S), entry
+    assert (session.contents(), session.sampler.settings) == (contents, settings)
+    assert "Mine" in novel.read_text()
+
+
+def test_old_turns_leave_the_prompt_and_stay_in_the_file(session):
+    log = session.say("/system Rules.", *(f"Message {number}." for number in range(12)))
+    assert 1 <= log.count("no longer sees the oldest") <= 4
+    assert all(prompt.startswith("system\nRules.") for prompt in session.prompts)
+    assert "Message 0." not in session.prompts[-1]
+    assert session.contents()[1::2] == [f"Message {number}." for number in range(12)]
+    assert {len(reply) for reply in session.contents()[2::2]} == {10}
+
+
+def test_ctrl_c_keeps_the_reply_so_far_and_the_cache(session):
+    tokens = []
+
+    def interrupt(event):
+        tokens.extend([event.text] * isinstance(event, Token))
+        if len(tokens) == 4:
+            signal.raise_signal(signal.SIGINT)
+
+    session.on_event = interrupt
+    assert "Stopped" in session.say("One")
+    assert session.contents() == ["One", "".join(tokens[:3])]
+    assert counts(session.say("Two"))[0][0] == len(session.sampler.encode("One"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_conversation_of_format_1_opens_whole(tmp_path, encoding):
+    (path := tmp_path / "c.json").write_text(FORMAT_1, encoding, newline="\r\n")
+    load_conversation(path).save(path)
+    assert json.loads(path.read_text("utf-8")) == json.loads(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "format version 2"),
+        ("]}", "", "not valid JSON"),
+        ('"user"', '"tool"', "message 2: its `role`"),
+        ("Oui.", "\\ud800", "message 3: its `content`"),
+        ('"messages"', '"notes"', "no list of `messages`"),
+    ],
+)
+def test_a_faulty_conversation_is_refused(tmp_path, old, new, cause):
+    (path := tmp_path / "c.json").write_text(FORMAT_1.replace(old, new), "utf-8")
+    with pytest.raises(PromptError, match=cause):
+        load_conversation(path)
+
+
+def test_piped_input(tiny, make_tiny, tmp_path):
+    saved, cache = tmp_path / "c.json", tmp_path / "cache"
+    lines = ["One\\", "more", "", '"""', "/not a command", "", 'end"""', "/oops", f"/save {saved}"]
+    flags = ("-m", tiny.path, "-n", 5, "--grammar", LETTERS, "--prompt-cache", cache)
+    outcome = cli("chat", *flags, stdin="\r\n".join(lines).encode("utf-8-sig"))
+    messages = [each["content"] for each in json.loads(saved.read_text())["messages"]]
+    assert messages[::2] == ["One\nmore", "/not a command\n\nend"]
+    assert (outcome.stdout.splitlines(), outcome.returncode) == (messages[1::2], 1)
+    resumed = cli("chat", *flags, stdin=f"/load {saved}\n/retry\n".encode())
+    ((cached, total),) = counts(resumed.stderr)
+    assert (cached, resumed.returncode) == (total, 0)
+    assert_refused(cli("chat", "-m", make_tiny(template=None)), "no chat template")
+
+
+def test_in_a_pseudo_terminal(tiny, tmp_path):
+    pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    screen = b""
+
+    def press(keys, then):
+        nonlocal screen
+        os.write(ours, keys.encode())
+        start, deadline = len(screen), time.monotonic() + 60
+        while not re.search(then.encode(), screen[start:], re.S):
+            assert select.select([ours], [], [], max(0, deadline - time.monotonic()))[0], screen
+            screen += os.read(ours, 65536)
+
+    def take_terminal():
+        os.setsid()
+        os.close(os.open(os.ttyname(0), os.O_RDWR))
+
+    # The editor turns on bracketed paste when it is ready for keys.
+    ready, saved = r"\x1b\[\?2004h", tmp_path / "c.json"
+    env = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1, "NO_COLOR": None}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    command = ("chat", "-m", tiny.path, "-n", 6, "--ignore-eos", "--trace", "--logit-bias", "27=99")
+    with start_cli(*command, env=env, preexec_fn=take_terminal, **streams) as process:
+        try:
+            press("", ready)
+            press("ello\x01H\x05\x1b\rthere\r", f"finish: length.*{ready}")
+            assert re.search(rb"\x1b\[38;5;\d+m\\x1b\x1b\[0m", screen)  # The model writes escapes.
+            press("\x1b[A\r", f"tokens cached.*{ready}")
+            press("dropped\x03", ready)
+            press("/set max_tokens -1\r", f"max_tokens = -1.*{ready}")
+            press("Go on\r", r"\\x1b")
+            press("\x03", f"Stopped.*{ready}")
+            press(f"/save {saved}\r", f"Saved.*{ready}")
+            os.write(ours, b"\x04")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+    messages = [each["content"] for each in json.loads(saved.read_text())["messages"]]
+    assert messages[::2] == ["Hello\nthere", "Hello\nthere", "Go on"]
+    assert messages[1] == "\x1b" * 6
+    assert set(messages[5]) == {"\x1b"}
