@@ -1,12 +1,15 @@
 """What is fixed when a model is loaded."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from entropy_sampler.declared import Declared, declare
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_VARIABLE = "ENTROPY_SAMPLER_MODEL"
 LIBRARY_VARIABLE = "LLAMA_CPP_LIB"
+
+CacheType = Literal["auto", "f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,4 +43,30 @@ class LoadOptions(Declared):
         ge=-1,
         le=100_000,
         flags=("--n-gpu-layers", "-ngl"),
+    )
+    split_mode: Literal["none", "layer", "row"] = declare(
+        "layer",
+        "How a model is spread over GPUs; none keeps it on the main one.",
+        flags=("--split-mode", "-sm"),
+    )
+    main_gpu: int = declare(0, "The main GPU's number.", ge=0, le=127, flags=("--main-gpu", "-mg"))
+    tensor_split: str = declare(
+        "",
+        "Each GPU's share, such as 3,1. Default: by their free memory.",
+        flags=("--tensor-split", "-ts"),
+    )
+    flash_attn: Literal["auto", "on", "off"] = declare(
+        "auto",
+        "Flash attention. auto uses it on a GPU, and where many texts share the context.",
+        flags=("--flash-attn", "-fa"),
+    )
+    cache_type_k: CacheType = declare(
+        "auto",
+        "The type of the cache's keys; auto is f16, or f32 for an F32 model.",
+        flags=("--cache-type-k", "-ctk"),
+    )
+    cache_type_v: CacheType = declare(
+        "auto",
+        "The same for its values. A quantised type turns flash attention on.",
+        flags=("--cache-type-v", "-ctv"),
     )

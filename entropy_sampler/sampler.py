@@ -28,7 +28,8 @@ class EntropySampler:
 
     `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
     missing is fetched. `chat_template` is Jinja source. `preset` and any setting, such as
-    `top_k=12`, become this sampler's defaults. Calls from several threads take turns.
+    `top_k=12`, become this sampler's defaults. The loading options, such as `n_ctx`, `threads` and
+    `n_gpu_layers`, are keywords too. Calls from several threads take turns.
 
     With `prompt_cache=True`, what a prompt shares with the last text is not read again. With a
     path, the last prompt's state is also kept in that file, for the next sampler.
@@ -39,27 +40,18 @@ class EntropySampler:
         model: str | os.PathLike[str] | None = None,
         *,
         lib: str | os.PathLike[str] | None = None,
-        n_ctx: int | None = None,
-        threads: int | None = None,
-        n_gpu_layers: int | None = None,
         chat_template: str | None = None,
         preset: str | os.PathLike[str] | None = None,
         prompt_cache: bool | str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
+        loading = {name: settings.pop(name) for name in vars(LoadOptions()) if name in settings}
         build_settings(preset, settings)  # A mistake is reported before the model loads.
         cache_file = None
         if prompt_cache and prompt_cache is not True:
             check_is_ours(cache_file := user_path(os.fspath(prompt_cache)).absolute())
-        options = LoadOptions().updated(
-            {
-                "model": model and os.fspath(model),
-                "lib": lib and os.fspath(lib),
-                "n_ctx": n_ctx,
-                "threads": threads,
-                "n_gpu_layers": n_gpu_layers,
-            }
-        )
+        paths = {"model": model and os.fspath(model), "lib": lib and os.fspath(lib)}
+        options = LoadOptions().updated(loading | paths)
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
         self._last_prompt: list[int] = []
@@ -74,7 +66,8 @@ class EntropySampler:
                 options,
                 fork_width=self.settings.fork_width,
                 parallel=2,
-                cached_prefixes=2 if prompt_cache else 0,  # The last prompt, and its text.
+                # The last prompt, its text, and for a recurrent model its stem.
+                cached_prefixes=2 + self._model.has_recurrent_state if prompt_cache else 0,
             )
             self.max_length = self._engine.limits.max_length
             """The most tokens that a prompt and its text may have together."""

@@ -1,6 +1,7 @@
 """The tokens for one decode."""
 
 import ctypes
+from collections.abc import Iterator
 from ctypes import c_int8, c_int32, c_void_p
 
 from llama_capi.declarations import RawBatch
@@ -30,6 +31,10 @@ class Batch:
 
     def __len__(self) -> int:
         return int(self.raw.n_tokens)
+
+    def __iter__(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each token, its position, its sequence, and whether its logits are wanted."""
+        return zip(self.tokens, self._positions, self._sequences, self._wants_logits, strict=False)
 
     def add(self, token: int, position: int, sequence: int, *, logits: bool = True) -> int:
         """Appends a token and returns its index, by which `Context.logits` gives its row."""

@@ -3,7 +3,6 @@
 import ctypes
 import struct
 import time
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +19,7 @@ from llama_capi.errors import (
 )
 from llama_capi.handle import Handle
 from llama_capi.model import Model
+from llama_capi.submit import make_submit
 
 MAX_SEQUENCES = 256
 _MAX_THREADS = 512
@@ -37,6 +37,7 @@ class Context(Handle):
     """All sequences share one pool of `n_ctx` cells, so a copy only tags cells.
 
     libllama rounds the sizes; the attributes hold what it chose. Use it from one thread at a time.
+    `cache_type` is a name such as `q8_0`, or one for the keys and one for the values.
     """
 
     def __init__(
@@ -48,8 +49,18 @@ class Context(Handle):
         n_seq_max: int = 1,
         n_threads: int = 4,
         flash_attn: bool | None = None,
-        cache_type: Literal["f16", "f32"] = "f16",
+        cache_type: str | tuple[str, str] = "f16",
     ) -> None:
+        type_k, type_v = (cache_type, cache_type) if isinstance(cache_type, str) else cache_type
+        if unknown := {type_k, type_v} - GGML_TYPES.keys():
+            raise ValueError(f"a cache type is one of {', '.join(GGML_TYPES)}, not {unknown.pop()}")
+        if "q" in type_k + type_v:
+            # Only with flash attention does libllama check that the blocks fit, and not abort.
+            if flash_attn is False:
+                raise ValueError("a quantised cache needs flash attention")
+            flash_attn = True
+        self.cache_layout = (type_k, type_v, flash_attn)
+        """With the model and the build, it decides what a saved state fits."""
         _check_range("n_ctx", n_ctx, 1, _MAX_CELLS)
         _check_range("n_batch", n_batch, 1, _MAX_CELLS)
         _check_range("n_seq_max", n_seq_max, 1, min(MAX_SEQUENCES, n_batch, n_ctx))
@@ -69,8 +80,8 @@ class Context(Handle):
             n_threads=n_threads,
             n_threads_batch=n_threads,
             flash_attn_type=-1 if flash_attn is None else flash_attn,
-            type_k=GGML_TYPES[cache_type],
-            type_v=GGML_TYPES[cache_type],
+            type_k=GGML_TYPES[type_k],
+            type_v=GGML_TYPES[type_v],
         )
         log = model.library.log
         with log.capturing():
@@ -94,6 +105,7 @@ class Context(Handle):
         if threads != (n_threads, n_threads) or self.n_seq_max != n_seq_max or not unified:
             self.close()
             raise LibraryError(f"{model.library.path} did not take the parameters that we set")
+        self._submit = make_submit(api, self)
 
     def decode(self, batch: Batch) -> None:
         """Runs the batch to its end. Rows from the decode before are no longer valid."""
@@ -103,13 +115,13 @@ class Context(Handle):
         self.model.vocab.check_token(max(batch.tokens))
         self._has_row = []
         started = time.perf_counter()
-        code = self._api.llama_decode(pointer, batch.raw)
+        code = self._submit(pointer, batch)
         self._api.llama_synchronize(pointer)
         self.decode_seconds += time.perf_counter() - started
         if code == _CACHE_FULL:
             raise CacheFullError(f"the cache has no room for {len(batch)} more tokens", code)
         if code != 0:
-            failure = _DECODE_FAILURES.get(code, f"llama_decode returned {code}")
+            failure = _DECODE_FAILURES.get(code, f"the decode returned {code}")
             raise DecodeError(f"{failure}: {self.model.library.log.take_errors()}", code)
         self._has_row = batch.wants_logits
 

@@ -25,7 +25,12 @@ VOCAB_BPE = 2
 ATTR_UNKNOWN = 1 << 0
 ATTR_CONTROL = 1 << 3
 NO_TOKEN = -1
-GGML_TYPES = {"f32": 0, "f16": 1}
+PROCESS_DECODE = 1
+SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
+GGML_TYPES = {
+    "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2,
+    "iq4_nl": 20,
+}  # fmt: skip
 
 
 class ParamsBlock(Structure):
@@ -57,6 +62,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_backend_init": (None,),
     "llama_log_set": (None, LogCallback, c_void_p),
     "llama_print_system_info": (c_char_p,),
+    "llama_max_devices": (c_size_t,),
     "llama_supports_gpu_offload": (c_bool,),
     "llama_model_default_params": (ParamsBlock,),
     "llama_model_load_from_file": (c_void_p, c_char_p, ParamsBlock),
@@ -88,7 +94,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_n_seq_max": (c_uint32, c_void_p),
     "llama_n_threads": (c_int32, c_void_p),
     "llama_n_threads_batch": (c_int32, c_void_p),
-    "llama_decode": (c_int32, c_void_p, RawBatch),
     "llama_synchronize": (None, c_void_p),
     "llama_get_logits_ith": (c_void_p, c_void_p, c_int32),
     "llama_get_memory": (c_void_p, c_void_p),
@@ -108,4 +113,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_dev_type": (c_int, c_void_p),
     "ggml_backend_dev_memory": (None, c_void_p, POINTER(c_size_t), POINTER(c_size_t)),
     "ggml_commit": (c_char_p,),
+}
+
+# A library must have the whole of one of these. The names of a missing one are bound to None.
+OLD_DECODING: dict[str, tuple[Any, ...]] = {"llama_decode": (c_int32, c_void_p, RawBatch)}
+NEW_DECODING: dict[str, tuple[Any, ...]] = {
+    "llama_process": (c_int32, c_void_p, c_int, c_void_p),
+    "llama_batch_ext_init": (c_void_p, c_void_p),
+    "llama_batch_ext_free": (None, c_void_p),
+    "llama_batch_ext_clear": (None, c_void_p),
+    "llama_batch_ext_add_token": (c_int32, c_void_p, c_int32, c_int32),
+    "llama_batch_ext_set_pos": (c_bool, c_void_p, c_int32, POINTER(c_int32)),
+    "llama_batch_ext_set_output_logits": (c_bool, c_void_p, c_int32, c_bool),
 }

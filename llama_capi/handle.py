@@ -30,6 +30,10 @@ class Handle:
     def closed(self) -> bool:
         return not self._finalizer.alive
 
+    def on_close(self, free: Callable[[], object]) -> None:
+        """Calls `free` before this handle's own pointer is freed."""
+        self._children.append(free)
+
     def close(self) -> None:
         self._finalizer()
 

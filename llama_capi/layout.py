@@ -33,6 +33,10 @@ class ModelLayout:
     """Byte offsets in `llama_model_params`."""
 
     n_gpu_layers: int
+    split_mode: int
+    main_gpu: int | None
+    """This and the next are None where they cannot be told. Only a choice of GPUs needs them."""
+    tensor_split: int | None
 
 
 def locate_context_fields(defaults: bytes) -> ContextLayout:
@@ -60,7 +64,13 @@ def locate_model_fields(defaults: bytes) -> ModelLayout:
     devices, overrides, n_gpu_layers, split_mode = struct.unpack_from("=QQii", defaults)
     if (devices, overrides, split_mode) != (0, 0, 1) or n_gpu_layers not in (-1, 999):
         raise _unknown("n_gpu_layers in llama_model_params")
-    return ModelLayout(n_gpu_layers=16)
+    # After any modes, which are not 0, come main_gpu, four null pointers and a row of switches.
+    main_gpu = next((at for at in range(24, 48, 4) if defaults.startswith(_ints(0), at)), 48)
+    pointers = (main_gpu + 4 + 7) // 8 * 8
+    switches = defaults[pointers + 32 : pointers + 36]
+    if any(defaults[pointers : pointers + 32]) or set(switches) != {0, 1} or main_gpu == 48:
+        return ModelLayout(n_gpu_layers=16, split_mode=20, main_gpu=None, tensor_split=None)
+    return ModelLayout(n_gpu_layers=16, split_mode=20, main_gpu=main_gpu, tensor_split=pointers)
 
 
 def _find_once(defaults: bytes, landmark: bytes, start: int, name: str) -> int:

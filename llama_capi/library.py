@@ -7,8 +7,15 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
-from llama_capi.declarations import DEVICE_GPU, DEVICE_INTEGRATED_GPU, SIGNATURES
+from llama_capi.declarations import (
+    DEVICE_GPU,
+    DEVICE_INTEGRATED_GPU,
+    NEW_DECODING,
+    OLD_DECODING,
+    SIGNATURES,
+)
 from llama_capi.errors import LibraryError
 from llama_capi.layout import locate_context_fields, locate_model_fields
 from llama_capi.log import NativeLog
@@ -125,13 +132,23 @@ def _bind(path: Path) -> SimpleNamespace:
     if sys.platform == "win32":  # Elsewhere a lookup covers the library's dependencies.
         modules += [ctypes.CDLL(str(path.with_name(n))) for n in ("ggml.dll", "ggml-base.dll")]
     api = SimpleNamespace()
-    for name, (result, *arguments) in SIGNATURES.items():
-        function = next((getattr(m, name) for m in modules if hasattr(m, name)), None)
-        if function is None:
-            raise LibraryError(f"it lacks {name}, so it is another library or too old a build")
-        function.restype, function.argtypes = result, arguments
-        setattr(api, name, function)
+    for group in (SIGNATURES, OLD_DECODING, NEW_DECODING):
+        found = {name: _declare(modules, name, *signature) for name, signature in group.items()}
+        if missing := [name for name, function in found.items() if function is None]:
+            if group is SIGNATURES or (group is NEW_DECODING and api.llama_decode is None):
+                raise LibraryError(
+                    f"it lacks {missing[0]}, so it is another library or too old a build"
+                )
+            found = dict.fromkeys(group)
+        vars(api).update(found)
     return api
+
+
+def _declare(modules: list[ctypes.CDLL], name: str, result: Any, *arguments: Any) -> Any:
+    function = next((getattr(module, name) for module in modules if hasattr(module, name)), None)
+    if function is not None:
+        function.restype, function.argtypes = result, arguments
+    return function
 
 
 def _backend_folders(library: Path) -> list[Path]:

@@ -3,10 +3,11 @@
 import ctypes
 import os
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
-from llama_capi.declarations import VOCAB_NONE
-from llama_capi.errors import ModelError
+from llama_capi.declarations import SPLIT_MODES, VOCAB_NONE, ParamsBlock
+from llama_capi.errors import LibraryError, ModelError
 from llama_capi.handle import Handle
 from llama_capi.library import Library
 from llama_capi.vocab import Vocab
@@ -15,10 +16,20 @@ _ALL_LAYERS = 999
 
 
 class Model(Handle):
-    """`path` is a GGUF, or the first part of a split one. `n_gpu_layers` -1 offloads all."""
+    """`path` is a GGUF, or the first part of a split one. `n_gpu_layers` -1 offloads all.
+
+    `split_mode` is none, layer or row. `tensor_split` has each GPU's share.
+    """
 
     def __init__(
-        self, library: Library, path: str | os.PathLike[str], *, n_gpu_layers: int = -1
+        self,
+        library: Library,
+        path: str | os.PathLike[str],
+        *,
+        n_gpu_layers: int = -1,
+        split_mode: str = "layer",
+        main_gpu: int = 0,
+        tensor_split: Sequence[float] = (),
     ) -> None:
         self.library = library
         self.path = Path(path)
@@ -27,6 +38,7 @@ class Model(Handle):
         params = api.llama_model_default_params()
         layers = _ALL_LAYERS if n_gpu_layers < 0 else min(n_gpu_layers, _ALL_LAYERS)
         struct.pack_into("=i", params, library.model_layout.n_gpu_layers, layers)
+        self._shares = _choose_gpus(library, params, split_mode, main_gpu, tensor_split)
         with library.log.capturing():
             pointer = api.llama_model_load_from_file(os.fsencode(self.path), params)
             if not pointer:
@@ -56,6 +68,28 @@ class Model(Handle):
         buffer = ctypes.create_string_buffer(size + 1)
         read(self.pointer, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
+
+
+def _choose_gpus(
+    library: Library, params: ParamsBlock, split_mode: str, main_gpu: int, shares: Sequence[float]
+) -> object:
+    """Returns the memory that `params` then points to."""
+    layout, most = library.model_layout, library.api.llama_max_devices()
+    if split_mode not in SPLIT_MODES:
+        raise ValueError(f"split_mode is one of {', '.join(SPLIT_MODES)}, not {split_mode}")
+    if not 0 <= main_gpu < most or len(shares) > most:
+        raise ValueError(f"libllama takes at most {most} GPUs, numbered from 0")
+    if shares and not (all(0 <= share < 1e30 for share in shares) and sum(shares) > 1e-30):
+        raise ValueError("tensor_split takes shares of 0 or more, and not all 0")
+    struct.pack_into("=i", params, layout.split_mode, SPLIT_MODES[split_mode])
+    if not (main_gpu or shares):
+        return None
+    if layout.main_gpu is None or layout.tensor_split is None:
+        raise LibraryError(f"cannot identify main_gpu and tensor_split in {library.path}")
+    array = (ctypes.c_float * most)(*shares)
+    struct.pack_into("=i", params, layout.main_gpu, main_gpu)
+    struct.pack_into("=Q", params, layout.tensor_split, ctypes.addressof(array))
+    return array
 
 
 def _check_magic(path: Path) -> None:

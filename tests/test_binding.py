@@ -22,6 +22,14 @@ def batch_of(*entries):
     return batch
 
 
+@pytest.fixture(autouse=True, params=["llama_process", "llama_decode"])
+def _each_way_to_decode(request, library, monkeypatch):
+    if getattr(library.api, request.param) is None:
+        pytest.skip(f"this build has no {request.param}")
+    other = "llama_decode" if request.param == "llama_process" else "llama_process"
+    monkeypatch.setattr(library.api, other, None)
+
+
 @pytest.fixture
 def context(tiny):
     with Context(tiny, n_ctx=256, n_batch=64, n_seq_max=4, n_threads=2) as context:

@@ -68,11 +68,12 @@ def test_the_detailed_form_lists_p_h_and_the_score():
     ]
 
 
-@pytest.mark.parametrize("alpha", [-0.5, 0, 1])
+@pytest.mark.parametrize("alpha", [0, 0.5, 1])
 def test_a_step_knows_what_plain_sampling_would_draw(tiny, make_engine, alpha):
     engine, changed = make_engine(tiny), 0
     for seed in range(40):
         options = {"seed": seed, "max_tokens": 2, "ignore_eos": True, "word_depth": 0}
+        options["confidence_threshold"] = 1
         first, second = alone(engine, [seed], alpha=alpha, exhaustive=True, **options).steps
         assert first.plain_token_id == alone(engine, [seed], alpha=-1, **options).steps[0].token_id
         chosen = next(each for each in first.candidates if each.id == first.token_id)

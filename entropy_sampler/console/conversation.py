@@ -71,7 +71,10 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise PromptError(f"{path} is not valid JSON: {error}.") from None
     record = _lower_keys(value) if isinstance(value, dict) else {"messages": value}
-    if str(version := record.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+    if (version := record.get("version", FORMAT_VERSION)) not in (
+        FORMAT_VERSION,
+        str(FORMAT_VERSION),
+    ):
         raise PromptError(
             f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
             "Upgrade entropy-sampler."

@@ -99,10 +99,13 @@ class Branch:
         if self not in self._pool.leased:
             return
         self._pool.leased.remove(self)
+        self.clear()
+        self._pool.free_ids.append(self.sequence)
+
+    def clear(self) -> None:
         if not self._pool.context.closed:
             self._pool.context.remove_sequence(self.sequence)
         self._move_tip(None, 0)
-        self._pool.free_ids.append(self.sequence)
 
     def _move_tip(self, tip: _Cell | None, length: int) -> None:
         if tip is not None:

@@ -54,6 +54,11 @@ class Draft:
         return self._held[-1].state if self._held else self._committed[0]
 
     @property
+    def settled(self) -> int:
+        """How many of the tokens no rewind can reach."""
+        return len(self.tokens) - len(self._held)
+
+    @property
     def forbidden(self) -> set[int]:
         """The tokens that may not come next."""
         return self._forbidden.get(len(self.tokens), set())
@@ -70,7 +75,7 @@ class Draft:
         if scan.found_at is None:
             return True
         # An earlier rewind can revive a phrase whose opening has been sent since.
-        self._forbid(max(scan.found_at, len(self.tokens) - len(self._held)))
+        self._forbid(max(scan.found_at, self.settled))
         while len(self.forbidden) >= _TRIES_AT_A_PLACE and self._held:
             self._forbid(len(self.tokens) - 1)
         return False
@@ -97,7 +102,7 @@ class Draft:
         open_from = self._scan.open_from
         at_risk = 0 if open_from is None else len(self.tokens) - open_from
         while len(self._held) > (0 if final else at_risk + self._margin):
-            self._forbidden.pop(len(self.tokens) - len(self._held), None)
+            self._forbidden.pop(self.settled, None)
             written = self._held.pop(0)
             self._committed = (written.state, written.scan)
             self._rewinds_at_progress = self.rewinds
@@ -105,7 +110,7 @@ class Draft:
 
     def drop_held(self) -> None:
         """For a text that ended at a stop string."""
-        del self.tokens[len(self.tokens) - len(self._held) :]
+        del self.tokens[self.settled :]
         self._held.clear()
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from entropy_sampler.engine.branches import Branch
+from entropy_sampler.engine.checkpoint import Checkpoint
 from entropy_sampler.engine.draft import Draft
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.prefixes import PrefixCache
@@ -31,7 +32,7 @@ from entropy_sampler.sampling.search import Search, alpha_at
 from entropy_sampler.sampling.selector import Offer, Selector
 from entropy_sampler.settings import MAX_CANDIDATES, Settings, fresh_seed
 from entropy_sampler.text.stream import TextStream
-from llama_capi import Vocab
+from llama_capi import Model, Vocab
 
 # It gets every event, or an error as the last call. It must not block, raise or call the engine.
 Listener = Callable[[Event | GenerationError], None]
@@ -53,19 +54,25 @@ class Request:
     """Its prefix is the first to leave the cache."""
 
 
-def sequences_needed(settings: Settings, width: int) -> int:
-    """The trunk, the leader, a round's forks, and the forks that follow their words."""
-    if not (settings.looks_ahead or settings.exhaustive):
-        return 1
-    return 2 + width * (2 if settings.word_depth else 1)
+def sequences_needed(settings: Settings, width: int, model: Model) -> int:
+    """The trunk and its checkpoint, the leader, a round's forks, and those that follow words."""
+    count = 1 + _needs_checkpoint(settings, model)
+    if settings.looks_ahead or settings.exhaustive:
+        count += 1 + width * (2 if settings.word_depth else 1)
+    return count
+
+
+def _needs_checkpoint(settings: Settings, model: Model) -> bool:
+    return model.has_recurrent_state and bool(settings.banned_strings or settings.go_back)
 
 
 class Job:
     """What is committed lives here, so `run` can be closed at any yield and begun again."""
 
     def __init__(
-        self, request: Request, listener: Listener, vocab: Vocab, max_length: int, width: int
+        self, request: Request, listener: Listener, model: Model, max_length: int, width: int
     ) -> None:
+        vocab = model.vocab
         _check_prompt(request.prompt, vocab, max_length)
         settings = request.settings
         if settings.seed < 0:
@@ -73,7 +80,7 @@ class Job:
         self.request = request
         self.listener = listener
         self.stats = Stats()
-        self.sequences = sequences_needed(settings, width)
+        self.sequences = sequences_needed(settings, width, model)
         self.has_read_prompt = False
         self.busy_seconds = 0.0
         """Since the prefill: its own sampling, and its share by rows of the decodes."""
@@ -82,6 +89,7 @@ class Job:
         """An entry stands before its token's event is sent. An end token has one too."""
 
         self._settings = settings
+        self._model = model
         self._vocab = vocab
         self._selector = Selector(settings, vocab, reports_p=request.lists_candidates)
         self._draft = Draft(request.prompt, settings, vocab, self._selector.start)
@@ -112,11 +120,14 @@ class Job:
 
     def run(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[None]:
         """Goes on from `trunk`, a prefix of `tokens`. With `row`, it is all of `reusable`."""
+        checkpoint = None
         try:
             row = yield from self._read(trunk, row, prefixes)
+            if _needs_checkpoint(self._settings, self._model):
+                checkpoint = Checkpoint(trunk, row, self._draft.settled)
             while not self._is_over():
                 if row is None:
-                    trunk, row = self._wind_back(trunk, prefixes)
+                    trunk, row = yield from self._wind_back(trunk, checkpoint, prefixes)
                 if row is None and trunk.length == len(self.tokens) - 1:
                     (row,) = yield Round([(trunk, self.tokens[-1])])
                 elif row is None:
@@ -128,6 +139,8 @@ class Job:
             prefixes.keep(trunk, None, expendable=expendable)
         finally:
             trunk.release()
+            if checkpoint:
+                checkpoint.release()
         self._finish()
 
     def _read(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[Row]:
@@ -139,6 +152,10 @@ class Job:
         if row is None:
             scores = self.request.scores_from is not None and not self.has_read_prompt
             on_row = self._score_prompt if scores else None
+            stem = prefixes.stem_of(self.tokens)
+            if trunk.length < len(stem) and not (scores or self.has_read_prompt):
+                yield Prefill(trunk, stem, self._report_progress)
+                prefixes.keep(trunk, None, expendable=self.request.expendable)
             (row,) = yield Prefill(trunk, self.tokens, self._report_progress, on_row)
         if not self.has_read_prompt:
             prefixes.keep(trunk, row, expendable=self.request.expendable)
@@ -147,11 +164,15 @@ class Job:
             self.stats.cached_tokens, self.stats.prefill_seconds = cached, self._clock - started
         return row
 
-    def _wind_back(self, trunk: Branch, prefixes: PrefixCache) -> tuple[Branch, Row | None]:
+    def _wind_back(
+        self, trunk: Branch, checkpoint: Checkpoint | None, prefixes: PrefixCache
+    ) -> Strategy[tuple[Branch, Row | None]]:
         """After a rewind the trunk runs past the text. If it cannot be cut, it is made again."""
         if trunk.length < len(self.tokens) or trunk.truncate(len(self.tokens) - 1):
             return trunk, None
         trunk.release()
+        if checkpoint:
+            return (yield from checkpoint.restart(self.tokens, self._draft.settled))
         return prefixes.start(self.tokens)
 
     def _step(self, trunk: Branch, row: Row) -> Strategy[tuple[Branch, Row | None]]:

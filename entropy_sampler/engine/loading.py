@@ -1,13 +1,17 @@
 """Opens a model, and sizes an engine for it."""
 
+import re
+from typing import Any
+
 import llama_capi
 from entropy_sampler import machine
 from entropy_sampler.engine.scheduler import Engine, Limits
-from entropy_sampler.errors import LibraryError, ModelError
+from entropy_sampler.errors import LibraryError, ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
-from llama_capi import MAX_SEQUENCES, Context, Model
+from entropy_sampler.terminal import notice
+from llama_capi import MAX_SEQUENCES, Context, Library, Model
 
 _FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
 _BATCH_SIZE = 512
@@ -19,10 +23,37 @@ def open_model(options: LoadOptions) -> Model:
     # A mistyped model or --lib should be reported before minutes of work on the other.
     library = open_library(options.lib) if options.lib else None
     path = resolve_model(options.model)
+    library = library or open_library()
     try:
-        return Model(library or open_library(), path, n_gpu_layers=options.n_gpu_layers)
+        return Model(
+            library, path, n_gpu_layers=options.n_gpu_layers, **_gpu_choice(library, options)
+        )
     except llama_capi.ModelError as error:
-        raise ModelError(f"{error}. {_cure(str(error))}") from error
+        raise ModelError(f"{error}. {_cure(str(error), library.has_gpu)}") from error
+    except llama_capi.LibraryError as error:
+        raise LibraryError(f"{error}. `entropy-sampler setup` gets a tested one.") from error
+    except ValueError as error:
+        raise SettingsError(f"{error}.") from error
+
+
+def _gpu_choice(library: Library, options: LoadOptions) -> dict[str, Any]:
+    gpus = sum(device.is_gpu for device in library.devices)
+    try:
+        shares = [float(share) for share in re.findall("[^,/]+", options.tensor_split)]
+    except ValueError:
+        raise ValueError(
+            f"tensor_split takes numbers such as 3,1, not {options.tensor_split!r}"
+        ) from None
+    if not gpus:
+        if shares or options.main_gpu or options.split_mode != LoadOptions.split_mode:
+            notice("warning: this libllama sees no GPU, so the choice of GPUs has no effect.")
+        return {}
+    if max(options.main_gpu + 1, len(shares)) > gpus:
+        raise ValueError(
+            f"--main-gpu or --tensor-split goes past the {gpus} GPUs that libllama sees. "
+            "`entropy-sampler doctor` lists them"
+        )
+    return {"split_mode": options.split_mode, "main_gpu": options.main_gpu, "tensor_split": shares}
 
 
 def uses_gpu(model: Model, options: LoadOptions) -> bool:
@@ -42,6 +73,9 @@ def open_context(
     may_flash = uses_gpu(model, options) or is_shared
     # Whoever runs F32 weights wants exact results; flash attention and an F16 cache round to F16.
     is_exact = model.metadata("general.file_type") == _ALL_F32
+    types = (options.cache_type_k, options.cache_type_v)
+    type_k, type_v = (("f32" if is_exact else "f16") if name == "auto" else name for name in types)
+    usual = None if (may_flash and not is_exact) or "q" in type_k + type_v else False
     try:
         return Context(
             model,
@@ -49,11 +83,18 @@ def open_context(
             n_batch=_BATCH_SIZE,
             n_seq_max=sequences,
             n_threads=options.threads or machine.usable_cores(),
-            flash_attn=None if may_flash and not is_exact else False,
-            cache_type="f32" if is_exact else "f16",
+            flash_attn={"auto": usual, "on": True, "off": False}[options.flash_attn],
+            cache_type=(type_k, type_v),
         )
     except llama_capi.ContextError as error:
-        raise ModelError(f"{error}. Lower --ctx-size or --n-gpu-layers.") from error
+        cure = "Lower --ctx-size or --parallel, or give --cache-type-k q8_0 --cache-type-v q8_0."
+        if "cache type" in str(error) or "flash" in str(error).lower():
+            cure = "Choose other cache types, or --flash-attn auto."
+        elif uses_gpu(model, options):
+            cure += " If it is the GPU's memory, lower --n-gpu-layers."
+        raise ModelError(f"{error}. {cure}") from error
+    except ValueError as error:
+        raise SettingsError(f"{error}.") from error
     except llama_capi.ModelError as error:
         raise ModelError(f"{error}. Use a decoder-only language model.") from error
     except llama_capi.LibraryError as error:
@@ -74,7 +115,8 @@ def open_engine(
     device_width = _ROOMY_WIDTH if on_gpu else 1
     sequences = parallel * (2 + 2 * (fork_width or device_width))
     if model.has_recurrent_state:  # Every id costs a whole state.
-        cached_prefixes = min(cached_prefixes, 2 * parallel)
+        sequences += parallel  # For checkpoints.
+        cached_prefixes = min(cached_prefixes, 3 * parallel)
     else:
         sequences = max(sequences, 2 + 2 * _ROOMY_WIDTH)
 
@@ -92,11 +134,11 @@ def open_engine(
     return Engine(context, limits)
 
 
-def _cure(reason: str) -> str:
+def _cure(reason: str, has_gpu: bool) -> str:
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
         return "It may need a newer libllama: pass one with --lib."
-    if "alloc" in reason:
-        return "Lower --n-gpu-layers, or use a smaller model."
+    if "alloc" in reason or "out of memory" in reason.lower():
+        return "Use a smaller model or quantisation." + " Or lower --n-gpu-layers." * has_gpu
     if reason.startswith("cannot load"):
         return "The file may be truncated or damaged: download it again."
     return "Give a language model's GGUF file, a folder of safetensors, or owner/repo."

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from entropy_sampler.engine.branches import Branch, BranchPool, count_cells
 from entropy_sampler.sampling.rows import Row
 
+_UNSTABLE_TOKENS = 8
+
 
 @dataclass(slots=True, eq=False)
 class _Prefix:
@@ -71,6 +73,15 @@ class PrefixCache:
             self._add(prefix)
         return branch, prefix.row if length == len(tokens) else None
 
+    def stem_of(self, prompt: Sequence[int]) -> Sequence[int]:
+        """An opening to keep as well, if the model cannot cut a prefix back to it.
+
+        The next prompt often differs in this one's last tokens: a chat template drops the
+        `<think>` that opened a reply, or a word goes on.
+        """
+        is_needed = self.capacity > 2 and self._pool.context.model.has_recurrent_state
+        return prompt[:-_UNSTABLE_TOKENS] if is_needed else ()
+
     def find(self, tokens: Sequence[int]) -> tuple[Branch, Row] | None:
         """The cache's own branch for just these tokens, with their row. It is only to be read."""
         for prefix in self._prefixes:
@@ -109,7 +120,8 @@ class PrefixCache:
         """For want of an id: an expendable one, one that another holds in full, or the oldest."""
         if self._prefixes[0].expendable:
             return self._prefixes[0]
-        for prefix in self._prefixes[:-1]:
+        can_cut = not self._pool.context.model.has_recurrent_state
+        for prefix in self._prefixes[:-1] if can_cut else ():
             size = len(prefix.tokens)
             if any(
                 len(other.tokens) > size and np.array_equal(other.tokens[:size], prefix.tokens)

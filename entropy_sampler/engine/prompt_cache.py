@@ -50,6 +50,7 @@ class PromptCache:
             "version": (FORMAT_VERSION, "another release"),
             "model": (model_fingerprint(model.path), "another model"),
             "library": (library_fingerprint(model.library), "another build of libllama"),
+            "layout": (list(engine.context.cache_layout), "other cache types or attention"),
             "on_gpu": (on_gpu, "another device"),
         }
 

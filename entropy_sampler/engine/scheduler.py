@@ -61,8 +61,8 @@ class Engine:
 
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
-        vocab = self.context.model.vocab
-        return Job(request, listener, vocab, self.limits.max_length, self._width(request.settings))
+        model = self.context.model
+        return Job(request, listener, model, self.limits.max_length, self._width(request.settings))
 
     def submit(self, job: Job) -> Job:
         self.waiting.append(job)
@@ -98,7 +98,7 @@ class Engine:
         width = settings.fork_width or self.limits.fork_width
         spare_cells = self.context.n_ctx - self.limits.max_length
         width = min(width, spare_cells // (1 + settings.word_depth))
-        while width > 1 and sequences_needed(settings, width) > self._sequences:
+        while width > 1 and sequences_needed(settings, width, self.context.model) > self._sequences:
             width -= 1
         return width
 

@@ -81,7 +81,7 @@ class Sweep:
         longest = max(each.max_tokens for each in settings.values())
         prompts = _encode(model, self.options, plan.prompts, longest)
         for each in settings.values():  # What only the model can refuse, such as a grammar.
-            Job(Request(prompts[0], each), lambda _: None, model.vocab, len(prompts[0]), 1)
+            Job(Request(prompts[0], each), lambda _: None, model, len(prompts[0]), 1)
         plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
         stored, wanted = store.keys(), plan.keys_to_write()
         missing = [key for key in wanted if key not in stored]

@@ -145,7 +145,7 @@ def rewrite_gguf(source, target, *, fields=None, scale=1.0, **writer_options):
         writer.add_key_value(name, fields[name], gguf.GGUFValueType.get_type(fields[name]))
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data * np.float32(scale))
-    return _finish(writer, target)
+    return finish_gguf(writer, target)
 
 
 def write_encoder_only(path):
@@ -169,10 +169,10 @@ def write_encoder_only(path):
         shapes |= {f"blk.0.{name}.weight": (32, 32), f"blk.0.{name}.bias": (32,)}
     for name, shape in shapes.items():
         writer.add_tensor(name, np.ones(shape, "f4"))
-    return _finish(writer, path)
+    return finish_gguf(writer, path)
 
 
-def _finish(writer, path):
+def finish_gguf(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
