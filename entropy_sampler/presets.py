@@ -124,11 +124,15 @@ def dump_preset(settings: Settings, description: str, first: Iterable[str] = ())
 
 
 def presets_folder() -> Path:
+    return config_folder() / "presets"
+
+
+def config_folder() -> Path:
     if folder := os.environ.get(CONFIG_VARIABLE):
-        return user_path(folder) / "presets"
+        return user_path(folder)
     import platformdirs
 
-    return platformdirs.user_config_path("entropy-sampler", appauthor=False) / "presets"
+    return platformdirs.user_config_path("entropy-sampler", appauthor=False)
 
 
 def _user_files() -> dict[str, Path]:

@@ -24,7 +24,7 @@ FORMAT_1 = """{"format": "entropy-sampler conversation", "version": 1, "messages
 class Session:
     def __init__(self, sampler, vocab, folder, capsys):
         self.sampler, self.file, self.capsys = sampler, folder / "chat.json", capsys
-        self.chat, self.prompts, self.on_event = Chat(sampler, None, lambda _: None), [], None
+        self.chat, self.prompts, self.on_event = Chat(sampler, None, None, None), [], None
         stream = sampler.stream
 
         def watched(prompt, **options):
@@ -141,6 +141,21 @@ def test_ctrl_c_keeps_the_reply_so_far_and_the_cache(session):
     assert counts(session.say("Two"))[0][0] == len(session.sampler.encode("One"))
 
 
+def test_a_retry_that_is_stopped_at_once_keeps_the_old_reply(session):
+    session.say("One")
+    before = session.contents()
+    session.on_event = lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)]
+    assert "Stopped" in session.say("/retry")
+    assert session.contents() == before
+
+
+def test_another_conversation_in_the_file_is_set_aside(session, tmp_path):
+    session.file.write_text(FORMAT_1, "utf-8")
+    assert "chat.1.json" in session.say("One", f"/save {session.file}")
+    assert (tmp_path / "chat.1.json").read_text("utf-8") == FORMAT_1
+    assert "held another" not in session.say("/undo", "Two", "/save")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_conversation_of_format_1_opens_whole(tmp_path, encoding):
     (path := tmp_path / "c.json").write_text(FORMAT_1, encoding, newline="\r\n")
@@ -166,11 +181,22 @@ def test_a_faulty_conversation_is_refused(tmp_path, old, new, cause):
 
 def test_piped_input(tiny, make_tiny, tmp_path):
     saved, cache = tmp_path / "c.json", tmp_path / "cache"
-    lines = ["One\\", "more", "", '"""', "/not a command", "", 'end"""', "/oops", f"/save {saved}"]
+    lines = [
+        "One\\",
+        "more",
+        "",
+        '"""',
+        "/not a command",
+        "",
+        'end"""',
+        '"""Hi""" I said',
+        "/oops",
+        f"/save {saved}",
+    ]
     flags = ("-m", tiny.path, "-n", 5, "--grammar", LETTERS, "--prompt-cache", cache)
     outcome = cli("chat", *flags, stdin="\r\n".join(lines).encode("utf-8-sig"))
     messages = [each["content"] for each in json.loads(saved.read_text())["messages"]]
-    assert messages[::2] == ["One\nmore", "/not a command\n\nend"]
+    assert messages[::2] == ["One\nmore", "/not a command\n\nend", '"""Hi""" I said']
     assert (outcome.stdout.splitlines(), outcome.returncode) == (messages[1::2], 1)
     resumed = cli("chat", *flags, stdin=f"/load {saved}\n/retry\n".encode())
     ((cached, total),) = counts(resumed.stderr)
@@ -199,6 +225,7 @@ def test_in_a_pseudo_terminal(tiny, tmp_path):
     # The editor turns on bracketed paste when it is ready for keys.
     ready, saved = r"\x1b\[\?2004h", tmp_path / "c.json"
     env = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1, "NO_COLOR": None}
+    env["ENTROPY_SAMPLER_CONFIG"] = tmp_path
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     command = ("chat", "-m", tiny.path, "-n", 6, "--ignore-eos", "--trace", "--logit-bias", "27=99")
     with start_cli(*command, env=env, preexec_fn=take_terminal, **streams) as process:
@@ -212,7 +239,8 @@ def test_in_a_pseudo_terminal(tiny, tmp_path):
             press("Go on\r", r"\\x1b")
             press("\x03", f"Stopped.*{ready}")
             press(f"/save {saved}\r", f"Saved.*{ready}")
-            os.write(ours, b"\x04")
+            press("/undo\r", f"Took back.*{ready}")
+            press("\x04", "unsaved conversation")
             assert process.wait(60) == 0
         finally:
             process.kill()
@@ -222,3 +250,4 @@ def test_in_a_pseudo_terminal(tiny, tmp_path):
     assert messages[::2] == ["Hello\nthere", "Hello\nthere", "Go on"]
     assert messages[1] == "\x1b" * 6
     assert set(messages[5]) == {"\x1b"}
+    assert len(load_conversation(tmp_path / "unsaved-chat.json").turns) == 2

@@ -106,6 +106,49 @@ def test_write_inspect_branch_and_undo(page, server):
     expect(page.get_by_label("Your text")).to_have_value("Once" + reply["text"])
 
 
+def test_retry_undo_and_redo_lose_no_typing(page):
+    editor, first = page.get_by_label("Your text"), write(page)
+    page.fill("#set-seed", "2")
+    page.click("#retry")
+    finish(page)
+    second = editor.input_value()
+    assert (second[:4], len(second) == len(first), second != first) == ("Once", True, True)
+    editor.press("Control+End")
+    editor.press_sequentially(" MINE")
+    expect(page.locator("#retry")).to_be_disabled()
+    click_token(page, "#write", next(n for n in range(30) if second[4 + n] != " "))
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    page.locator("#candidates button").first.click()
+    for button, text in (
+        ("undo", second),
+        ("undo", first),
+        ("redo", second),
+        ("redo", f"{second} MINE"),
+    ):
+        page.click(f"#{button}")
+        expect(editor).to_have_value(text)
+
+
+def test_a_second_tab_loses_nothing_while_the_first_writes(page, context, server):
+    held = []
+    page.route("**/v1/*", lambda route: held.append(route))
+    page.get_by_label("Your text").fill("Once")
+    page.click("#go")
+    with page.expect_popup() as popup:  # It inherits the key.
+        page.evaluate("void window.open(location.href)")
+    other = popup.value
+    other.click("[data-mode=chat]")
+    other.get_by_label("Your message").fill("Mine")
+    expect(page.locator("#message")).to_have_value("Mine")
+    held[0].continue_()
+    finish(page)
+    expect(other.locator("#write textarea")).to_have_value(
+        page.get_by_label("Your text").input_value()
+    )
+    expect(other.get_by_label("Your message")).to_have_value("Mine")
+    other.close()
+
+
 def test_edits_keep_the_tints_in_step_and_the_draft_survives_a_reload(page):
     write(page)
     editor, chance = page.get_by_label("Your text"), random.Random(0)

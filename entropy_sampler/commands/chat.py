@@ -15,6 +15,7 @@ from entropy_sampler.commands.flags import (
     with_flags,
 )
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import config_folder
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.files import read_text_file
@@ -55,13 +56,13 @@ def chat(
     ) as sampler:
         # A template that is missing or refuses the system prompt shows before any typing.
         sampler.encode([{"role": "user", "content": "Hello."}], system=system)
-        session = Chat(
-            sampler, system, lambda now: Trace(now, trace_steps) if trace or trace_steps else None
-        )
+        tracing = Trace(sampler.settings, trace_steps) if trace or trace_steps else None
         if is_typed := sys.stdin is not None and sys.stdin.isatty():
             notice("Type a message. /help lists the commands, and Ctrl-D leaves.")
-        session.run(
-            reader.typed_messages(Chat.completions()) if is_typed else reader.piped_messages()
-        )
+            session = Chat(sampler, system, tracing, config_folder() / "unsaved-chat.json")
+            session.run(reader.typed_messages(Chat.completions()))
+        else:
+            session = Chat(sampler, system, tracing, None)
+            session.run(reader.piped_messages())
     if session.has_failed and not is_typed:
         raise typer.Exit(1)

@@ -4,14 +4,14 @@ import bisect
 import dataclasses
 import json
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import takewhile
 from pathlib import Path
 from threading import Event as Flag
 
 from entropy_sampler.console import display
-from entropy_sampler.console.conversation import Conversation, load_conversation
+from entropy_sampler.console.conversation import Conversation, Message, load_conversation
 from entropy_sampler.console.trace import Trace
 from entropy_sampler.errors import (
     EntropySamplerError,
@@ -46,8 +46,14 @@ _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
 class Chat:
+    """`rescue_file` gets a conversation that is left unsaved."""
+
     def __init__(
-        self, sampler: EntropySampler, system: str | None, trace: Callable[[Settings], Trace | None]
+        self,
+        sampler: EntropySampler,
+        system: str | None,
+        trace: Trace | None,
+        rescue_file: Path | None,
     ) -> None:
         self.has_failed = False
         self._sampler = sampler
@@ -56,6 +62,8 @@ class Chat:
         self._first_turn = 0  # The oldest that is still in the prompt.
         self._retries = 0
         self._file: Path | None = None
+        self._saved: list[Message] = []
+        self._rescue_file = rescue_file
 
     @staticmethod
     def completions() -> dict[str, Iterable[str]]:
@@ -64,16 +72,17 @@ class Chat:
 
     def run(self, entries: Iterable[str]) -> None:
         """A faulty entry gets its error, and changes nothing."""
-        for entry in entries:
-            if entry.lower() in ("/exit", "/quit"):
-                return
-            try:
-                self._take(entry)
-            except BrokenPipeError:
-                raise
-            except (EntropySamplerError, OSError) as error:
-                notice(f"error: {error}")
-                self.has_failed = True
+        try:
+            for entry in takewhile(lambda entry: entry.lower() not in ("/exit", "/quit"), entries):
+                try:
+                    self._take(entry)
+                except BrokenPipeError:
+                    raise
+                except (EntropySamplerError, OSError) as error:
+                    notice(f"error: {error}")
+                    self.has_failed = True
+        finally:
+            self._rescue()
 
     def _take(self, entry: str) -> None:
         if "\0" in entry or entry.encode(errors="replace").decode() != entry:
@@ -89,14 +98,14 @@ class Chat:
             self._retries = 0
             self._reply(self._conversation.turns, entry.removeprefix("/"))
 
-    def _reply(self, earlier: list[list[dict[str, str]]], message: str) -> None:
+    def _reply(self, earlier: list[list[Message]], message: str) -> None:
         turn = [{"role": "user", "content": message}]
         asked = Conversation(self._conversation.system, [*earlier, turn])
         prompt = self._fit(asked)
         settings, texts, result = self._sampler.settings, [], None
         # With a fixed seed, a retry would write the same reply.
         seed = (settings.seed + self._retries) % 2**63 if settings.seed >= 0 else None
-        trace = self._trace(settings)
+        trace = self._trace and dataclasses.replace(self._trace, settings=settings)
         stream = self._sampler.stream(prompt, candidates=bool(trace), seed=seed)
         with closing(stream), _catching_interrupts() as interrupted:
             events = takewhile(lambda _: not interrupted.is_set(), stream)
@@ -104,10 +113,12 @@ class Chat:
                 texts.append(event.text)
                 result = event.result if isinstance(event, Finished) else None
             turn.append({"role": "assistant", "content": "".join(texts)})
-            self._conversation = asked
+            if texts or not self._retries:  # A retry that wrote nothing replaces nothing.
+                self._conversation = asked
         if result is None:
-            notice("Stopped. The reply so far is kept; /retry or /undo replaces it.")
+            notice("Stopped. The conversation is kept as it stands.")
             return
+        self._trace = trace and dataclasses.replace(trace, has_legend=False)
         display.report_ending(result)
         if len(prompt) + len(result.token_ids) >= self._sampler.max_length:
             notice("The reply was cut at the context's end. A larger --ctx-size gives it room.")
@@ -163,6 +174,8 @@ class Chat:
     def _adopt(self, settings: Settings) -> None:
         """What only the model can refuse, such as a grammar, is refused now too."""
         self._sampler.stream([0], **vars(settings)).close()
+        if self._trace and settings.strategy != self._sampler.settings.strategy:
+            self._trace = dataclasses.replace(self._trace, has_legend=True)
         self._sampler.settings = settings
 
     def _list_settings(self) -> None:
@@ -188,25 +201,40 @@ class Chat:
         notice(f"Took back: {self._conversation.turns.pop()[0]['content']:.200}")
 
     def _do_clear(self) -> None:
-        self._conversation = Conversation(self._conversation.system)
-        self._first_turn, self._file = 0, None
+        self._switch_to(Conversation(self._conversation.system), None)
         notice("Cleared.")
+
+    def _switch_to(self, conversation: Conversation, file: Path | None) -> None:
+        self._rescue()
+        self._conversation, self._saved, self._file = conversation, conversation.messages(), file
+        self._first_turn = self._retries = 0
+
+    def _rescue(self) -> None:
+        conversation = self._conversation
+        if self._rescue_file and conversation.turns and conversation.messages() != self._saved:
+            try:
+                conversation.save(self._rescue_file)
+                notice(f"The unsaved conversation is in {self._rescue_file}, until the next one.")
+            except (OSError, EntropySamplerError) as error:
+                notice(f"warning: the unsaved conversation could not be kept: {error}")
 
     def _do_save(self, name: str) -> None:
         if (path := user_path(_unquoted(name)) if name else self._file) is None:
             raise PromptError("/save needs a file's name.")
+        if path != self._file and (copy := self._conversation.set_other_aside(path)):
+            notice(f"{path} held another conversation, which is now {copy}.")
         self._conversation.save(path)
-        self._file = path
+        self._file, self._saved = path, self._conversation.messages()
         self._sampler.save_prompt_cache()
         notice(f"Saved to {path}.")
 
     def _do_load(self, name: str) -> None:
         if not name:
             raise PromptError("/load needs a file's name.")
-        self._conversation = load_conversation(path := user_path(_unquoted(name)))
-        self._first_turn, self._file = 0, path
+        self._switch_to(load_conversation(path := user_path(_unquoted(name))), path)
         turns = self._conversation.turns
         notice(f"Loaded {len(turns)} turn{'s' * (len(turns) != 1)} from {path}.")
+        self._do_system("")
         for message in turns[-1] if turns else ():
             notice(f"{message['role']}: {message['content']}")
 
@@ -218,15 +246,9 @@ class Chat:
 
 @contextmanager
 def _catching_interrupts() -> Iterator[Flag]:
-    """KeyboardInterrupt in the midst of a step would cost the KV cache. A second Ctrl-C raises."""
+    """KeyboardInterrupt in the midst of a step would cost the KV cache."""
     flag = Flag()
-
-    def note(*_: object) -> None:
-        if flag.is_set():
-            raise KeyboardInterrupt
-        flag.set()
-
-    before = signal.signal(signal.SIGINT, note)
+    before = signal.signal(signal.SIGINT, lambda *_: flag.set())
     try:
         yield flag
     finally:

@@ -1,7 +1,10 @@
 """A conversation, and its file."""
 
 import json
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +29,32 @@ class Conversation:
         return opening + [message for turn in self.turns[first:] for message in turn]
 
     def save(self, path: Path) -> None:
-        check_writable(path)
-        if path.exists() and path.stat().st_size:
-            try:
-                is_ours = _read(path).get("format") == _FORMAT
-            except PromptError:
-                is_ours = False
-            if not is_ours:
-                raise StorageError(f"{path} holds something else, so it is left as it is.")
+        _stored_messages(path)
         record = {"format": _FORMAT, "version": FORMAT_VERSION, "messages": self.messages()}
         data = (json.dumps(record, ensure_ascii=False, indent=1) + "\n").encode()
         if len(data) > MAX_TEXT_BYTES:  # It could not be loaded again.
             raise StorageError(f"the conversation is over the limit of {MAX_TEXT_BYTES >> 20} MiB.")
         with write_atomically(path, private=True) as file:
             file.write(data)
+
+    def set_other_aside(self, path: Path) -> Path | None:
+        """Copies the file to a new name, if this conversation does not carry it on."""
+        stored = _stored_messages(path)
+        if stored == self.messages()[: len(stored)]:
+            return None
+        names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+        return Path(shutil.copy(path, next(name for name in names if not name.exists())))
+
+
+def _stored_messages(path: Path) -> list[Any]:
+    """It refuses a file that we did not write."""
+    check_writable(path)
+    if not (path.exists() and path.stat().st_size):
+        return []
+    with suppress(PromptError):
+        if (record := _read(path)).get("format") == _FORMAT:
+            return list(record["messages"])
+    raise StorageError(f"{path} is not a file that /save wrote, so it is left as it is.")
 
 
 def load_conversation(path: Path) -> Conversation:

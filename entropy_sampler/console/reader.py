@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.presets import presets_folder
+from entropy_sampler.presets import config_folder
 from entropy_sampler.text.files import MAX_TEXT_BYTES, encoding_of
 
 if TYPE_CHECKING:
@@ -19,13 +19,13 @@ _FENCE = '"""'
 def is_unfinished(text: str) -> bool:
     """A line that ends in a backslash goes on, and so does text in open triple quotes."""
     if text.startswith(_FENCE):
-        return not text[len(_FENCE) :].rstrip().endswith(_FENCE)
+        return _FENCE not in text[len(_FENCE) :]
     return text.endswith("\\")
 
 
 def finished(text: str) -> str:
     """Without the marks that held it open. A quoted message is never a command."""
-    if not text.startswith(_FENCE):
+    if not (text.startswith(_FENCE) and text.rstrip().endswith(_FENCE)):
         return text.replace("\\\n", "\n").strip()
     inner = text[len(_FENCE) :].rstrip().removesuffix(_FENCE).strip("\n")
     return f"/{inner}" if inner.startswith("/") else inner
@@ -46,6 +46,10 @@ def piped_messages() -> Iterator[str]:
         if not is_unfinished(f"{opening}\n{held[-1]}" if len(held) > 1 else held[0]):
             yield finished("\n".join(held))
             held, size = [], 0
+    if held and held[0].startswith(_FENCE):
+        raise PromptError(
+            f"the input ended inside {_FENCE}, so its last {len(held)} lines were not sent."
+        )
     if held:
         yield finished("\n".join(held))
 
@@ -93,7 +97,7 @@ def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
 def _history() -> "History":
     from prompt_toolkit.history import FileHistory, InMemoryHistory
 
-    path = presets_folder().parent / "chat-history"
+    path = config_folder() / "chat-history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(mode=0o600)

@@ -32,6 +32,7 @@ _LISTED_CANDIDATES = 8
 class Trace:
     settings: Settings
     in_detail: bool
+    has_legend: bool = True
 
     def showing(self, events: Iterable[Event], out: TextIO) -> Generator[Event, None, None]:
         """Passes the events on, and writes their trace to `out`."""
@@ -43,7 +44,6 @@ class Trace:
             pen.end_line()
 
     def _write_text(self, events: Iterable[Event], pen: "_Pen") -> Generator[Event, None, None]:
-        by_mode = self.settings.strategy == "entropix"
         waiting: Token | None = None  # An H that was not measured comes with the next step.
         try:
             for event in events:
@@ -63,9 +63,14 @@ class Trace:
         finally:
             if waiting:
                 pen.token(waiting, None)
+        if self.has_legend:
+            self._write_legend(pen)
+
+    def _write_legend(self, pen: "_Pen") -> None:
+        by_mode = self.settings.strategy == "entropix"
         pen.end_line()
         entries = [pen.styled(name, s) for name, s in (_MODES if by_mode else _LEVELS).items()]
-        title = "entropix's mode" if by_mode else "future entropy, closed to open"
+        title = "entropix's mode" if by_mode else "future entropy, settled to wide open"
         change = pen.styled("look-ahead changed the choice", None, is_marked=True)
         pen.write(f"\n{title}: {'  '.join(entries)}\n{change}\n")
 

@@ -57,6 +57,7 @@ export class Controls {
     const declared = Object.fromEntries(setup.declarations.map((each) => [each.name, each]));
     find("#front").append(...Object.keys(FRONT).map((name) => this.#control(declared[name])));
     find("#rest").append(...setup.declarations.filter(({ name }) => !(name in FRONT)).map((each) => this.#control(each)));
+    this.state = {};
   }
 
   get state() {

@@ -4,17 +4,28 @@ import { request } from "./api.js";
 import { Controls } from "./controls.js";
 import { find, make, showError } from "./dom.js";
 import { Draft } from "./draft.js";
+import { History } from "./history.js";
 import { inspect } from "./inspector.js";
 import { Chat, Compare, Write } from "./modes.js";
 import { pickedPiece } from "./passage.js";
 import { plot } from "./plot.js";
 
-const UNDO_DEPTH = 100;
 const PLOT_DELAY_MS = 120;
+const LARGE_DELETION = 40;
+
+// A part of the draft that lives in one property of an object.
+const partIn = (holder, property) => ({
+  get state() {
+    return holder[property];
+  },
+  set state(value) {
+    holder[property] = value;
+  },
+});
 
 export class Desk {
-  #name = "write";
-  #history = { write: [], chat: [], compare: [] }; // Of {before, after}, and for a text {begin, origin}.
+  name = "write";
+  #histories = { write: new History(), chat: new History(), compare: new History() };
   #stopper = null;
   #inspected = null;
   #plotTimer = null;
@@ -22,19 +33,29 @@ export class Desk {
   constructor(setup, fail) {
     this.setup = setup;
     this.fail = fail;
-    this.draft = new Draft(() => this.#gather(), (state) => this.#stopper || this.#adopt(state));
     this.controls = new Controls(setup, () => this.draft.touch());
     const keep = (pieces) => this.#addToEditor(pieces);
     this.modes = { write: new Write(this), chat: new Chat(this), compare: new Compare(this, keep) };
-    this.draft.load((state) => {
-      this.#name = Object.hasOwn(this.modes, state.mode) ? state.mode : "write";
-      this.#adopt(state);
-    });
+    const parts = {
+      ...this.modes,
+      settings: this.controls,
+      mode: partIn(this, "name"),
+      message: partIn(find("#message"), "value"),
+      isTinted: partIn(find("#tint"), "checked"),
+    };
+    this.draft = new Draft(parts, (name, state) => this.#adopt(name, state));
+    this.draft.load();
+    if (!Object.hasOwn(this.modes, this.name)) this.name = "write";
     this.#listen();
+    this.#settle();
   }
 
   get mode() {
-    return this.modes[this.#name];
+    return this.modes[this.name];
+  }
+
+  get #history() {
+    return this.#histories[this.name];
   }
 
   // What a passage calls.
@@ -57,105 +78,94 @@ export class Desk {
       button.onclick = () => this.#show(button.dataset.mode);
     }
     find("[data-mode=chat]").hidden = find("#instruct").parentElement.hidden = !this.setup.has_chat;
-    find("#go").onclick = () => (this.#stopper ? this.#stopper.abort() : this.#go());
-    find("#retry").onclick = () => this.#retry();
-    find("#undo").onclick = () => this.#undo();
-    find("#clear").onclick = () => this.#change(() => (this.mode.state = this.mode.constructor.EMPTY));
+    find("#go").onclick = () => (this.#stopper ? this.#stopper.abort() : this.#write(() => this.mode.start()));
+    find("#retry").onclick = () => this.#write(() => this.mode.retry());
+    find("#undo").onclick = () => this.#travel("undo");
+    find("#redo").onclick = () => this.#travel("redo");
+    find("#clear").onclick = () => this.#change(() => this.mode.clear());
     find("#export").onclick = () => this.#export().catch(this.fail);
     find("#close-inspector").onclick = () => this.#closeInspector();
-    find("#tint").onchange = ({ target }) => document.body.classList.toggle("untinted", !target.checked);
+    document.addEventListener("keydown", (event) => this.#takeKey(event));
+
+    // Writing into a textarea ends its own undo, so a large deletion goes into ours.
+    let beforeDeletion = null;
+    find("main").addEventListener("beforeinput", ({ target }) => {
+      beforeDeletion = target.selectionEnd - target.selectionStart >= LARGE_DELETION ? this.mode.state : null;
+    });
     find("main").addEventListener("input", () => {
+      if (beforeDeletion) this.#history.record(beforeDeletion, this.mode.state);
+      beforeDeletion = null;
       this.draft.touch();
       this.#refresh();
     });
-    document.addEventListener("keydown", (event) => this.#takeKey(event));
   }
 
   #takeKey(event) {
+    const { key, target } = event;
+    const hasControl = event.ctrlKey || event.metaKey;
     if (event.isComposing || find("#desk").hidden) return;
-    if (event.key === "Escape") {
+    if (key === "Escape") {
       if (this.#stopper) this.#stopper.abort();
       else this.#closeInspector();
-    } else if (event.key === "Enter" && event.altKey) {
-      event.preventDefault();
-      this.mode.passages.find((passage) => passage.input === event.target)?.selectAtCaret();
+    } else if (key === "Enter" && event.altKey) {
+      this.mode.passages.find((passage) => passage.input === target)?.selectAtCaret();
       find("#candidates [aria-current]")?.focus();
-    } else if (event.key === "Enter") {
-      const isSend = event.target.id === "message" && !event.shiftKey;
-      if (!(isSend || event.ctrlKey || event.metaKey)) return;
-      event.preventDefault();
-      this.#go();
-    } else if (/^Arrow(Up|Down)$/.test(event.key) && event.target.closest("#candidates")) {
-      event.preventDefault();
-      event.target[event.key === "ArrowUp" ? "previousSibling" : "nextSibling"]?.focus();
+    } else if (key === "Enter" && (hasControl || (target.id === "message" && !event.shiftKey))) {
+      this.#write(() => this.mode.start());
+    } else if (key === "z" && hasControl && !event.shiftKey && target.closest(".passage")) {
+      if (!this.#history.canUndo || this.#history.hasTypingSince(this.mode.state)) return;
+      find("#undo").click();
+    } else if (/^Arrow(Up|Down)$/.test(key) && target.closest("#candidates")) {
+      target[key === "ArrowUp" ? "previousSibling" : "nextSibling"]?.focus();
+    } else {
+      return;
     }
+    event.preventDefault();
   }
 
   #closeInspector() {
-    const passage = this.#inspected;
-    if (find("#inspector").matches(":focus-within") && matchMedia("(hover: hover)").matches) {
-      passage?.input.focus({ preventScroll: true });
-    }
-    passage?.select(null);
+    if (find("#inspector").matches(":focus-within")) focusOn(this.#inspected);
+    this.selected(null);
   }
 
   #show(name) {
-    this.#name = name;
-    this.selected(null);
+    this.name = name;
     showError(null);
     find("#status").textContent = "";
-    this.draft.touch();
-    this.#refresh();
-  }
-
-  #go() {
-    this.#write(() => this.mode.start());
+    this.#settle();
   }
 
   #branch(passage, index, option) {
-    const place = this.mode.passages.indexOf(passage);
+    const typed = passage.pieces.slice(index).filter((piece) => !piece.options && piece.text.trim());
+    const hasLaterTurns = this.name === "chat" && passage !== this.mode.passages.at(-1);
+    const question = "Branching here removes what you wrote after this word. Undo brings it back. Branch?";
+    if ((typed.length || hasLaterTurns) && !confirm(question)) return;
     this.#write(() => {
-      const target = this.mode.passages[place]; // After a retry it is another object.
-      const piece = pickedPiece(target.pieces[index], option);
-      target.load([...target.pieces.slice(0, index), piece]);
-      if (matchMedia("(hover: hover)").matches) target.input.focus({ preventScroll: true });
-      return [target];
+      passage.load([...passage.pieces.slice(0, index), pickedPiece(passage.pieces[index], option)]);
+      focusOn(passage);
+      return [passage];
     });
   }
 
-  // The last text again. What it replaces stays one Undo away.
-  #retry() {
-    const { origin, begin } = this.#history[this.#name].at(-1);
-    this.#write(begin, origin);
+  #travel(direction) {
+    this.mode.state = this.#history[direction](this.mode.state);
+    this.#settle();
   }
 
-  #undo() {
-    const { before, after } = this.#history[this.#name].pop();
-    // Typing since then is not thrown away: the next Undo brings it back.
-    if (!this.#isNow(after)) this.#history[this.#name].push({ before: this.mode.state, after: before });
-    this.mode.state = before;
-    this.selected(null);
-    this.draft.touch();
-    this.#refresh();
-  }
-
-  #isNow(state) {
-    const joined = (_, part) => (part?.[0]?.text === undefined ? part : part.map(({ text }) => text).join(""));
-    const words = (value) => JSON.stringify(value, joined);
-    return words(state) === words(this.mode.state);
-  }
-
-  #change(action) {
-    const before = this.mode.state;
+  #change(action, name = this.name) {
+    const before = this.modes[name].state;
     action();
-    this.#remember({ before, after: this.mode.state });
-    this.selected(null);
-    this.draft.touch();
-    this.#refresh();
+    this.#histories[name].record(before, this.modes[name].state);
+    this.#settle();
   }
 
-  #remember(entry) {
-    this.#history[this.#name] = [...this.#history[this.#name].slice(1 - UNDO_DEPTH), entry];
+  // From another tab.
+  #adopt(name, state) {
+    const take = () => (this.draft.parts[name].state = state);
+    if (name === "mode" || (name === this.name && this.#stopper)) return;
+    if (name in this.modes) this.#change(take, name);
+    else take();
+    this.#refresh();
   }
 
   #addToEditor(pieces) {
@@ -164,8 +174,8 @@ export class Desk {
     this.#change(() => (this.mode.state = [...this.mode.state, ...gap, ...pieces]));
   }
 
-  // `begin` gives the passages to write into, once the mode is in the state `origin`.
-  async #write(begin, origin = null) {
+  // `begin` makes room, and gives the passages to write into.
+  async #write(begin) {
     if (this.#stopper) return;
     const { mode } = this;
     const before = mode.state;
@@ -177,7 +187,6 @@ export class Desk {
       const fields = this.controls.fields();
       const seed = this.controls.value("seed");
       fields.seed = seed < 0 ? Math.floor(Math.random() * 2 ** 31) : seed;
-      if (origin) mode.state = origin;
       const passages = begin();
       find("#status").textContent = "Reading…";
       this.#refresh();
@@ -188,32 +197,31 @@ export class Desk {
         }),
       );
       await Promise.all(streams);
-      const ending = { stop: " · the text ended here", stopped: " · stopped", length: "" };
+      const ending = { stop: " · the model ended the text", stopped: " · stopped", length: "" };
       find("#status").textContent = `${progress.tokens} tokens · seed ${fields.seed}${ending[progress.finish]}`;
     } catch (error) {
       failure = error;
     }
-    if (failure && !progress.tokens) {
-      mode.state = before;
-      find("#status").textContent = "";
-    } else {
-      this.#remember({ before, after: mode.state, begin, origin: origin ?? before });
-    }
+    if (progress.tokens || progress.finish !== "stopped") this.#history.record(before, mode.state);
+    else mode.abandon(before);
     this.#stopper = null;
-    if (failure) this.fail(failure);
+    if (failure) {
+      find("#status").textContent = "";
+      this.fail(failure);
+    }
     this.#refresh();
   }
 
   async #stream(passage, source, progress) {
-    let follows = passage.pieces.at(-1)?.isPicked;
-    let isFollowed = true;
+    let isFirst = true;
+    let isFollowed = this.name !== "compare";
     for await (const { text, step, finish } of source) {
-      passage.append(text, step, follows);
-      follows ||= Boolean(step);
+      passage.append(text, step, isFirst);
+      isFirst &&= !step;
       progress.tokens += step ? 1 : 0;
       progress.finish = finish ?? progress.finish;
       if (step && progress.tokens === 1) find("#status").textContent = "Writing…";
-      if (isFollowed && this.#name !== "compare") isFollowed = follow(passage, progress);
+      isFollowed &&= follow(passage, progress);
     }
   }
 
@@ -224,21 +232,27 @@ export class Desk {
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   }
 
+  #settle() {
+    this.selected(null);
+    this.draft.touch();
+    this.#refresh();
+  }
+
   #refresh() {
     const isBusy = this.#stopper !== null;
-    const last = this.#history[this.#name].at(-1);
     for (const button of document.querySelectorAll("nav button")) {
-      button.ariaPressed = button.dataset.mode === this.#name;
+      button.ariaPressed = button.dataset.mode === this.name;
       button.disabled = isBusy;
-      find(`#${button.dataset.mode}`).hidden = button.dataset.mode !== this.#name;
+      find(`#${button.dataset.mode}`).hidden = button.dataset.mode !== this.name;
     }
-    const goesOn = this.#name === "chat" && this.mode.passages.length && !find("#message").value.trim();
-    find("#go").textContent = isBusy ? "Stop" : goesOn ? "Continue" : this.mode.verb;
-    find("#retry").disabled = isBusy || !last?.begin || !this.#isNow(last.after);
-    find("#undo").disabled = isBusy || !last;
+    find("#go").textContent = isBusy ? "Stop" : this.mode.verb;
+    find("#retry").disabled = isBusy || !this.mode.canRetry;
+    find("#undo").disabled = isBusy || !this.#history.canUndo;
+    find("#redo").disabled = isBusy || !this.#history.canRedo;
     for (const button of document.querySelectorAll("#clear, #panes button")) button.disabled = isBusy;
     find("#candidates").inert = isBusy;
     for (const passage of this.mode.passages) passage.input.readOnly = isBusy;
+    document.body.classList.toggle("untinted", !find("#tint").checked);
     this.#replot();
   }
 
@@ -248,22 +262,11 @@ export class Desk {
       find("#plots").replaceChildren(...this.mode.plotted.map((passage) => plot(passage) ?? make("div")));
     }, PLOT_DELAY_MS);
   }
+}
 
-  #gather() {
-    const states = Object.entries(this.modes).map(([name, mode]) => [name, mode.state]);
-    const view = { mode: this.#name, isTinted: find("#tint").checked };
-    return { ...view, settings: this.controls.state, ...Object.fromEntries(states) };
-  }
-
-  #adopt(state) {
-    this.controls.state = state.settings ?? {};
-    for (const [name, mode] of Object.entries(this.modes)) mode.state = state[name] ?? mode.constructor.EMPTY;
-    find("#tint").checked = state.isTinted ?? true;
-    document.body.classList.toggle("untinted", !find("#tint").checked);
-    this.selected(null);
-    this.#refresh();
-    this.draft.settle();
-  }
+// On a touch screen, focus would bring up the keyboard.
+function focusOn(passage) {
+  if (!matchMedia("(pointer: coarse)").matches) passage?.input.focus({ preventScroll: true });
 }
 
 // Keeps the text's end in view. False once the reader has scrolled up, and is to be left there.

@@ -2,6 +2,8 @@
 //   state       all that it holds, as JSON; set it to bring that back
 //   passages    its texts; `plotted` are those that get a plot
 //   start()     makes room for new text, and returns the passages to write into
+//   retry()     the same, in place of the last text, if `canRetry`
+//   abandon(state)    goes back to a state, when nothing came of start()
 //   source(passage, fields, signal)    a stream that goes on from the passage's end
 
 import { continueChat, continueText } from "./api.js";
@@ -10,11 +12,17 @@ import { Passage } from "./passage.js";
 
 const typed = (text) => (text ? [{ text }] : []);
 
-export class Write {
-  static EMPTY = [];
+class Mode {
+  abandon(state) {
+    this.state = state;
+  }
+}
+
+export class Write extends Mode {
   verb = "Continue";
 
   constructor(observer) {
+    super();
     const hint = "Begin a story, in a line or a chapter. The model will carry it on.";
     this.passage = new Passage("Your text", observer, hint);
     this.passages = this.plotted = [this.passage];
@@ -27,6 +35,23 @@ export class Write {
 
   set state(pieces) {
     this.passage.load(pieces);
+  }
+
+  get canRetry() {
+    return this.#lastRun > 0 && this.state.slice(this.#lastRun).every((piece) => piece.options);
+  }
+
+  get #lastRun() {
+    return this.state.findLastIndex((piece) => piece.isFirst);
+  }
+
+  clear() {
+    this.state = [];
+  }
+
+  retry() {
+    this.passage.truncate(this.#lastRun);
+    return this.passages;
   }
 
   start() {
@@ -44,13 +69,20 @@ export class Write {
   }
 }
 
-export class Chat {
-  static EMPTY = { system: "", message: "", turns: [] };
-  verb = "Send";
+export class Chat extends Mode {
   #turns = [];
 
   constructor(observer) {
+    super();
     this.observer = observer;
+  }
+
+  get verb() {
+    return this.#turns.length && !find("#message").value.trim() ? "Continue" : "Send";
+  }
+
+  get canRetry() {
+    return this.#turns.length > 0;
   }
 
   get passages() {
@@ -64,14 +96,29 @@ export class Chat {
 
   get state() {
     const turns = this.#turns.map(({ role, passage }) => ({ role, pieces: passage.pieces }));
-    return { system: find("#system").value, message: find("#message").value, turns };
+    return { system: find("#system").value, turns };
   }
 
-  set state({ system, message, turns }) {
+  set state({ system, turns }) {
     this.#dropFrom(0);
     find("#system").value = system;
-    find("#message").value = message;
     for (const { role, pieces } of turns) this.#add(role, pieces);
+  }
+
+  clear() {
+    this.#dropFrom(0);
+  }
+
+  retry() {
+    this.passages.at(-1).truncate(0);
+    return this.passages.slice(-1);
+  }
+
+  // The message goes back in the box, ahead of whatever was typed since.
+  abandon(state) {
+    const sent = this.#turns[state.turns.length]?.passage.text;
+    find("#message").value = [sent, find("#message").value].filter(Boolean).join("\n");
+    super.abandon(state);
   }
 
   // With no new message, the last reply goes on.
@@ -110,15 +157,17 @@ export class Chat {
   }
 }
 
-export class Compare {
-  static EMPTY = { opening: "", isInstruction: false, panes: [[], []] };
+export class Compare extends Mode {
   verb = "Write both";
+  canRetry = false;
+  #asked = { opening: "", isInstruction: false }; // What the panes answer; the box may have moved on.
 
   // `keep(pieces)` takes a text to the editor.
   constructor(observer, keep) {
+    super();
     this.passages = this.plotted = ["Plain sampling", "Look-ahead"].map((name) => {
       const passage = new Passage(name, observer);
-      const onclick = () => keep([...typed(this.#isInstruction ? "" : this.#opening), ...passage.pieces]);
+      const onclick = () => keep([...typed(this.#asked.isInstruction ? "" : this.#asked.opening), ...passage.pieces]);
       const button = make("button", { type: "button", onclick }, "Add to Write");
       find("#panes").append(make("article", { className: "sheet" }, make("h2", {}, name), passage.element, button));
       return passage;
@@ -127,34 +176,34 @@ export class Compare {
 
   get state() {
     const panes = this.passages.map((passage) => passage.pieces);
-    return { opening: find("#opening").value, isInstruction: this.#isInstruction, panes };
+    return { opening: find("#opening").value, isInstruction: find("#instruct").checked, asked: this.#asked, panes };
   }
 
-  set state({ opening, isInstruction, panes }) {
+  set state({ opening, isInstruction, asked, panes }) {
     find("#opening").value = opening;
     find("#instruct").checked = isInstruction;
+    this.#asked = asked;
     this.passages.forEach((passage, side) => passage.load(panes[side]));
   }
 
+  clear() {
+    this.state = { ...this.state, opening: "", panes: [[], []] };
+  }
+
   start() {
-    if (!this.#opening) throw new Error("Write an opening first, for both to continue.");
+    const opening = find("#opening").value.replace(/ +$/, "");
+    if (!opening) throw new Error("Write an opening first, for both to continue.");
+    this.#asked = { opening, isInstruction: find("#instruct").checked };
     for (const passage of this.passages) passage.truncate(0);
     return this.passages;
   }
 
   source(passage, fields, signal) {
+    const { opening, isInstruction } = this.#asked;
     const plain = { alpha: -1, wave_period: 0, confidence_threshold: 1, exhaustive: false };
     if (passage === this.passages[0]) fields = { ...fields, ...plain };
-    if (!this.#isInstruction) return continueText(this.#opening + passage.text, fields, signal);
+    if (!isInstruction) return continueText(opening + passage.text, fields, signal);
     const begun = passage.text ? [{ role: "assistant", content: passage.text }] : [];
-    return continueChat([{ role: "user", content: this.#opening }, ...begun], fields, signal);
-  }
-
-  get #opening() {
-    return find("#opening").value.replace(/ +$/, "");
-  }
-
-  get #isInstruction() {
-    return find("#instruct").checked;
+    return continueChat([{ role: "user", content: opening }, ...begun], fields, signal);
   }
 }

@@ -2,7 +2,8 @@
 //
 // A piece is {text} if it was typed. A token also has alpha, h (its future entropy), chosen and
 // plain (places in options; plain is what ordinary sampling would have drawn), and options, each
-// [text, p, H]. Pieces are never changed, so snapshots share them.
+// [text, p, H]. isFirst opens a run of tokens, and isPicked marks a branch.
+// Pieces are never changed, so snapshots share them.
 
 import { make } from "./dom.js";
 
@@ -41,14 +42,14 @@ export class Passage {
     this.load(this.pieces.slice(0, count));
   }
 
-  // `follows` says that the step came straight after the last piece, and so knows that one's H.
-  append(text, step, follows) {
+  // A step knows the H of the token before it, which is the last piece unless a run has just begun.
+  append(text, step, isFirst) {
     text = text.replaceAll("\r", ""); // A textarea would turn it into a line break.
     const last = this.pieces.at(-1);
-    if (step && follows && last?.options && last.h === null) {
+    if (step && last?.options && last.h === null && (!isFirst || last.isPicked)) {
       this.#splice(this.pieces.length - 1, 1, [{ ...last, h: round(step.preceding_entropy) }]);
     }
-    if (step || text) this.appendPiece(step ? tokenPiece(text, step) : { text });
+    if (step || text) this.appendPiece(step ? { ...tokenPiece(text, step), ...(isFirst && { isFirst }) } : { text });
   }
 
   appendPiece(piece) {
