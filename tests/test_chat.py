@@ -149,6 +149,12 @@ def test_a_retry_that_is_stopped_at_once_keeps_the_old_reply(session):
     assert session.contents() == before
 
 
+def test_an_empty_reply_is_not_empty_to_the_template(session):
+    session.say("/set max_tokens 0", "One", "Two")
+    assert "assistant\n...\n" in session.prompts[-1]
+    assert session.contents() == ["One", "", "Two", ""]
+
+
 def test_another_conversation_in_the_file_is_set_aside(session, tmp_path):
     session.file.write_text(FORMAT_1, "utf-8")
     assert "chat.1.json" in session.say("One", f"/save {session.file}")

@@ -180,3 +180,9 @@ def test_reasoning_is_split_the_same_however_it_arrives(parts, is_inside):
         splitter = ReasoningSplitter(is_inside)
         outputs = [*map(splitter.push, pieces), splitter.push("", final=True)]
         assert tuple(map("".join, zip(*outputs, strict=True))) == expected
+
+
+@pytest.mark.parametrize(("filters", "expected"), [("", "Once upon "), ("| trim", "Once upon")])
+def test_a_continued_reply_keeps_its_last_space_unless_the_template_trims(filters, expected):
+    template = ChatTemplate("{% for m in messages %}{{ m.content " + filters + " }}|{% endfor %}")
+    assert template.render([{"role": "assistant", "content": "Once upon "}]) == expected

@@ -128,9 +128,14 @@ class Chat:
         limit, wanted = self._sampler.max_length, self._sampler.settings.max_tokens
         room = limit - min(wanted if wanted >= 0 else limit, limit // 4)
 
+        def encode(first: int) -> list[int]:
+            # Mistral's templates refuse the empty reply that Ctrl-C can leave.
+            messages = asked.messages(first)
+            return self._sampler.encode([m | {"content": m["content"] or "..."} for m in messages])
+
         def fits(first: int, size: int) -> bool:
             try:
-                return len(self._sampler.encode(asked.messages(first))) <= size
+                return len(encode(first)) <= size
             except PromptTooLongError:
                 return False
 
@@ -139,7 +144,7 @@ class Chat:
         if not fits(first, room):
             # Any cut means reading the rest again, so it is a deep one, and comes seldom.
             first = bisect.bisect_left(range(last), True, first, key=lambda n: fits(n, limit // 2))
-        prompt = self._sampler.encode(asked.messages(first))
+        prompt = encode(first)
         if len(prompt) >= limit:
             raise PromptTooLongError(f"{len(prompt)} + 1", limit)
         if first > kept:

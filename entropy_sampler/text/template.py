@@ -45,14 +45,14 @@ class ChatTemplate:
         *earlier, last = messages
         if last["role"] != "assistant":
             return self._render(messages, add_generation_prompt=True, **variables)
-        marked = {**last, "content": last["content"] + _END_OF_CONTENT}
+        marked = {**last, "content": last["content"] + _END_OF_CONTENT + " "}
         whole = self._render([*earlier, marked], add_generation_prompt=False, **variables)
-        text, mark, _ = whole.rpartition(_END_OF_CONTENT)
+        text, mark, after = whole.rpartition(_END_OF_CONTENT)
         if not mark:
             raise PromptError(
                 "the chat template drops the last message, so it cannot be continued."
             )
-        return text
+        return text if after.startswith(" ") else text.rstrip()  # As the template trims it.
 
     def _render(self, messages: Sequence[Message], **variables: Any) -> str:
         try:
