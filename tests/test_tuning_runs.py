@@ -95,6 +95,17 @@ def test_batches_stay_full_and_a_prompt_is_read_once(tiny, make_engine, monkeypa
     assert {outcome.sample.gated_steps for outcome in outcomes} == {11}
 
 
+def test_scoring_reads_a_prompt_once(tiny, make_engine, monkeypatch):
+    engine, sizes = make_engine(tiny, parallel=4, cached_prefixes=4), []
+    decode = engine.context.decode
+    monkeypatch.setattr(engine.context, "decode", lambda b: (sizes.append(len(b)), decode(b)))
+    texts = [[*range(50), *[60 + n] * 10] for n in range(5)]
+    requests = [Request(text, Settings(max_tokens=0), scores_from=50) for text in texts]
+    outcomes = run_tasks(engine, [(Key(0, 0, n), each) for n, each in enumerate(requests)])
+    assert [outcome.score.tokens for outcome in outcomes] == [10] * 5
+    assert sizes == [60, 4 * 11]
+
+
 def test_a_wider_grid_and_more_seeds_reuse_what_is_there(tiny, tmp_path):
     _, before, _ = sweep(tiny.path, tmp_path / "run")
     moved = shutil.copy(tiny.path, tmp_path / "moved.gguf")

@@ -73,6 +73,11 @@ class PrefixCache:
             self._add(prefix)
         return branch, prefix.row if length == len(tokens) else None
 
+    def held_of(self, tokens: Sequence[int]) -> int:
+        """How many of these `start` would reuse."""
+        wanted = np.array(tokens, dtype=np.int32)
+        return max((self._usable_length(prefix, wanted) for prefix in self._prefixes), default=0)
+
     def stem_of(self, prompt: Sequence[int]) -> Sequence[int]:
         """An opening to keep as well, if the model cannot cut a prefix back to it.
 

@@ -123,13 +123,13 @@ class Engine:
                 self.running[job] = _Running(strategy, next(strategy))
 
     def _can_share_prefill(self, job: Job) -> bool:
-        return (
-            self.prefixes.capacity > 0
-            and len(job.reusable) == len(job.tokens)
-            and any(
-                not other.has_read_prompt and other.tokens == job.tokens for other in self.running
-            )
-        )
+        """Whether to wait for a running job that is reading what this one may reuse."""
+        wanted = job.reusable
+        readers = (other for other in self.running if not other.has_read_prompt)
+        if not (self.prefixes.capacity and any(other.reusable == wanted for other in readers)):
+            return False
+        # Texts that are scored share only their opening, so they wait for it just once.
+        return len(wanted) == len(job.tokens) or self.prefixes.held_of(wanted) < len(wanted) - 1
 
     def _promised_cells(self) -> int:
         works = (running.work for running in self.running.values())
