@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -18,6 +19,17 @@ from support.driving import SMOL, assert_nothing_held  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_setupnodes():
+    open_library()  # A first run builds it here, on every core and with its progress in view.
+
+
+def pytest_configure(config):
+    """Each worker gets cores of its own: ggml's threads spin, and would starve the other's."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
 
 
 @pytest.fixture(scope="session", autouse=True)
