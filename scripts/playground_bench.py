@@ -12,9 +12,9 @@ from playwright.sync_api import Page, sync_playwright
 TOKENS = 4000
 REPEATS = 20
 FILL = """count => {
-  const key = "entropy-sampler.draft.1", draft = JSON.parse(localStorage.getItem(key));
-  const tokens = draft.write.filter(piece => piece.options);
-  draft.write = Array.from({length: count}, (_, index) => tokens[index % tokens.length]);
+  const key = "entropy-sampler.draft.1.write";
+  const tokens = JSON.parse(localStorage.getItem(key)).filter(piece => piece.options);
+  const draft = Array.from({length: count}, (_, index) => tokens[index % tokens.length]);
   localStorage.setItem(key, JSON.stringify(draft));
 }"""
 # From an input's own time stamp to the end of the frame after it.
@@ -59,7 +59,7 @@ def main(url: str) -> None:
         write(page)
         page.evaluate(FILL, TOKENS)
         page.reload()
-        page.locator(".token").nth(TOKENS - 1).wait_for(state="attached")
+        page.locator("#plots svg").wait_for()
         print(f"{'ms':<22}{'median':>10}{'longest':>10}")
         show("frame while streaming", write(page))
         page.evaluate(WATCH)

@@ -71,6 +71,16 @@ def click_token(page, scope, index):
     page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
 
 
+def open_with(page, server, draft):
+    page.goto(f"{server.url}/health")
+    for name, state in draft.items():
+        page.evaluate(
+            "pair => localStorage.setItem(...pair)", [f"{DRAFT}.{name}", json.dumps(state)]
+        )
+    page.goto(server.url)
+    expect(page.get_by_label("Your text")).to_be_focused()
+
+
 def test_only_the_files_need_no_key(server):
     policy = server.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy
@@ -270,13 +280,35 @@ def test_a_draft_of_format_1_opens_and_a_damaged_one_is_kept(page, server):
         "plain": 0,
         "options": [[" b", 1, 0.9]],
     }
-    draft = {"mode": "write", "isTinted": True, "write": [{"text": "a"}, token]}
+    draft = {"mode": "write", "isTinted": True, "write": [{"text": "a"}, token], "message": "Hi"}
     draft["settings"] = {"preset": "wave", "changes": {"alpha": 0.5}}
-    for stored, text in ((json.dumps(draft), "a b"), ('{"write": 3}', "")):
-        page.goto(f"{server.url}/health")
-        page.evaluate("pair => localStorage.setItem(...pair)", [DRAFT, stored])
-        page.goto(server.url)
-        expect(page.get_by_label("Your text")).to_be_focused()
-        expect(page.get_by_label("Your text")).to_have_value(text)
+    draft["chat"] = {"system": "S", "turns": [{"role": "assistant", "pieces": [token]}]}
+    asked = {"opening": "O", "isInstruction": False}
+    draft["compare"] = {**asked, "asked": asked, "panes": [[], [token]]}
+    open_with(page, server, draft)
+    values = {"#write textarea": "a b", "#system": "S", "#message": "Hi", "#opening": "O"}
+    values |= {"#messages textarea": " b", "#preset": "wave", "#set-alpha": "0.5"}
+    for place, value in values.items():
+        expect(page.locator(place)).to_have_value(value)
+
+    open_with(page, server, {"write": 3})
     expect(page.get_by_role("alert")).to_contain_text("damaged")
-    assert page.evaluate(f"localStorage['{DRAFT}.damaged']") == '{"write": 3}'
+    expect(page.locator("#system")).to_have_value("S")
+    assert page.evaluate(f"localStorage['{DRAFT}.write.damaged']") == "3"
+
+
+def test_a_long_text_is_tinted_where_it_is_looked_at(page, server):
+    words = [f" w{number}" for number in range(4000)]
+    facts = {"alpha": 0, "h": 0.5, "chosen": 0, "plain": 0}
+    open_with(
+        page, server, {"write": [{"text": w, "options": [[w, 1, 0.5]], **facts} for w in words]}
+    )
+    page.locator("#plots").scroll_into_view_if_needed()
+    word = page.locator(".token", has_text="w3990")
+    box = word.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(page.locator("#candidates [aria-current]")).to_contain_text("w3990")
+    assert page.locator(".token").count() < 1000
+    assert page.locator("#write .tints").text_content() == "".join(words)
+    heights = page.locator("#write textarea").evaluate("e => [e.scrollHeight, e.clientHeight]")
+    assert heights[0] <= heights[1] + 1  # The two layers wrap alike.

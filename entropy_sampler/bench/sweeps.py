@@ -3,7 +3,9 @@
 import random
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from entropy_sampler.tuning.reporting import report
 from entropy_sampler.tuning.store import Key, Sample, Score, Store, open_store
 from llama_capi import Model
 
-_SAMPLES_FOR_CLIENT = 6
+_TURNS_IN_REPEAT = 2
 _WORDS_IN_SAMPLE = 80
 
 
@@ -34,15 +36,13 @@ def throughput(options: LoadOptions, clients: int, tokens: int, repeats: int) ->
     timings: dict[str, list[tuple[float, float]]] = {"sweep": [], "server": []}
     serve = command_line("serve", "--parallel", str(clients), options=options)
     with open_model(options) as model, running(serve) as server, progress("Timing") as show:
-        for turn in range(repeats):
+        turns = _TURNS_IN_REPEAT * repeats
+        for turn, timing in enumerate(_sweep(model, options, tokens, turns)):
+            timings["sweep"].append(timing)
             timings["server"].append(
-                serving.throughput(server, "default", model, tokens, clients, 2 * turn)
+                serving.throughput(server, "default", model, tokens, clients, turn)
             )
-            timings["sweep"].append(_sweep(model, options, tokens, clients, turn))
-            timings["server"].append(
-                serving.throughput(server, "default", model, tokens, clients, 2 * turn + 1)
-            )
-            show((turn + 1) / repeats)
+            show((turn + 1) / turns)
         setup = describe_setup(model, options) | {"clients": clients, "tokens": tokens}
     results = [
         {"measure": name, "tokens_per_second": sum(t for t, _ in got) / sum(s for _, s in got)}
@@ -52,22 +52,23 @@ def throughput(options: LoadOptions, clients: int, tokens: int, repeats: int) ->
 
 
 def _sweep(
-    model: Model, options: LoadOptions, tokens: int, prompts: int, turn: int
-) -> tuple[float, float]:
-    settings = Settings(max_tokens=tokens, ignore_eos=True)
-    keys = [Key(turn, p, repeat) for p in range(prompts) for repeat in range(_SAMPLES_FOR_CLIENT)]
-    encoded = [prompt_tokens(model, index) for index in range(prompts)]
-    seeded = (replace(settings, seed=turn * 1000 + index) for index in range(len(keys)))
+    model: Model, options: LoadOptions, tokens: int, turns: int
+) -> Iterator[tuple[float, float]]:
+    """One sweep, from its first prefill to its last sample. It pauses after each prompt's worth."""
+    size, settings = TuneOptions().parallel, Settings(max_tokens=tokens, ignore_eos=True)
     tasks = [
-        (key, Request(encoded[key.prompt], chosen, lists_candidates=False))
-        for key, chosen in zip(keys, seeded, strict=True)
+        (Key(0, turn, n), Request(prompt, replace(settings, seed=seed), lists_candidates=False))
+        for turn, prompt in enumerate(prompt_tokens(model, turn) for turn in range(turns))
+        for n, seed in enumerate(range(turn * 1000, turn * 1000 + size))
     ]
-    engine = open_batch_engine(model, options, TuneOptions().parallel)
+    engine = open_batch_engine(model, options, size)
     with engine.context, tempfile.TemporaryDirectory() as folder, open_store(Path(folder)) as store:
-        started = time.perf_counter()
-        for outcome in run_tasks(engine, tasks):
-            store.add_sample(outcome.sample)
-        return len(tasks) * tokens, time.perf_counter() - started
+        outcomes = run_tasks(engine, tasks)
+        for _ in range(turns):
+            started = time.perf_counter()
+            for outcome in islice(outcomes, size):
+                store.add_sample(outcome.sample)
+            yield size * tokens, time.perf_counter() - started
 
 
 def reporting(samples: int) -> dict[str, Any]:

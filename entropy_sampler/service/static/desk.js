@@ -10,7 +10,7 @@ import { Chat, Compare, Write } from "./modes.js";
 import { pickedPiece } from "./passage.js";
 import { plot } from "./plot.js";
 
-const PLOT_DELAY_MS = 120;
+const PLOT_DELAY_MS = 200;
 const LARGE_DELETION = 40;
 
 // A part of the draft that lives in one property of an object.
@@ -159,13 +159,14 @@ export class Desk {
     this.#settle();
   }
 
-  // From another tab.
+  // From another tab. False if this one keeps its own.
   #adopt(name, state) {
     const take = () => (this.draft.parts[name].state = state);
-    if (name === "mode" || (name === this.name && this.#stopper)) return;
+    if (name === "mode" || (name === this.name && this.#stopper)) return false;
     if (name in this.modes) this.#change(take, name);
     else take();
     this.#refresh();
+    return true;
   }
 
   #addToEditor(pieces) {

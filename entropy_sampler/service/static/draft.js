@@ -1,10 +1,12 @@
-// Keeps the page's state in the browser. The format's version is in the key, so a release never
-// overwrites a draft that it cannot read. A tab writes only the parts that it changed.
+// Keeps the page's state in the browser, a key for each part, so a tab writes only what it changed.
+// The format's version is in the keys, so a release never overwrites a draft that it cannot read.
 
 import { showError } from "./dom.js";
 
-const KEY = "entropy-sampler.draft.1";
-const DELAY_MS = 400;
+const PREFIX = "entropy-sampler.draft.1.";
+const DELAY_MS = 700;
+
+const textAlone = (_, value) => (value?.options ? { text: value.text } : value);
 
 export class Draft {
   #timer = null;
@@ -15,33 +17,29 @@ export class Draft {
     this.parts = parts;
     addEventListener("pagehide", () => this.#flush());
     document.addEventListener("visibilitychange", () => this.#flush());
-    addEventListener("storage", ({ key, oldValue, newValue }) => {
-      if (key !== KEY || !newValue) return;
-      const [old, stored] = [oldValue, newValue].map((text) => JSON.parse(text) ?? {});
-      for (const name of Object.keys(parts).filter((each) => each in stored)) {
-        if (JSON.stringify(stored[name]) === JSON.stringify(old[name]) || this.#isChanged(name)) continue;
-        adopt(name, stored[name]);
-        this.#note(name);
-      }
+    addEventListener("storage", ({ key, newValue }) => {
+      const name = Object.keys(parts).find((each) => PREFIX + each === key);
+      if (!name || !newValue || this.#json(name) !== this.#known[name]) return;
+      if (adopt(name, JSON.parse(newValue))) this.#known[name] = this.#json(name);
     });
   }
 
-  // A draft that cannot be read is set aside, and not lost.
+  // A part that cannot be read is set aside, and not lost.
   load() {
-    let text = null;
-    for (const name of Object.keys(this.parts)) this.#note(name);
-    try {
-      text = localStorage.getItem(KEY);
-      for (const [name, state] of Object.entries(JSON.parse(text) ?? {})) {
-        if (Object.hasOwn(this.parts, name)) this.parts[name].state = state;
+    for (const [name, part] of Object.entries(this.parts)) {
+      const [key, empty] = [PREFIX + name, part.state];
+      let text = null;
+      try {
+        text = localStorage.getItem(key);
+        if (text !== null) part.state = JSON.parse(text);
+      } catch {
+        if (text === null) continue; // Storage is blocked, which the first save reports.
+        part.state = empty;
+        localStorage.removeItem(key);
+        localStorage.setItem(`${key}.damaged`, text);
+        showError(new Error(`The saved draft is damaged. It is kept in this site's local storage as ${key}.damaged.`));
       }
-      for (const name of Object.keys(this.parts)) this.#note(name);
-    } catch {
-      if (text === null) return; // Storage is blocked, which the first save reports.
-      for (const [name, part] of Object.entries(this.parts)) part.state = JSON.parse(this.#known[name]);
-      localStorage.removeItem(KEY);
-      localStorage.setItem(`${KEY}.damaged`, text);
-      showError(new Error(`The saved draft is damaged. It is kept in this site's local storage as ${KEY}.damaged.`));
+      this.#known[name] = this.#json(name);
     }
   }
 
@@ -49,29 +47,30 @@ export class Draft {
     this.#timer ??= setTimeout(() => this.#flush(), DELAY_MS);
   }
 
-  #note(name) {
-    this.#known[name] = JSON.stringify(this.parts[name].state);
-  }
-
-  #isChanged(name) {
-    return this.#known[name] !== JSON.stringify(this.parts[name].state);
+  #json(name, replacer) {
+    return JSON.stringify(this.parts[name].state, replacer);
   }
 
   #flush() {
     clearTimeout(this.#timer);
     this.#timer = null;
-    const changed = Object.keys(this.parts).filter((name) => this.#isChanged(name));
-    if (!changed.length) return;
-    const textAlone = (_, value) => (value?.options ? { text: value.text } : value);
-    for (const replacer of [undefined, textAlone]) {
-      try {
-        const stored = JSON.parse(localStorage.getItem(KEY)) ?? {};
-        for (const name of changed) stored[name] = this.parts[name].state;
-        localStorage.setItem(KEY, JSON.stringify(stored, replacer));
-        for (const name of changed) this.#note(name);
-        return;
-      } catch {} // Over the quota, the candidates go before the words do.
+    for (const name of Object.keys(this.parts)) {
+      const text = this.#json(name);
+      if (text === this.#known[name]) continue;
+      // Over the quota, the candidates go before the words do.
+      if (!store(name, text) && !store(name, this.#json(name, textAlone))) {
+        showError(new Error("This browser cannot store the draft. Copy your text before you leave."));
+      }
+      this.#known[name] = text;
     }
-    showError(new Error("This browser cannot store the draft. Copy your text before you leave."));
+  }
+}
+
+function store(name, text) {
+  try {
+    localStorage.setItem(PREFIX + name, text);
+    return true;
+  } catch {
+    return false;
   }
 }

@@ -6,21 +6,21 @@
 // Pieces are never changed, so snapshots share them.
 
 import { make } from "./dom.js";
+import { Tints } from "./tints.js";
 
 const LISTED_OPTIONS = 12;
-const TINTS = 5;
 
 export class Passage {
   pieces = [];
   selected = null;
-  #tints = make("div", { className: "tints", ariaHidden: "true" });
+  #tints = new Tints();
   #text = "";
 
   // `observer` has changed(passage) and selected(passage).
   constructor(label, observer, placeholder = "") {
     this.observer = observer;
     this.input = make("textarea", { ariaLabel: label, placeholder, spellcheck: false, dir: "auto" });
-    this.element = make("div", { className: "passage" }, this.#tints, this.input);
+    this.element = make("div", { className: "passage" }, this.#tints.element, this.input);
     this.input.addEventListener("input", () => this.#takeEdit());
     this.input.addEventListener("scroll", () => (this.input.scrollTop = 0));
     this.input.addEventListener("click", (event) => this.select(this.#tokenAt(event)));
@@ -59,9 +59,8 @@ export class Passage {
   }
 
   select(index) {
-    this.#tints.children[this.selected]?.classList.remove("selected");
     this.selected = this.pieces[index]?.options ? index : null;
-    this.#tints.children[this.selected]?.classList.add("selected");
+    this.#tints.show(this.pieces, this.selected);
     this.observer.selected(this);
   }
 
@@ -75,8 +74,7 @@ export class Passage {
     if (caret !== selectionEnd) return null;
     const [after, before] = [caret, Math.max(0, caret - 1)].map((at) => this.#locate(at)[0]);
     const holds = (box) => box.left <= x && x <= box.right && box.top - 6 <= y && y <= box.bottom + 6;
-    const boxes = (index) => [...(this.#tints.children[index]?.getClientRects() ?? [])];
-    return [after, before].find((index) => boxes(index).some(holds)) ?? null;
+    return [after, before].find((index) => this.#tints.boxesOf(index).some(holds)) ?? null;
   }
 
   // The piece that holds the character at `offset`, and where that piece starts.
@@ -109,12 +107,8 @@ export class Passage {
 
   #splice(start, count, pieces) {
     if (this.selected !== null && this.selected >= start && count > 0) this.select(null);
-    const spans = document.createDocumentFragment();
-    for (const piece of pieces) spans.append(render(piece));
-    if (count === this.pieces.length) this.#tints.replaceChildren();
-    else for (let left = count; left > 0; left--) this.#tints.children[start].remove();
-    this.#tints.insertBefore(spans, this.#tints.children[start] ?? null);
     this.pieces = [...this.pieces.slice(0, start), ...pieces, ...this.pieces.slice(start + count)];
+    this.#tints.show(this.pieces, this.selected);
     this.observer.changed(this);
   }
 }
@@ -131,14 +125,6 @@ function tokenPiece(text, step) {
   const [chosen, plain] = ids.map((id) => listed.findIndex((each) => each.id === id));
   const options = listed.map((each) => [each.text, round(each.p), round(each.future_entropy)]);
   return { text, alpha: round(step.alpha), h: options[chosen][2], chosen, plain, options };
-}
-
-// The space that opens a token is left untinted, which keeps words apart.
-function render({ text, h, options, chosen, plain, isPicked }) {
-  if (!options) return make("span", {}, text);
-  const tint = h === null ? "" : `h${Math.min(TINTS - 1, Math.floor(h * TINTS))}`;
-  const word = make("span", { className: chosen === plain || isPicked ? tint : `${tint} changed` }, text.trimStart());
-  return make("span", { className: "token" }, /^\s*/.exec(text)[0], word);
 }
 
 const round = (value) => (value === null ? null : Number(value.toPrecision(3)));

@@ -4,6 +4,7 @@ import { make } from "./dom.js";
 
 const SIZE = 1000;
 const MARGIN = 30;
+const MOST_POINTS = 400;
 
 function shape(tag, attributes) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -18,12 +19,14 @@ export function plot(passage) {
   if (places.length < 2 || average(entropies) === null) return null;
   const x = (rank) => ((rank / (places.length - 1)) * SIZE).toFixed(1);
   const y = (value) => Math.round(SIZE - MARGIN - value * (SIZE - 2 * MARGIN));
-  const line = (name, values) => {
-    const points = values.flatMap((value, rank) => (value === null ? [] : `${x(rank)} ${y(value)}`));
+  const stride = Math.ceil(places.length / MOST_POINTS);
+  const ranks = [...places.keys()].filter((rank) => rank % stride === 0);
+  // Each point is the mean of the values within `reach` of it.
+  const line = (name, values, reach = Math.floor(stride / 2)) => {
+    const means = ranks.map((rank) => average(values.slice(Math.max(0, rank - reach), rank + reach + 1)));
+    const points = means.flatMap((mean, at) => (mean === null ? [] : `${x(ranks[at])} ${y(mean)}`));
     return shape("path", { class: name, d: `M${points.join("L")}` });
   };
-  const reach = Math.max(3, Math.round(places.length / 100));
-  const trend = entropies.map((_, at) => average(entropies.slice(Math.max(0, at - reach), at + reach + 1)));
   const alphas = places.map((index) => (passage.pieces[index].alpha + 1) / 2);
 
   const summary = `future entropy (mean ${average(entropies).toFixed(2)})`;
@@ -33,7 +36,7 @@ export function plot(passage) {
     role: "img",
     "aria-label": `Alpha and ${summary} along ${places.length} tokens`,
   });
-  chart.append(line("entropy", entropies), line("trend", trend), line("alpha", alphas));
+  chart.append(line("entropy", entropies), line("trend", entropies, 3 * stride), line("alpha", alphas));
   if (passage.selected !== null) {
     chart.append(shape("path", { class: "marker", d: `M${x(places.indexOf(passage.selected))} 0V${SIZE}` }));
   }
