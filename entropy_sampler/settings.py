@@ -28,7 +28,7 @@ _STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {
 @dataclass(frozen=True, kw_only=True)
 class Settings(Declared):
     alpha: float = declare(
-        0.0,
+        -0.5,  # With the threshold, from docs/study.md.
         "How much to favour an open future: -1 is ordinary sampling, 0 is p * H, 1 is H alone.",
         ge=-1,
         le=1,

@@ -137,14 +137,14 @@ def test_other_bad_settings(sampler, changes, message):
         sampler.stream("Hi", **changes)
 
 
-def test_the_starting_defaults_and_the_presets():
+def test_the_defaults_and_the_presets():
     names = "alpha temperature top_k top_n_future min_p confidence_threshold entropy_ceiling"
 
     def core(preset, **changes):
         chosen = build_settings(preset, changes)
         return [*(getattr(chosen, name) for name in names.split()), chosen.word_depth]
 
-    assert core(None) == core("default") == core("wave") == [0, 1, 20, 20, 0.05, 0.9, 0.7, 3]
+    assert core(None) == core("default") == core("wave") == [-0.5, 1, 20, 20, 0.05, 0.9, 0.7, 3]
     assert core("article", top_k=12, alpha=None) == [0, 1, 12, 20, 0, 1, 1, 0]
     assert build_settings("wave", {}).has_wave
     assert not build_settings("plain", {}, build_settings("wave", {})).looks_ahead

@@ -35,7 +35,7 @@ def test_text_goes_to_stdout_and_json_agrees(generate):
     assert report["prompt_token_ids"][0] == tiny_models.IM_START
     assert report["stats"]["rows"] >= report["stats"]["decodes"] > 0 < report["stats"]["seconds"]
     assert [step["token_id"] for step in report["steps"]] == report["token_ids"]
-    assert report["steps"][0]["alpha"] == 0 < report["steps"][1]["alpha"]
+    assert report["steps"][0]["alpha"] == -0.5 < report["steps"][1]["alpha"]
     assert list(report["steps"][0]["candidates"][0]) == ["id", "text", "p", "future_entropy"]
 
 

@@ -98,7 +98,9 @@ def test_write_inspect_branch_and_undo(page, server):
         sum(step["token_id"] != step["plain_token_id"] for step in steps)
     )
     at = next(
-        n for n in range(5, 29) if len(steps[n]["candidates"]) > 1 and reply["text"][n] != " "
+        n
+        for n in range(5, 29)
+        if len(steps[n]["candidates"]) > 1 and not steps[n]["is_gated"] and reply["text"][n] != " "
     )
     (chosen,) = (c for c in steps[at]["candidates"] if c["id"] == steps[at]["token_id"])
     tint = f"h{int(chosen['future_entropy'] * 5)}"
