@@ -16,7 +16,10 @@ class Candidate:
     p: float
     """Its probability before the filters."""
     future_entropy: float | None
-    """H itself, not capped by the ceiling. None where the search did not need it."""
+    """H itself, not capped by the ceiling. None where the search did not need it.
+
+    With a scout it is the scout's, unless the writer checked it.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,8 @@ class Stats:
     prefill_seconds: float = 0.0
     gated_steps: int = 0
     """Draws that the confidence threshold settled."""
+    scout_rows: int = 0
+    """`rows` and `decodes` are the writer's alone."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,11 @@ class LoadOptions(Declared):
         f"Default: ${MODEL_VARIABLE}, else {DEFAULT_MODEL}.",
         flags=("--model", "-m"),
     )
+    scout_model: str | None = declare(
+        None,
+        "A small model with the same vocabulary, to measure H in the writer's place. "
+        "Faster, but not exact.",
+    )
     lib: str | None = declare(
         None, f"libllama, or its folder. Default: ${LIBRARY_VARIABLE}, else one is found or set up."
     )

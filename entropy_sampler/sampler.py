@@ -27,9 +27,10 @@ class EntropySampler:
     """A loaded model that writes with look-ahead.
 
     `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
-    missing is fetched. `chat_template` is Jinja source. `preset` and any setting, such as
-    `top_k=12`, become this sampler's defaults. The loading options, such as `n_ctx`, `threads` and
-    `n_gpu_layers`, are keywords too. Calls from several threads take turns.
+    missing is fetched. So is `scout_model`, a small model that measures H in its place.
+    `chat_template` is Jinja source. `preset` and any setting, such as `top_k=12`, become this
+    sampler's defaults. The loading options, such as `n_ctx`, `threads` and `n_gpu_layers`, are
+    keywords too. Calls from several threads take turns.
 
     With `prompt_cache=True`, what a prompt shares with the last text is not read again. With a
     path, the last prompt's state is also kept in that file, for the next sampler.
@@ -40,6 +41,7 @@ class EntropySampler:
         model: str | os.PathLike[str] | None = None,
         *,
         lib: str | os.PathLike[str] | None = None,
+        scout_model: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
         preset: str | os.PathLike[str] | None = None,
         prompt_cache: bool | str | os.PathLike[str] | None = None,
@@ -50,7 +52,8 @@ class EntropySampler:
         cache_file = None
         if prompt_cache and prompt_cache is not True:
             check_is_ours(cache_file := user_path(os.fspath(prompt_cache)).absolute())
-        paths = {"model": model and os.fspath(model), "lib": lib and os.fspath(lib)}
+        named = {"model": model, "lib": lib, "scout_model": scout_model}
+        paths = {name: path and os.fspath(path) for name, path in named.items()}
         options = LoadOptions().updated(loading | paths)
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()

@@ -51,11 +51,18 @@ class Settings(Declared):
     )
     fork_width: int = declare(
         0,
-        "Candidates decoded together; 0 suits the device. It changes speed only.",
+        "Candidates decoded together; 0 tunes itself. It changes speed only.",
         ge=0,
         le=127,
     )
     exhaustive: bool = declare(False, "Measure every candidate: the same draw, more slowly.")
+    scout: bool = declare(True, "Let the scout measure H, if a scout model is loaded.")
+    scout_veto: float = declare(
+        0.0,
+        "How readily the writer's own H overrules the scout's; 0 is never, and 1 is a good trade.",
+        ge=0,
+        le=10,
+    )
 
     temperature: float = declare(
         1.0,
@@ -247,6 +254,10 @@ class Settings(Declared):
     @property
     def looks_ahead(self) -> bool:
         return (self.alpha > -1 or self.has_wave) and not self.draws_itself
+
+    @property
+    def forks(self) -> bool:
+        return self.looks_ahead or self.exhaustive
 
 
 def fresh_seed() -> int:

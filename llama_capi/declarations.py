@@ -82,6 +82,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_vocab_eos": (c_int32, c_void_p),
     "llama_vocab_get_add_bos": (c_bool, c_void_p),
     "llama_vocab_get_attr": (c_int, c_void_p, c_int32),
+    "llama_vocab_get_text": (c_char_p, c_void_p, c_int32),
     "llama_vocab_is_eog": (c_bool, c_void_p, c_int32),
     "llama_tokenize": (c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool),
     "llama_token_to_piece": (c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool),

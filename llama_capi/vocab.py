@@ -45,6 +45,11 @@ class Vocab:
         mask = ATTR_CONTROL | ATTR_UNKNOWN
         return frozenset(t for t in range(self._size) if attributes(pointer, t) & mask)
 
+    def entries(self) -> list[bytes]:
+        """Every token as the model's file spells it. Far quicker than `piece`, for comparing."""
+        pointer, read = self._pointer, self._api.llama_vocab_get_text
+        return [read(pointer, token) for token in range(self._size)]
+
     def tokenize(self, text: str, *, parse_special: bool = False) -> list[int]:
         """The tokens of `text` alone, with no BOS or EOS added."""
         is_bpe = self._api.llama_vocab_type(self._pointer) == VOCAB_BPE

@@ -4,7 +4,8 @@ import socket
 import pytest
 from hypothesis import settings
 
-from entropy_sampler.engine.loading import open_engine
+from entropy_sampler.engine import loading
+from entropy_sampler.engine.calibration import ROW_BY_ROW
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.checkpoint import Checkpoint
 from entropy_sampler.provision.convert import write_gguf
@@ -70,11 +71,17 @@ def tiny(library, make_tiny):
 
 @pytest.fixture
 def make_engine():
-    """Every test that uses it also checks that no cell or sequence id leaked."""
+    """Every test that uses it also checks that no cell or sequence id leaked.
+
+    The round costs are given, so that no count of rows depends on a timing.
+    """
     engines = []
 
-    def make(model, n_ctx=512, **limits):
-        engines.append(open_engine(model, LoadOptions(n_ctx=n_ctx), **limits))
+    def make(model, n_ctx=512, scout=None, costs=ROW_BY_ROW, **limits):
+        options = LoadOptions(n_ctx=n_ctx, scout_model=scout and str(scout))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(loading, "round_costs", lambda *_: costs)
+            engines.append(loading.open_engine(model, options, **limits))
         return engines[-1]
 
     yield make

@@ -141,7 +141,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_bench_counts_what_each_method_decodes(tiny):
-    outcome = cli("bench", "-m", tiny.path, "--top-k", 6, "-n", 10, "--repeats", 2, "--json")
+    sizes = ("--top-k", 6, "-n", 10, "--repeats", 2, "--context", 100, "--fork-width", 1)
+    outcome = cli("bench", "-m", tiny.path, "--scout-model", tiny.path, *sizes, "--json")
     results = {result["method"]: result for result in json.loads(outcome.stdout)["results"]}
     counts = {name: (r["rows_per_token"], r["decodes_per_token"]) for name, r in results.items()}
     assert [counts[name] for name in ("greedy", "plain", "two-pass", "exhaustive")] == [
@@ -151,14 +152,18 @@ def test_bench_counts_what_each_method_decodes(tiny):
         (6, 1),
     ]
     assert 1 < counts["lazy"][0] < 6
+    assert counts["scout"] == (1, 1)
+    assert results["scout"]["scout_rows_per_token"] >= 1
     assert results["greedy"]["overhead"] == 1
     assert "two-pass" in cli("bench", "-m", tiny.path, "--top-k", 2, "--method", "two-pass").stdout
 
 
 def test_the_benchmarks_look_ahead_methods_write_the_same_text(tiny):
     def text(name):
-        settings = methods.settings_for(name, 8, 1, 0)
-        writer = methods.start(name, tiny, LoadOptions(n_ctx=256), [72, 105], settings)
+        settings = methods.settings_for(name, 8, 1, {})
+        writer = methods.start(
+            name, tiny, LoadOptions(n_ctx=256), methods.Text([72, 105], settings)
+        )
         return [tally.token for tally in islice(writer, 25)]
 
     assert text("two-pass") == text("exhaustive") == text("lazy") != text("greedy")

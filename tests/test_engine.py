@@ -45,7 +45,7 @@ def test_a_request_stays_within_its_sequence_ids(tiny, make_engine, width):
     run = Run(engine, PROMPT, fork_width=width, alpha=0.8, top_k=0, min_p=0, max_tokens=20)
     while engine.has_work:
         engine.step()
-        assert engine.context.n_seq_max - len(engine.pool.free_ids) <= 2 + 2 * width
+        assert engine.context.n_seq_max - len(engine.writer.pool.free_ids) <= 2 + 2 * width
     narrow = alone(engine, PROMPT, fork_width=1, alpha=0.8, top_k=0, min_p=0, max_tokens=20)
     assert run.result.token_ids == narrow.result.token_ids
 

@@ -41,7 +41,7 @@ def sweep(model, folder, grid="alpha=0,1", prompts=PROMPTS, tokens=12, **tuning)
             tuning=TuneOptions().updated(tuning),
             prompts=prompts,
             preset=None,
-            changes={"max_tokens": tokens},
+            changes={"max_tokens": tokens, "fork_width": 1},  # So that rows can be compared.
             axes=parse_axes([grid]),
             rivals=["xtc"],
         ).run(store)
@@ -188,7 +188,7 @@ def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, 
     settings = Settings(ignore_eos=True, max_tokens=40)
     tasks = [(Key(0, 0, n), Request([1, 2, 3], replace(settings, seed=n))) for n in range(64)]
     options = LoadOptions(model=str(tiny.path), n_ctx=256, threads=1)
-    assignment = cluster.Assignment(options, model_fingerprint(tiny.path), parallel=2)
+    assignment = cluster.Assignment(options, (model_fingerprint(tiny.path),), parallel=2)
     with (
         LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
@@ -203,7 +203,7 @@ def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, 
                 os.kill(workers[busy], signal.SIGKILL)
         assert busy not in client.nthreads()
         with pytest.raises(TuningError, match=r"on a worker: .* is not the model"):
-            list(cluster.run_on_cluster(client, replace(assignment, fingerprint=""), tasks[:1]))
+            list(cluster.run_on_cluster(client, replace(assignment, fingerprints=("",)), tasks[:1]))
     here = run_tasks(make_engine(tiny, parallel=8), tasks)
     assert sorted((o.sample.key, o.sample.text) for o in outcomes) == sorted(
         (o.sample.key, o.sample.text) for o in here

@@ -7,6 +7,7 @@ from typing import Any
 from entropy_sampler import machine
 from entropy_sampler.declared import flag_names
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.text.prompts import PromptEncoder
 from llama_capi import Model
 
@@ -20,11 +21,15 @@ PROMPTS = (
     "Write a poem about the last tram of the night.",
     "Tell the story of a baker who finds a key inside a loaf.",
 )
+_WEATHER = ("fog until noon", "a fresh wind from the west", "rain", "calm", "squalls after dark")
 
 
-def prompt_tokens(model: Model, index: int) -> list[int]:
+def prompt_tokens(model: Model, index: int, filler: int = 0) -> list[int]:
+    """After about `filler` tokens of other text."""
     encoder = PromptEncoder(model, model.n_ctx_train)
     text = PROMPTS[index % len(PROMPTS)]
+    if filler:
+        text = f"{long_text(model, filler)}\nSet that log aside. {text}"
     if encoder.template_source is None:
         return encoder.encode_raw(f"{text}\n\n")
     return encoder.encode_chat([{"role": "user", "content": text}])
@@ -34,7 +39,8 @@ def long_text(model: Model, tokens: int) -> str:
     """Whole lines, with about this many tokens or a few more."""
     lines: list[str] = []
     while tokens > 0:
-        lines.append(f"Note {len(lines)}: {PROMPTS[len(lines) % len(PROMPTS)]}\n")
+        day = len(lines) + 1
+        lines.append(f"Day {day}: {_WEATHER[day % len(_WEATHER)]}; {day * 37 % 90} miles made.\n")
         tokens -= len(model.vocab.tokenize(lines[-1]))
     return "".join(lines)
 
@@ -43,6 +49,7 @@ def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
     gpus = [device.description for device in model.library.devices if device.is_gpu]
     return {
         "model": model.path.name,
+        **({"scout": resolve_model(options.scout_model).name} if options.scout_model else {}),
         "library": f"{model.library.commit} ({' '.join(model.library.features)})",
         "processor": machine.processor_name(),
         "gpus": gpus if options.n_gpu_layers else [],

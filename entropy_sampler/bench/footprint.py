@@ -82,7 +82,9 @@ def memory(options: LoadOptions, tokens: int) -> dict[str, Any]:
     with open_model(options) as model, progress("Writing") as show:
         settings = Settings(seed=0, ignore_eos=True, max_tokens=tokens)
         prompt = prompt_tokens(model, 0)
-        with closing(methods.start("default", model, options, prompt, settings)) as writer:
+        with closing(
+            methods.start("default", model, options, methods.Text(prompt, settings))
+        ) as writer:
             for count, _ in enumerate(writer, start=1):
                 show(count / tokens)
                 if count == 1 or count % max(1, tokens // 5) == 0:

@@ -1,12 +1,15 @@
 """The ways of writing a text that `bench` compares. Each yields once for every token."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from entropy_sampler.engine.job import Request
+from entropy_sampler.engine.job import Job, Request
 from entropy_sampler.engine.loading import open_context, open_engine
-from entropy_sampler.errors import GenerationError
+from entropy_sampler.engine.scheduler import Engine
+from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.events import Event, Token
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import BUILT_IN
@@ -15,7 +18,19 @@ from entropy_sampler.sampling.rows import Row, future_entropy
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import progress
 from llama_capi import Batch, Context, Model
+
+# name: its preset
+METHODS = {
+    "two-pass": "article",
+    "exhaustive": "article",
+    "lazy": "article",
+    "default": "default",
+    "scout": "default",
+    "plain": "plain",
+}
+_SLICE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,25 +41,80 @@ class Tally:
     rows: int
     decodes: int
     decode_seconds: float
+    scout_rows: int = 0
 
 
 Writer = Generator[Tally, None, None]
+Inbox = list[Event | GenerationError]
 
 
-def settings_for(method: str, top_k: int, seed: int, fork_width: int) -> Settings:
-    changes = {"top_k": top_k, "seed": seed, "fork_width": fork_width, "ignore_eos": True}
-    if method in ("two-pass", "exhaustive"):
-        changes |= {"exhaustive": True, "fork_width": top_k}
-    preset = BUILT_IN[method if method in ("default", "plain") else "article"]
-    return Settings().updated(preset).updated(changes)
+@dataclass(frozen=True, slots=True)
+class Text:
+    """What a method is to write."""
+
+    prompt: list[int]
+    settings: Settings
+    opening: "Opening | None" = None
 
 
-def start(
-    method: str, model: Model, options: LoadOptions, prompt: list[int], settings: Settings
-) -> Writer:
+class Opening:
+    """A long start that prompts share. Each model reads it once, and contexts get a copy."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self._states: dict[Path, bytearray] = {}
+
+    def state_for(self, model: Model, options: LoadOptions) -> memoryview:
+        if model.path not in self._states:
+            with (
+                open_context(model, options, len(self.tokens), 1) as context,
+                progress(f"Reading {len(self.tokens):,} tokens with {model.path.name}") as show,
+            ):
+                decoder = _BareDecoder(context)
+                for start in range(0, len(self.tokens), _SLICE):
+                    decoder.extend(self.tokens[start : start + _SLICE])
+                    show(min(1, (start + _SLICE) / len(self.tokens)))
+                self._states[model.path] = context.save_sequence(0)
+        return memoryview(self._states[model.path])
+
+
+def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any]) -> Settings:
+    """`method` is a name, and perhaps `:SETTING=VALUE,...` which win over `changes`."""
+    name, _, listed = method.partition(":")
+    if name not in ("greedy", *METHODS):
+        raise SettingsError(f"there is no method {name}. There are: {', '.join(METHODS)}.")
+    if not all("=" in pair for pair in filter(None, listed.split(","))):
+        raise SettingsError(f"a method's settings are given as NAME:SETTING=VALUE, not {method}.")
+    fixed = {"top_k": top_k, "seed": seed, "ignore_eos": True, "scout": name == "scout"}
+    if name in ("two-pass", "exhaustive"):
+        fixed |= {"exhaustive": True, "fork_width": top_k}
+    own = dict(pair.split("=", 1) for pair in filter(None, listed.split(",")))
+    settings = Settings().updated(BUILT_IN[METHODS.get(name, "plain")])
+    settings = settings.updated({} if name == "plain" else changes).updated(fixed).updated(own)
+    if settings.stop or settings.max_tokens >= 0 or not settings.ignore_eos:
+        raise SettingsError(f"{method} could end its text early. Use --tokens for the length.")
+    return settings
+
+
+def start(method: str, model: Model, options: LoadOptions, text: Text) -> Writer:
     """Each writer has a context of its own, sized as that method needs."""
-    write = {"greedy": _greedy, "two-pass": _two_pass}.get(method, _with_engine)
-    return write(model, options, prompt, settings)
+    if not text.settings.scout:
+        options = replace(options, scout_model=None)
+    name = method.partition(":")[0]
+    return {"greedy": _greedy, "two-pass": _two_pass}.get(name, _with_engine)(model, options, text)
+
+
+def written_tokens(engine: Engine, job: Job, inbox: Inbox) -> Iterator[int]:
+    """Runs a job whose listener fills `inbox`."""
+    engine.submit(job)
+    while engine.has_work:
+        engine.step()
+        for event in inbox:
+            if isinstance(event, GenerationError):
+                raise event
+            if isinstance(event, Token):
+                yield event.step.token_id
+        inbox.clear()
 
 
 class _BareDecoder:
@@ -54,6 +124,12 @@ class _BareDecoder:
         self.context = context
         self._batch = Batch(context.n_batch)
         self._rows = self._decodes = self._length = 0
+
+    def read(self, text: Text, options: LoadOptions) -> Row:
+        if text.opening:
+            self.context.restore_sequence(0, text.opening.state_for(self.context.model, options))
+            self._length = len(text.opening.tokens)
+        return self.extend(text.prompt[self._length :])
 
     def extend(self, tokens: list[int]) -> Row:
         self._batch.clear()
@@ -82,23 +158,24 @@ class _BareDecoder:
         self._decodes += 1
 
 
-def _greedy(model: Model, options: LoadOptions, prompt: list[int], _: Settings) -> Writer:
+def _greedy(model: Model, options: LoadOptions, text: Text) -> Writer:
     with open_context(model, options, options.n_ctx, 1) as context:
         decoder = _BareDecoder(context)
-        row = decoder.extend(prompt)
+        row = decoder.read(text, options)
         while True:
             token = int(row.argmax())
             yield decoder.tally(token)
             row = decoder.extend([token])
 
 
-def _two_pass(model: Model, options: LoadOptions, prompt: list[int], settings: Settings) -> Writer:
+def _two_pass(model: Model, options: LoadOptions, text: Text) -> Writer:
     """Forks every candidate, drops them all, and decodes the winner again."""
+    settings = text.settings
     selector = Selector(settings, model.vocab, reports_p=False)
     cells = options.n_ctx + settings.top_k
     with open_context(model, options, cells, 1 + settings.top_k) as context:
         decoder = _BareDecoder(context)
-        row = decoder.extend(prompt)
+        row = decoder.read(text, options)
         for draw in range(options.n_ctx):
             noise = Noise(settings.seed, 0, draw)
             candidates = selector.offer(selector.prepare(row), (), selector.start, noise).candidates
@@ -110,21 +187,21 @@ def _two_pass(model: Model, options: LoadOptions, prompt: list[int], settings: S
             row = decoder.extend([token])
 
 
-def _with_engine(
-    model: Model, options: LoadOptions, prompt: list[int], settings: Settings
-) -> Writer:
-    engine = open_engine(model, options, fork_width=settings.fork_width)
-    inbox: list[Event | GenerationError] = []
-    with closing(engine.context) as context:
-        job = engine.submit(
-            engine.prepare(Request(prompt, settings, lists_candidates=False), inbox.append)
+def _with_engine(model: Model, options: LoadOptions, text: Text) -> Writer:
+    engine = open_engine(
+        model, options, fork_width=text.settings.fork_width, cached_prefixes=bool(text.opening)
+    )
+    with closing(engine.context):
+        for lane in engine.lanes:
+            if text.opening:
+                branch = lane.pool.lease()
+                branch.restore(text.opening.tokens, text.opening.state_for(lane.model, options))
+                lane.prefixes.keep(branch, None)
+                branch.release()
+        inbox: Inbox = []
+        job = engine.prepare(
+            Request(text.prompt, text.settings, lists_candidates=False), inbox.append
         )
-        while engine.has_work:
-            engine.step()
-            for event in inbox:
-                if isinstance(event, GenerationError):
-                    raise event
-                if isinstance(event, Token):
-                    rows, decodes = job.stats.rows, job.stats.decodes
-                    yield Tally(event.step.token_id, rows, decodes, context.decode_seconds)
-            inbox.clear()
+        for token in written_tokens(engine, job, inbox):
+            seconds = sum(lane.context.decode_seconds for lane in engine.lanes)
+            yield Tally(token, job.stats.rows, job.stats.decodes, seconds, job.stats.scout_rows)

@@ -7,23 +7,23 @@ down does so for all.
 import multiprocessing
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import islice, takewhile
 from typing import Any
 
 from entropy_sampler.bench import methods
-from entropy_sampler.bench.common import describe_setup, prompt_tokens
+from entropy_sampler.bench.common import PROMPTS, describe_setup, prompt_tokens
 from entropy_sampler.bench.memory import peak_megabytes
 from entropy_sampler.engine.loading import open_model
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import progress
 from llama_capi import Model
 
-METHODS = ("two-pass", "exhaustive", "lazy", "default", "plain")
 _TURN_TOKENS = 4
 _MEMORY_TOKENS = 4
 
@@ -35,7 +35,11 @@ class Plan:
     top_ks: list[int]
     tokens: int
     repeats: int
-    fork_width: int = 0
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """To every method's settings."""
+    context: int = 0
+    """Tokens of filler before each prompt."""
+    measures_memory: bool = True
 
 
 @dataclass(slots=True)
@@ -45,58 +49,81 @@ class _Cost:
     rows: int = 0
     decodes: int = 0
     decode_seconds: float = 0.0
+    scout_rows: int = 0
 
 
 def run(plan: Plan) -> dict[str, Any]:
-    if unknown := set(plan.methods) - {"greedy", *METHODS}:
-        raise SettingsError(f"there is no method {unknown.pop()}. There are: {', '.join(METHODS)}.")
     names = list(dict.fromkeys(["greedy", *plan.methods]))
+    scouted = [name for name in names if methods.settings_for(name, 2, 0, plan.changes).scout]
+    if scouted and not plan.options.scout_model:
+        raise SettingsError(f"the method {scouted[0]} needs --scout-model.")
     costs = {
         k: {name: [_Cost() for _ in range(plan.repeats)] for name in names} for k in plan.top_ks
     }
     with open_model(plan.options) as model:
         setup = describe_setup(model, plan.options)
+        if plan.context + plan.tokens > model.n_ctx_train:
+            raise _too_long(model)
         # Children must load the very same files, and fetch nothing.
         options = replace(plan.options, model=str(model.path), lib=str(model.library.path))
+        opening = _shared_opening(model, plan)
         with progress("Timing") as show:
             total, done = plan.repeats * len(costs) * plan.tokens, 0
             for repeat in range(plan.repeats):
                 for top_k, by_name in costs.items():
                     text_costs = {name: by_name[name][repeat] for name in names}
-                    for tokens in _time_one_text(model, plan, top_k, repeat, text_costs):
+                    for tokens in _time_one_text(model, plan, top_k, repeat, opening, text_costs):
                         done += tokens
                         show(done / total)
 
-    results: list[dict[str, Any]] = []
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        progress("Measuring memory") as show,
-        ProcessPoolExecutor(1, mp_context=spawn, max_tasks_per_child=1) as children,
-    ):
-        for top_k, by_name in costs.items():
-            for name in names:
-                peak = children.submit(_peak_memory, name, options, top_k, plan.fork_width).result()
-                figures = _summarise(by_name[name], by_name["greedy"])
-                results.append({"top_k": top_k, "method": name, **figures, "peak_memory_mb": peak})
-                show(len(results) / (len(costs) * len(names)))
-    return {"setup": {**setup, "tokens": plan.tokens, "repeats": plan.repeats}, "results": results}
+    results = [
+        {"top_k": top_k, "method": name, **_summarise(by_name[name], by_name["greedy"])}
+        for top_k, by_name in costs.items()
+        for name in names
+    ]
+    if not scouted:
+        for result in results:
+            del result["scout_rows_per_token"]
+    if plan.measures_memory:
+        _add_peak_memory(results, options, plan.changes)
+    sizes = {"tokens": plan.tokens, "repeats": plan.repeats, "context": plan.context}
+    return {"setup": {**setup, **sizes}, "results": results}
+
+
+def _too_long(model: Model) -> SettingsError:
+    return SettingsError(
+        f"the model's context holds {model.n_ctx_train}. Lower --tokens or --context."
+    )
+
+
+def _shared_opening(model: Model, plan: Plan) -> methods.Opening | None:
+    if not plan.context:
+        return None
+    prompts = [prompt_tokens(model, index, plan.context) for index in range(len(PROMPTS))]
+    agreeing = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))
+    return methods.Opening([tokens[0] for tokens in agreeing])
 
 
 def _time_one_text(
-    model: Model, plan: Plan, top_k: int, repeat: int, costs: dict[str, _Cost]
+    model: Model,
+    plan: Plan,
+    top_k: int,
+    repeat: int,
+    opening: methods.Opening | None,
+    costs: dict[str, _Cost],
 ) -> Iterator[int]:
     """Fills in `costs`, and yields the number of tokens in each turn."""
-    prompt = prompt_tokens(model, repeat)
-    length = len(prompt) + plan.tokens + 1
+    prompt = prompt_tokens(model, repeat, plan.context)
+    length = len(prompt) + plan.tokens + 2  # A text's very last token needs no row.
     if length > model.n_ctx_train:
-        raise SettingsError(f"the model's context holds {model.n_ctx_train}. Lower --tokens.")
+        raise _too_long(model)
     options = replace(plan.options, n_ctx=length)  # Several contexts are open at once.
     order = random.Random(repeat)
     with ExitStack() as stack:
         writers = {}
         for name in costs:
-            settings = methods.settings_for(name, top_k, repeat, plan.fork_width)
-            writer = methods.start(name, model, options, prompt, settings)
+            settings = methods.settings_for(name, top_k, repeat, plan.changes)
+            writer = methods.start(name, model, options, methods.Text(prompt, settings, opening))
             writers[name] = stack.enter_context(closing(writer))
         # The first token carries the prefill, and is left out.
         tallies = {name: next(writer) for name, writer in writers.items()}
@@ -108,6 +135,7 @@ def _time_one_text(
                 cost.seconds += time.perf_counter() - started
                 cost.tokens += count
                 cost.rows += after.rows - before.rows
+                cost.scout_rows += after.scout_rows - before.scout_rows
                 cost.decodes += after.decodes - before.decodes
                 cost.decode_seconds += after.decode_seconds - before.decode_seconds
                 tallies[name] = after
@@ -123,17 +151,33 @@ def _summarise(costs: list[_Cost], greedy: list[_Cost]) -> dict[str, Any]:
         "overhead": seconds / sum(base.seconds for base in greedy),
         "overhead_range": [min(ratios), max(ratios)],
         "rows_per_token": sum(c.rows for c in costs) / tokens,
+        "scout_rows_per_token": sum(c.scout_rows for c in costs) / tokens,
         "decodes_per_token": sum(c.decodes for c in costs) / tokens,
         "decode_share": decode_share,
         "own_share": 1 - decode_share,
     }
 
 
-def _peak_memory(name: str, options: LoadOptions, top_k: int, fork_width: int) -> float | None:
+def _add_peak_memory(
+    results: list[dict[str, Any]], options: LoadOptions, changes: Mapping[str, Any]
+) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        progress("Measuring memory") as show,
+        ProcessPoolExecutor(1, mp_context=spawn, max_tasks_per_child=1) as children,
+    ):
+        for done, result in enumerate(results, start=1):
+            settings = methods.settings_for(result["method"], result["top_k"], 0, changes)
+            child = children.submit(_peak_memory, result["method"], options, settings)
+            result["peak_memory_mb"] = child.result()
+            show(done / len(results))
+
+
+def _peak_memory(name: str, options: LoadOptions, settings: Settings) -> float | None:
     """Runs in a fresh process, at the full context size."""
     with open_model(options) as model:
         options = replace(options, n_ctx=options.n_ctx or model.n_ctx_train)
-        settings = methods.settings_for(name, top_k, 0, fork_width)
-        with closing(methods.start(name, model, options, prompt_tokens(model, 0), settings)) as w:
-            list(islice(w, _MEMORY_TOKENS))
+        text = methods.Text(prompt_tokens(model, 0), settings)
+        with closing(methods.start(name, model, options, text)) as writer:
+            list(islice(writer, _MEMORY_TOKENS))
             return peak_megabytes()

@@ -87,7 +87,7 @@ def _fill(store: Store, samples: int) -> int:
     prompts = read_prompts(BUILT_IN_PROMPTS)
     configurations = plan_configurations(Settings(), parse_axes(DEFAULT_GRID), list(RIVALS))
     seeds = -(-samples // (len(prompts) * len(configurations)))
-    store.claim("random words", "", prompts)
+    store.claim({"name": "random words", "fingerprint": ""}, None, prompts)
     numbers = store.number_settings([each.settings for each in configurations])
     plan = Plan(configurations, numbers, prompts, seeds, seeds, "random scores", "")
     plan.save(store)

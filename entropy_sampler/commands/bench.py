@@ -9,16 +9,15 @@ from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
 
+Mode = Literal[
+    "overhead", "scout", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report"
+]
+
 
 @with_flags("options", LoadOptions)
-@with_flags("settings", Settings, only=["fork_width"])
+@with_flags("settings", Settings, only=["alpha", "fork_width"])
 def bench(
-    mode: Annotated[
-        Literal[
-            "overhead", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report"
-        ],
-        typer.Argument(help="What to measure."),
-    ] = "overhead",
+    mode: Annotated[Mode, typer.Argument(help="What to measure.")] = "overhead",
     *,
     top_k: Annotated[
         list[int] | None,
@@ -28,7 +27,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="two-pass, exhaustive, lazy, default or plain. May be repeated. Default: all.",
+            help="two-pass, exhaustive, lazy, default, scout or plain, perhaps with settings, as "
+            "in default:fork_width=2. May be repeated. Default: all.",
         ),
     ] = None,
     tokens: Annotated[
@@ -43,6 +43,9 @@ def bench(
     repeats: Annotated[
         int, typer.Option(min=1, max=1000, help="Runs, each with its own prompt and seed.")
     ] = 3,
+    context: Annotated[
+        int, typer.Option(min=0, help="For overhead: tokens of other text before each prompt.")
+    ] = 0,
     clients: Annotated[int, typer.Option(min=2, max=64, help="For serve, soak and sweep.")] = 8,
     requests: Annotated[int, typer.Option(min=5, max=1_000_000, help="For soak.")] = 1000,
     samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="For report.")] = 10_000,
@@ -54,6 +57,7 @@ def bench(
 
     \b
     overhead  time and memory for each method and top-k, beside a bare greedy loop
+    scout     how far --scout-model's draws are from the exact ones, and their cost
     startup   time to --help, and to the first token
     resume    time to the first token for a long prompt, with and without --prompt-cache
     memory    peak memory along one long text
@@ -67,35 +71,54 @@ def bench(
     entropy-sampler bench
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
-    from entropy_sampler.bench import chain, footprint, overhead, serving, soak, sweeps, tables
-
     load = LoadOptions().updated(options)
-    if mode == "startup":
-        report = footprint.startup(load, repeats)
-    elif mode == "resume":
-        report = footprint.resume(load, tokens or 2000, repeats)
-    elif mode == "memory":
-        report = footprint.memory(load, tokens or 2000)
-    elif mode == "chain":
-        report = chain.run(load, tokens or 2000)
-    elif mode == "serve":
-        report = serving.run(load, clients, tokens or 64, repeats)
-    elif mode == "soak":
-        report = soak.run(load, clients, requests)
-    elif mode == "sweep":
-        report = sweeps.throughput(load, clients, tokens or 64, repeats)
-    elif mode == "report":
-        report = sweeps.reporting(samples)
-    else:
+    Settings().updated(settings)  # A mistake is reported before the model loads.
+
+    from entropy_sampler.bench import tables
+
+    # Each is imported only for its own mode: some bring the server's or tuning's packages.
+    if mode in ("overhead", "scout"):
+        from entropy_sampler.bench import methods, overhead, scouting
+
+        usual = [name for name in methods.METHODS if load.scout_model or name != "scout"]
         plan = overhead.Plan(
             options=load,
-            methods=method or list(overhead.METHODS),
-            top_ks=top_k or [4, 8, 12, 20, 50],
+            methods=method or (list(scouting.METHODS) if mode == "scout" else usual),
+            top_ks=top_k or ([Settings.top_k] if mode == "scout" else [4, 8, 12, 20, 50]),
             tokens=tokens or 32,
             repeats=repeats,
-            fork_width=Settings().updated(settings).fork_width,
+            changes=settings,
+            context=context,
         )
-        report = overhead.run(plan)
+        report = (scouting if mode == "scout" else overhead).run(plan)
+    elif mode in ("startup", "resume", "memory"):
+        from entropy_sampler.bench import footprint
+
+        if mode == "startup":
+            report = footprint.startup(load, repeats)
+        elif mode == "resume":
+            report = footprint.resume(load, tokens or 2000, repeats)
+        else:
+            report = footprint.memory(load, tokens or 2000)
+    elif mode == "chain":
+        from entropy_sampler.bench import chain
+
+        report = chain.run(load, tokens or 2000)
+    elif mode == "serve":
+        from entropy_sampler.bench import serving
+
+        report = serving.run(load, clients, tokens or 64, repeats)
+    elif mode == "soak":
+        from entropy_sampler.bench import soak
+
+        report = soak.run(load, clients, requests)
+    else:
+        from entropy_sampler.bench import sweeps
+
+        if mode == "sweep":
+            report = sweeps.throughput(load, clients, tokens or 64, repeats)
+        else:
+            report = sweeps.reporting(samples)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

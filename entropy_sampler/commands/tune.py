@@ -99,4 +99,6 @@ def tune(
         print(json.dumps(exports.results(findings, judgement)))
     else:
         console.print_findings(findings, judgement)
-    notice(f"Report: {out / reporting.PAGE_NAME}\nSettings: --preset {out / reporting.PRESET_NAME}")
+    flags = f"--preset {out / reporting.PRESET_NAME}"
+    flags += f" --scout-model {load.scout_model}" if load.scout_model else ""
+    notice(f"Report: {out / reporting.PAGE_NAME}\nSettings: {flags}")

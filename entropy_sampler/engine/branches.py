@@ -38,19 +38,19 @@ class Branch:
     def __init__(self, pool: BranchPool, sequence: int) -> None:
         self.sequence = sequence
         self.length = 0
-        self._pool = pool
+        self.pool = pool
         self._tip: _Cell | None = None
 
     def append(self, token: int) -> None:
         """Records that `token` was decoded into this sequence."""
         self._tip = _Cell(token, self._tip)
         self.length += 1
-        self._pool.used_cells += 1
+        self.pool.used_cells += 1
 
     def restore(self, tokens: list[int], state: memoryview) -> None:
         """Fills an empty branch with the saved state of `tokens`."""
-        self._pool.context.restore_sequence(self.sequence, state)
-        if self._pool.context.positions(self.sequence).stop != len(tokens):
+        self.pool.context.restore_sequence(self.sequence, state)
+        if self.pool.context.positions(self.sequence).stop != len(tokens):
             raise StateError("the state is not that of its tokens")
         for token in tokens:
             self.append(token)
@@ -63,8 +63,8 @@ class Branch:
         return tokens[::-1]
 
     def fork(self) -> "Branch":
-        fork = self._pool.lease()
-        self._pool.context.copy_sequence(self.sequence, fork.sequence)
+        fork = self.pool.lease()
+        self.pool.context.copy_sequence(self.sequence, fork.sequence)
         fork.length, fork._tip = self.length, self._tip
         if self._tip is not None:
             self._tip.holders += 1
@@ -74,20 +74,18 @@ class Branch:
         """Whether decoding can go on from the first `length` tokens."""
         if length == self.length:
             return True
-        model = self._pool.context.model
+        model = self.pool.context.model
         if model.has_recurrent_state:
             return False
         # A sliding-window cache may have recycled cells that the shorter text would look at.
-        oldest = self._pool.context.positions(self.sequence).start
+        oldest = self.pool.context.positions(self.sequence).start
         return oldest == 0 or 0 < model.sliding_window <= length - oldest
 
     def truncate(self, length: int) -> bool:
         """Keeps the first `length` tokens. False, with no change, if the model cannot."""
         if length == self.length:
             return True
-        if not (
-            self.can_keep(length) and self._pool.context.remove_sequence(self.sequence, length)
-        ):
+        if not (self.can_keep(length) and self.pool.context.remove_sequence(self.sequence, length)):
             return False
         tip = self._tip
         for _ in range(self.length - length):
@@ -96,15 +94,15 @@ class Branch:
         return True
 
     def release(self) -> None:
-        if self not in self._pool.leased:
+        if self not in self.pool.leased:
             return
-        self._pool.leased.remove(self)
+        self.pool.leased.remove(self)
         self.clear()
-        self._pool.free_ids.append(self.sequence)
+        self.pool.free_ids.append(self.sequence)
 
     def clear(self) -> None:
-        if not self._pool.context.closed:
-            self._pool.context.remove_sequence(self.sequence)
+        if not self.pool.context.closed:
+            self.pool.context.remove_sequence(self.sequence)
         self._move_tip(None, 0)
 
     def _move_tip(self, tip: _Cell | None, length: int) -> None:
@@ -115,7 +113,7 @@ class Branch:
             cell.holders -= 1
             if cell.holders:
                 break
-            self._pool.used_cells -= 1
+            self.pool.used_cells -= 1
             cell = cell.parent
 
 

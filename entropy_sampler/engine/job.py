@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.checkpoint import Checkpoint
 from entropy_sampler.engine.draft import Draft
+from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.lookahead import LookAhead
-from entropy_sampler.engine.prefixes import PrefixCache
+from entropy_sampler.engine.scout import Scout
 from entropy_sampler.engine.work import Prefill, Round, Strategy
 from entropy_sampler.errors import GenerationError, PromptError, PromptTooLongError
 from entropy_sampler.events import (
@@ -57,9 +58,14 @@ class Request:
 def sequences_needed(settings: Settings, width: int, model: Model) -> int:
     """The trunk and its checkpoint, the leader, a round's forks, and those that follow words."""
     count = 1 + _needs_checkpoint(settings, model)
-    if settings.looks_ahead or settings.exhaustive:
+    if settings.forks:
         count += 1 + width * (2 if settings.word_depth else 1)
     return count
+
+
+def check_settings(settings: Settings, vocab: Vocab) -> None:
+    """Raises for what only a model can refuse, such as a grammar or a token id."""
+    Draft([], settings, vocab, Selector(settings, vocab).start)
 
 
 def _needs_checkpoint(settings: Settings, model: Model) -> bool:
@@ -70,9 +76,15 @@ class Job:
     """What is committed lives here, so `run` can be closed at any yield and begun again."""
 
     def __init__(
-        self, request: Request, listener: Listener, model: Model, max_length: int, width: int
+        self,
+        request: Request,
+        listener: Listener,
+        lane: Lane,
+        scout: Lane | None,
+        max_length: int,
+        width: int,
     ) -> None:
-        vocab = model.vocab
+        vocab = lane.model.vocab
         _check_prompt(request.prompt, vocab, max_length)
         settings = request.settings
         if settings.seed < 0:
@@ -80,7 +92,7 @@ class Job:
         self.request = request
         self.listener = listener
         self.stats = Stats()
-        self.sequences = sequences_needed(settings, width, model)
+        self.sequences = sequences_needed(settings, width, lane.model)
         self.has_read_prompt = False
         self.busy_seconds = 0.0
         """Since the prefill: its own sampling, and its share by rows of the decodes."""
@@ -89,7 +101,7 @@ class Job:
         """An entry stands before its token's event is sent. An end token has one too."""
 
         self._settings = settings
-        self._model = model
+        self._lane = lane
         self._vocab = vocab
         self._selector = Selector(settings, vocab, reports_p=request.lists_candidates)
         self._draft = Draft(request.prompt, settings, vocab, self._selector.start)
@@ -98,9 +110,11 @@ class Job:
         self._go_back = GoBack()
         self._is_last_unjudged = False
         self._is_redraw = False
-        self._look_ahead = LookAhead(
-            vocab.piece, settings.top_n_future, settings.word_depth, width, max_length
-        )
+        self._look_ahead = LookAhead(lane, settings, width, max_length)
+        self.scout: Scout | None = None
+        if scout and settings.scout and settings.forks:
+            own = replace(self._look_ahead, lane=scout)
+            self.scout = Scout(own, self._look_ahead, settings.scout_veto, self.tokens)
         budget = settings.max_tokens if settings.max_tokens >= 0 else max_length
         self._final_length = min(max_length, len(self.tokens) + budget)
         self._stream = TextStream(settings.stop)
@@ -118,16 +132,16 @@ class Job:
             return self.tokens
         return self.tokens[: self.request.scores_from] if self.request.reuses_prefix else ()
 
-    def run(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[None]:
+    def run(self, trunk: Branch, row: Row | None) -> Strategy[None]:
         """Goes on from `trunk`, a prefix of `tokens`. With `row`, it is all of `reusable`."""
         checkpoint = None
         try:
-            row = yield from self._read(trunk, row, prefixes)
-            if _needs_checkpoint(self._settings, self._model):
+            row = yield from self._read(trunk, row)
+            if _needs_checkpoint(self._settings, self._lane.model):
                 checkpoint = Checkpoint(trunk, row, self._draft.settled)
             while not self._is_over():
                 if row is None:
-                    trunk, row = yield from self._wind_back(trunk, checkpoint, prefixes)
+                    trunk, row = yield from self._wind_back(trunk, checkpoint)
                 if row is None and trunk.length == len(self.tokens) - 1:
                     (row,) = yield Round([(trunk, self.tokens[-1])])
                 elif row is None:
@@ -136,16 +150,20 @@ class Job:
                 self._commit()
             # At most one of a request's choices is likely to be continued.
             expendable = self.request.expendable or self.request.choice > 0
-            prefixes.keep(trunk, None, expendable=expendable)
+            self._lane.prefixes.keep(trunk, None, expendable=expendable)
+            if self.scout:
+                self.scout.keep_prefix(expendable=expendable)
         finally:
             trunk.release()
             if checkpoint:
                 checkpoint.release()
+            if self.scout:
+                self.scout.release()
         self._finish()
 
-    def _read(self, trunk: Branch, row: Row | None, prefixes: PrefixCache) -> Strategy[Row]:
+    def _read(self, trunk: Branch, row: Row | None) -> Strategy[Row]:
         """Decodes the prompt, or after a pause all that is committed."""
-        started, cached = time.perf_counter(), trunk.length
+        started, cached, prefixes = time.perf_counter(), trunk.length, self._lane.prefixes
         if row is not None and trunk.length < len(self.tokens):
             self._score_prompt(trunk.length - 1, row)
             row = None
@@ -159,21 +177,27 @@ class Job:
             (row,) = yield Prefill(trunk, self.tokens, self._report_progress, on_row)
         if not self.has_read_prompt:
             prefixes.keep(trunk, row, expendable=self.request.expendable)
+            if self.scout and not self._is_over():
+                row = row.copy()  # The writer may decode for others meanwhile.
+                yield from self.scout.catch_up(self._report_progress)
+                self.scout.keep_prefix(expendable=self.request.expendable)
             self.has_read_prompt = True
             self._clock = time.perf_counter()
             self.stats.cached_tokens, self.stats.prefill_seconds = cached, self._clock - started
         return row
 
     def _wind_back(
-        self, trunk: Branch, checkpoint: Checkpoint | None, prefixes: PrefixCache
+        self, trunk: Branch, checkpoint: Checkpoint | None
     ) -> Strategy[tuple[Branch, Row | None]]:
         """After a rewind the trunk runs past the text. If it cannot be cut, it is made again."""
+        if self.scout:
+            self.scout.follow_rewind()
         if trunk.length < len(self.tokens) or trunk.truncate(len(self.tokens) - 1):
             return trunk, None
         trunk.release()
         if checkpoint:
             return (yield from checkpoint.restart(self.tokens, self._draft.settled))
-        return prefixes.start(self.tokens)
+        return self._lane.prefixes.start(self.tokens)
 
     def _step(self, trunk: Branch, row: Row) -> Strategy[tuple[Branch, Row | None]]:
         """Adds a token, takes some back, or ends the text. Returns the next row if it is known."""
@@ -193,7 +217,8 @@ class Job:
         alpha = alpha_at(self._settings, len(self.tokens) - len(self.request.prompt))
         search = Search(candidates, noise, self._settings, alpha)
         ending = b"".join(map(self._vocab.piece, self.tokens[-4:]))
-        fork = yield from self._look_ahead.find_winner(search, candidates.tokens, trunk, ending)
+        finder = self.scout or self._look_ahead
+        fork = yield from finder.find_winner(search, candidates.tokens, trunk, ending)
         try:
             step = self._describe(offer, candidates, search, alpha, preceding)
             token, self._draws, self._is_redraw = step.token_id, self._draws + 1, False
@@ -206,7 +231,7 @@ class Job:
             return trunk, None
         finally:
             if fork is not None:
-                fork.branch.release()
+                fork.release()
 
     def _offer(self, row: Row, noise: Noise) -> Offer | None:
         """None if the text was rewound instead."""

@@ -64,7 +64,7 @@ class PromptCache:
 
     def save(self, tokens: list[int]) -> None:
         """If the engine still holds this prompt, and the file does not."""
-        if tokens == self._held or (found := self._engine.prefixes.find(tokens)) is None:
+        if tokens == self._held or (found := self._engine.writer.prefixes.find(tokens)) is None:
             return
         branch, row = found
         header = {key: value for key, (value, _) in self._identity.items()}
@@ -97,10 +97,10 @@ class PromptCache:
             raise _UnusableError("is damaged")
         tokens = np.frombuffer(body, "<i4", count).tolist()
         row = np.frombuffer(body, "<f4", vocab_size, offset=4 * count)
-        branch = self._engine.pool.lease()
+        branch = self._engine.writer.pool.lease()
         try:
             branch.restore(tokens, state)
-            self._engine.prefixes.keep(branch, row)
+            self._engine.writer.prefixes.keep(branch, row)
         except StateError as error:
             raise _UnusableError(f"does not fit this context ({error})") from error
         finally:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from entropy_sampler.engine.branches import Branch, BranchPool
+from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.job import Job, Listener, Request, sequences_needed
-from entropy_sampler.engine.prefixes import PrefixCache
+from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.work import Prefill, Round, Strategy, Work
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.settings import Settings
-from llama_capi import Batch, CacheFullError, Context, DecodeError
+from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
 
@@ -24,9 +24,8 @@ class Limits:
     max_length: int
     """Tokens in one request, prompt included. The context has more cells, for forks."""
     parallel: int = 1
-    cached_prefixes: int = 0
-    fork_width: int = 1
-    """For requests that leave it to the device."""
+    widest: int = 1
+    """The widest round of a request that leaves `fork_width` to tune itself."""
     prefill_slice: int = 128
     """Prompt tokens in a decode. It is a quarter of this while others are streaming."""
 
@@ -42,17 +41,21 @@ _Plan = list[tuple[Job, list[tuple[Branch, int]]]]
 
 
 class Engine:
-    """It owns the context. Call it from one thread at a time."""
+    """It owns the contexts. Call it from one thread at a time.
 
-    def __init__(self, context: Context, limits: Limits) -> None:
-        self.context = context
+    The scout's context has as many cells and sequence ids as the writer's.
+    """
+
+    def __init__(self, writer: Lane, scout: Lane | None, limits: Limits) -> None:
+        self.writer = writer
+        self.scout = scout
+        self.context = context = writer.context
         self.limits = limits
-        self.pool = BranchPool(context)
-        self.prefixes = PrefixCache(self.pool, limits.cached_prefixes)
+        self.lanes = [writer] if scout is None else [writer, scout]
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, _Running] = {}  # Oldest first.
         self._batch = Batch(context.n_batch)
-        self._sequences = context.n_seq_max - limits.cached_prefixes
+        self._sequences = context.n_seq_max - writer.prefixes.capacity
         self._is_crowded = False
 
     @property
@@ -61,8 +64,8 @@ class Engine:
 
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
-        model = self.context.model
-        return Job(request, listener, model, self.limits.max_length, self._width(request.settings))
+        width = self._width(request.settings)
+        return Job(request, listener, self.writer, self.scout, self.limits.max_length, width)
 
     def submit(self, job: Job) -> Job:
         self.waiting.append(job)
@@ -79,23 +82,27 @@ class Engine:
     def fail_all(self, error: GenerationError) -> None:
         for job in [*self.running, *self.waiting]:
             self._fail(job, error)
-        self.prefixes.clear()
+        for lane in self.lanes:
+            lane.prefixes.clear()
 
     def step(self) -> None:
-        """At most one decode. A failure reaches the listeners of the requests that it hit."""
+        """At most one decode a model. A failure reaches the listeners of the requests it hit."""
         try:
             self._admit()
-            if self.running:
-                self._decode(self._plan_within_cells())
+            if self.scout:
+                self._advance(self.scout)
+            if not self._awaits_scout():
+                self._advance(self.writer)
         except BaseException:
             # Ctrl-C can land between a change to the cache and our record of it.
             self.fail_all(GenerationError("generation was interrupted."))
-            self._start_afresh()
+            for lane in self.lanes:
+                lane.start_afresh()
             raise
 
     def _width(self, settings: Settings) -> int:
         """The fork width, narrowed to the ids and spare cells there are. The text is the same."""
-        width = settings.fork_width or self.limits.fork_width
+        width = settings.fork_width or self.limits.widest
         spare_cells = self.context.n_ctx - self.limits.max_length
         width = min(width, spare_cells // (1 + settings.word_depth))
         while width > 1 and sequences_needed(settings, width, self.context.model) > self._sequences:
@@ -103,6 +110,7 @@ class Engine:
         return width
 
     def _admit(self) -> None:
+        prefixes = self.writer.prefixes
         for job in list(self.waiting):
             ids_left = self._sequences - sum(other.sequences for other in self.running)
             is_full = len(self.running) >= self.limits.parallel or job.sequences > ids_left
@@ -110,50 +118,57 @@ class Engine:
                 return
             if self._can_share_prefill(job):
                 continue
-            trunk, row = self.prefixes.start(job.reusable)
-            cells = self._promised_cells() + len(job.tokens) - trunk.length + job.sequences
-            if self.running and not self.prefixes.can_free(cells):
+            trunk, row = prefixes.start(job.reusable)
+            promised = sum(work.remaining for work in self._work_on(self.writer).values())
+            cells = promised + len(job.tokens) - trunk.length + job.sequences
+            if self.running and not prefixes.can_free(cells):
                 trunk.release()
                 self._is_crowded = True
                 return
-            self.prefixes.free_cells(cells)
+            prefixes.free_cells(cells)
             self.waiting.remove(job)
-            strategy = job.run(trunk, row, self.prefixes)
+            strategy = job.run(trunk, row)
             with self._isolating(job):
                 self.running[job] = _Running(strategy, next(strategy))
 
     def _can_share_prefill(self, job: Job) -> bool:
         """Whether to wait for a running job that is reading what this one may reuse."""
-        wanted = job.reusable
+        wanted, prefixes = job.reusable, self.writer.prefixes
         readers = (other for other in self.running if not other.has_read_prompt)
-        if not (self.prefixes.capacity and any(other.reusable == wanted for other in readers)):
+        if not (prefixes.capacity and any(other.reusable == wanted for other in readers)):
             return False
         # Texts that are scored share only their opening, so they wait for it just once.
-        return len(wanted) == len(job.tokens) or self.prefixes.held_of(wanted) < len(wanted) - 1
+        return len(wanted) == len(job.tokens) or prefixes.held_of(wanted) < len(wanted) - 1
 
-    def _promised_cells(self) -> int:
-        works = (running.work for running in self.running.values())
-        return sum(w.remaining if isinstance(w, Prefill) else len(w.moves) for w in works)
+    def _work_on(self, lane: Lane) -> dict[Job, Work]:
+        return {job: each.work for job, each in self.running.items() if each.work.pool is lane.pool}
 
-    def _plan_within_cells(self) -> _Plan:
-        while True:
-            plan = self._plan()
+    def _awaits_scout(self) -> bool:
+        """The scout is quick, so the writer waits to take every text at once. Not for prompts."""
+        works = self._work_on(self.scout) if self.scout else {}
+        return any(
+            job.has_read_prompt and work.remaining <= self.limits.prefill_slice
+            for job, work in works.items()
+        )
+
+    def _advance(self, lane: Lane) -> None:
+        while plan := self._plan(lane):
             cells = sum(len(moves) for _, moves in plan)
-            if self.prefixes.free_cells(cells) or not self._pause_youngest():
-                return plan
+            if lane.prefixes.free_cells(cells) or not self._pause_youngest():
+                for each in self.lanes:
+                    each.texts = len(self.running)
+                self._decode(lane, plan)
+                return
 
-    def _plan(self) -> _Plan:
+    def _plan(self, lane: Lane) -> _Plan:
         """Every round, then a slice of prefill. All rounds fit: each token has a sequence id."""
-        plan: _Plan = [
-            (job, running.work.moves)
-            for job, running in self.running.items()
-            if isinstance(running.work, Round)
-        ]
+        works = self._work_on(lane).items()
+        plan: _Plan = [(job, work.moves) for job, work in works if isinstance(work, Round)]
         room = min(
             self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice,
             self.context.n_batch - sum(len(moves) for _, moves in plan),
         )
-        prefills = [(j, r.work) for j, r in self.running.items() if isinstance(r.work, Prefill)]
+        prefills = [(job, work) for job, work in works if isinstance(work, Prefill)]
         for job, work in sorted(prefills, key=lambda pair: pair[1].remaining):
             if tokens := work.tokens[work.branch.length : work.branch.length + room]:
                 plan.append((job, [(work.branch, token) for token in tokens]))
@@ -170,14 +185,14 @@ class Engine:
         self._is_crowded = True
         return True
 
-    def _decode(self, plan: _Plan) -> None:
+    def _decode(self, lane: Lane, plan: _Plan) -> None:
         started = time.perf_counter()
         self._batch.clear()
         wanted = [self._pack(self.running[job].work, moves) for job, moves in plan]
         try:
-            self.context.decode(self._batch)
+            lane.context.decode(self._batch)
         except DecodeError as error:
-            if not (isinstance(error, CacheFullError) and self._make_more_room()):
+            if not (isinstance(error, CacheFullError) and self._make_more_room(lane)):
                 for job, _ in plan:
                     self._fail(job, GenerationError(f"{error}. Try a smaller --ctx-size."))
             return
@@ -188,11 +203,14 @@ class Engine:
             for branch, token in moves:
                 branch.append(token)
             if job.has_read_prompt:
-                job.stats.rows += len(moves)
-                job.stats.decodes += 1
                 job.busy_seconds += row_seconds * len(moves)
+                if lane is self.scout:
+                    job.stats.scout_rows += len(moves)
+                else:
+                    job.stats.rows += len(moves)
+                    job.stats.decodes += 1
             with self._isolating(job):
-                self._resume(self.running[job], [self.context.logits(i) for i in indices])
+                self._resume(self.running[job], [lane.context.logits(i) for i in indices])
             job.busy_seconds += (time.perf_counter() - started) * job.has_read_prompt
 
     def _pack(self, work: Work, moves: list[tuple[Branch, int]]) -> list[int]:
@@ -220,10 +238,10 @@ class Engine:
             rows = rows[-1:]
         running.work = running.strategy.send(rows)
 
-    def _make_more_room(self) -> bool:
+    def _make_more_room(self, lane: Lane) -> bool:
         """For a cache that is full by libllama's count, though not by ours."""
-        if len(self.prefixes):
-            self.prefixes.clear()
+        if len(lane.prefixes):
+            lane.prefixes.clear()
             return True
         return self._pause_youngest()
 
@@ -253,10 +271,3 @@ class Engine:
     def _fail(self, job: Job, error: GenerationError) -> None:
         self.cancel(job)
         job.listener(error)
-
-    def _start_afresh(self) -> None:
-        if not self.context.closed:
-            for sequence in range(self.context.n_seq_max):
-                self.context.remove_sequence(sequence)
-        self.pool = BranchPool(self.context)
-        self.prefixes = PrefixCache(self.pool, self.limits.cached_prefixes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from entropy_sampler.engine.branches import Branch
+from entropy_sampler.engine.branches import Branch, BranchPool
 from entropy_sampler.sampling.rows import Row
 
 
@@ -13,6 +13,14 @@ class Round:
     """One token for each branch, all in one decode. Answered with a row for each."""
 
     moves: list[tuple[Branch, int]]
+
+    @property
+    def pool(self) -> BranchPool:
+        return self.moves[0][0].pool
+
+    @property
+    def remaining(self) -> int:
+        return len(self.moves)
 
 
 @dataclass(slots=True)
@@ -25,6 +33,10 @@ class Prefill:
     """Called with the branch's length after each slice but the last."""
     on_row: Callable[[int, Row], None] | None = None
     """Called with the position and row of each token but the last."""
+
+    @property
+    def pool(self) -> BranchPool:
+        return self.branch.pool
 
     @property
     def remaining(self) -> int:

@@ -45,13 +45,19 @@ class Metrics:
             "queued": ("Texts that wait.", lambda: len(engine.waiting)),
             "running": ("Texts being written.", lambda: len(engine.running)),
             "cells": ("The KV cache's size.", lambda: engine.context.n_ctx),
-            "cells_used": ("Cells that hold a token.", lambda: engine.pool.used_cells),
-            "cells_cached": ("Of those, held by idle prefixes.", lambda: engine.prefixes.cells),
+            "cells_used": ("Cells that hold a token.", lambda: engine.writer.pool.used_cells),
+            "cells_cached": (
+                "Of those, held by idle prefixes.",
+                lambda: engine.writer.prefixes.cells,
+            ),
             "sequences_used": (
                 "Sequence ids on lease.",
-                lambda: engine.context.n_seq_max - len(engine.pool.free_ids),
+                lambda: engine.context.n_seq_max - len(engine.writer.pool.free_ids),
             ),
-            "sequences_cached": ("Of those, held by idle prefixes.", lambda: len(engine.prefixes)),
+            "sequences_cached": (
+                "Of those, held by idle prefixes.",
+                lambda: len(engine.writer.prefixes),
+            ),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import uvicorn
 
-from entropy_sampler.engine.job import Request
+from entropy_sampler.engine.job import check_settings
 from entropy_sampler.engine.loading import open_engine, open_model
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
@@ -51,7 +51,7 @@ def serve(
             is_shared=True,
         )
         # Flags that every request would trip over are refused now.
-        engine.prepare(Request([0], defaults), lambda _: None)
+        check_settings(defaults, model.vocab)
         encoder = PromptEncoder(model, engine.limits.max_length, chat_template)
         backend = Backend(engine, encoder, defaults, options.max_queue)
         config = uvicorn.Config(

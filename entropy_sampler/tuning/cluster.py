@@ -30,7 +30,8 @@ class Assignment:
     """What a worker has to load."""
 
     options: LoadOptions
-    fingerprint: str
+    fingerprints: tuple[str, ...]
+    """The model's, and the scout's if there is one."""
     parallel: int
 
 
@@ -126,9 +127,11 @@ def _engine_for(assignment: Assignment) -> Engine:
             _loaded.popitem()[1].context.model.close()
         model = open_model(assignment.options)
         try:
-            if model_fingerprint(model.path) != assignment.fingerprint:
-                raise TuningError(f"{model.path} is not the model that the sweep started with.")
-            _loaded[assignment] = open_batch_engine(model, assignment.options, assignment.parallel)
+            engine = open_batch_engine(model, assignment.options, assignment.parallel)
+            for lane, fingerprint in zip(engine.lanes, assignment.fingerprints, strict=True):
+                if model_fingerprint(path := lane.model.path) != fingerprint:
+                    raise TuningError(f"{path} is not the model that the sweep started with.")
+            _loaded[assignment] = engine
         except BaseException:
             model.close()
             raise

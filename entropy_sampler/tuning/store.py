@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from entropy_sampler.errors import SettingsError, TuningError
 from entropy_sampler.settings import Settings
@@ -33,6 +33,13 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+
+
+class Identity(TypedDict):
+    """Of a model."""
+
+    name: str
+    fingerprint: str
 
 
 class Key(NamedTuple):
@@ -74,15 +81,22 @@ class Store:
         listed = self.fact("prompts") or []
         return [Prompt(**entry | {"answers": tuple(entry["answers"])}) for entry in listed]
 
-    def claim(self, model: str, fingerprint: str, prompts: Sequence[Prompt]) -> None:
-        """Refuses another model or other prompts, once there is a sample to mix them with."""
+    def claim(self, model: Identity, scout: Identity | None, prompts: Sequence[Prompt]) -> None:
+        """Refuses other models or prompts, once there is a sample to mix them with."""
+        earlier = self.fact("scout")
         if not self._database.execute("SELECT 1 FROM samples LIMIT 1").fetchone():
-            self.set_fact("model", {"name": model, "fingerprint": fingerprint})
+            self.set_fact("model", model)
+            self.set_fact("scout", scout)
             self.set_fact("prompts", [dataclasses.asdict(prompt) for prompt in prompts])
-        elif (stored := self.fact("model"))["fingerprint"] != fingerprint:
+        elif (stored := self.fact("model"))["fingerprint"] != model["fingerprint"]:
             raise TuningError(
                 f"{self.folder} was made with another model ({stored['name']}). "
                 "Use that model, or another --out."
+            )
+        elif (earlier and earlier["fingerprint"]) != (scout and scout["fingerprint"]):
+            made_with = f"--scout-model {earlier['name']}" if earlier else "no scout"
+            raise TuningError(
+                f"{self.folder} was made with {made_with}. Keep to that, or use another --out."
             )
         elif difference := set(self.prompts()) ^ set(prompts):
             raise TuningError(

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from entropy_sampler.engine.job import Job, Request
-from entropy_sampler.engine.loading import max_length, open_model
+from entropy_sampler.engine.job import Request, check_settings
+from entropy_sampler.engine.loading import max_length, open_model, open_scout
 from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
@@ -22,7 +22,7 @@ from entropy_sampler.tuning.grid import Axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import Prompt
-from entropy_sampler.tuning.store import Key, Store
+from entropy_sampler.tuning.store import Identity, Key, Store
 from llama_capi import Model
 
 DEFAULT_TOKENS = 100
@@ -43,10 +43,13 @@ class Sweep:
     """Dask's, to run on a cluster."""
 
     def run(self, store: Store) -> None:
-        scorer = replace(self.options, model=self.tuning.scorer or self.options.model)
+        if not self.options.scout_model and {"scout", "scout_veto"} & self.axes.keys():
+            raise SettingsError("the grid sweeps a scout, but there is none. Give --scout-model.")
+        scorer_name = self.tuning.scorer or self.options.model
+        scorer = replace(self.options, model=scorer_name, scout_model=None)
         scorer_path = resolve_model(scorer.model)  # A mistyped one is reported before hours pass.
         with self._open(self.options) as model:
-            store.claim(model.path.name, model_fingerprint(model.path), self.prompts)
+            store.claim(_identify(model), self._identify_scout(model), self.prompts)
             plan = self._plan(store, model, scorer_path.name, model_fingerprint(scorer_path))
             self._write(store, plan, model)
         with self._open(scorer) as model:
@@ -55,6 +58,12 @@ class Sweep:
     def _open(self, options: LoadOptions) -> Model:
         """With a cluster, the model here only tokenizes."""
         return open_model(replace(options, n_gpu_layers=0) if self.client else options)
+
+    def _identify_scout(self, model: Model) -> Identity | None:
+        if (scout := open_scout(model, replace(self.options, n_gpu_layers=0))) is None:
+            return None
+        with scout:
+            return _identify(scout)
 
     def _plan(self, store: Store, model: Model, scorer: str, fingerprint: str) -> Plan:
         start = model_defaults(model.metadata).updated({"max_tokens": DEFAULT_TOKENS, "seed": 0})
@@ -80,8 +89,8 @@ class Sweep:
         settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
         longest = max(each.max_tokens for each in settings.values())
         prompts = _encode(model, self.options, plan.prompts, longest)
-        for each in settings.values():  # What only the model can refuse, such as a grammar.
-            Job(Request(prompts[0], each), lambda _: None, model, len(prompts[0]), 1)
+        for each in settings.values():
+            check_settings(each, model.vocab)
         plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
         stored, wanted = store.keys(), plan.keys_to_write()
         missing = [key for key in wanted if key not in stored]
@@ -126,9 +135,17 @@ class Sweep:
         if self.client is None:
             yield from run_tasks(open_batch_engine(model, options, parallel), tasks)
             return
-        options = replace(options, model=portable_name(options.model))
-        assignment = Assignment(options, model_fingerprint(model.path), parallel)
+        scout = options.scout_model
+        paths = [model.path, *([resolve_model(scout)] if scout else [])]
+        options = replace(
+            options, model=portable_name(options.model), scout_model=scout and portable_name(scout)
+        )
+        assignment = Assignment(options, tuple(map(model_fingerprint, paths)), parallel)
         yield from run_on_cluster(self.client, assignment, tasks)
+
+
+def _identify(model: Model) -> Identity:
+    return {"name": model.path.name, "fingerprint": model_fingerprint(model.path)}
 
 
 def sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:

@@ -64,11 +64,12 @@ def alone(engine, *arguments, **settings):
 
 
 def assert_nothing_held(engine):
-    engine.prefixes.clear()
-    sequences = list(range(engine.context.n_seq_max))
-    assert sorted(engine.pool.free_ids) == sequences
-    assert engine.pool.used_cells == 0
-    assert [s for s in sequences if engine.context.positions(s)] == []
+    for lane in engine.lanes:
+        lane.prefixes.clear()
+        sequences = list(range(lane.context.n_seq_max))
+        assert sorted(lane.pool.free_ids) == sequences
+        assert lane.pool.used_cells == 0
+        assert [s for s in sequences if lane.context.positions(s)] == []
 
 
 def start_cli(*arguments, env=None, **options):

@@ -136,6 +136,13 @@ def forward(tokens, frequencies, *, tied=False):
 def rewrite_gguf(source, target, *, fields=None, scale=1.0, **writer_options):
     """Copies a GGUF with other metadata, scaled weights, or split into parts."""
     reader = gguf.GGUFReader(source)
+    writer = _writer_like(reader, target, fields, **writer_options)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data * np.float32(scale))
+    return finish_gguf(writer, target)
+
+
+def _writer_like(reader, target, fields, **writer_options):
     writer = gguf.GGUFWriter(target, "llama", **writer_options)
     for name, field in reader.fields.items():
         if not name.startswith("GGUF.") and name != "general.architecture":
@@ -143,9 +150,7 @@ def rewrite_gguf(source, target, *, fields=None, scale=1.0, **writer_options):
             writer.add_key_value(name, value, *field.types)
     for name in (fields or {}).keys() - reader.fields.keys():
         writer.add_key_value(name, fields[name], gguf.GGUFValueType.get_type(fields[name]))
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data * np.float32(scale))
-    return finish_gguf(writer, target)
+    return writer
 
 
 def write_encoder_only(path):
@@ -178,3 +183,23 @@ def finish_gguf(writer, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def pad_vocabulary(source, target, size):
+    """Copies a GGUF with unused tokens added. Their rows of weights are zero."""
+    reader = gguf.GGUFReader(source)
+    tokens, kinds = (
+        reader.fields[f"tokenizer.ggml.{n}"].contents() for n in ("tokens", "token_type")
+    )
+    spare = range(len(tokens), size)
+    fields = {
+        "llama.vocab_size": size,
+        "tokenizer.ggml.tokens": [*tokens, *(f"[PAD{token}]" for token in spare)],
+        "tokenizer.ggml.token_type": [*kinds, *[gguf.TokenType.UNUSED] * len(spare)],
+    }
+    writer = _writer_like(reader, target, fields)
+    for tensor in reader.tensors:
+        rows = len(spare) if tensor.name in ("token_embd.weight", "output.weight") else 0
+        data = np.pad(tensor.data, ((0, rows), (0, 0))) if rows else tensor.data
+        writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+    return finish_gguf(writer, target)

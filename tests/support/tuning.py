@@ -1,4 +1,4 @@
-"""Tuning runs that are filled by hand, and a judge whose replies a test scripts."""
+"""Tuning runs that are filled with made-up samples, and a judge whose replies a test scripts."""
 
 import json
 import threading
@@ -23,9 +23,9 @@ def fill(store, write, *, grid="alpha=0,0.5,1", rivals=("min-p",), prompts=12, s
     if isinstance(prompts, int):
         prompts = [Prompt(f"Tell story {number}.") for number in range(prompts)]
     configurations = plan_configurations(Settings(), parse_axes(grid.split()), rivals)
-    store.claim("by hand", "", prompts)
+    store.claim({"name": "made up", "fingerprint": ""}, None, prompts)
     numbers = store.number_settings([each.settings for each in configurations])
-    plan = Plan(configurations, numbers, prompts, seeds, seeds, "by hand", "")
+    plan = Plan(configurations, numbers, prompts, seeds, seeds, "made up", "")
     plan.save(store)
     families = [each.family for each in configurations]
     with store.transaction():
@@ -37,7 +37,7 @@ def fill(store, write, *, grid="alpha=0,0.5,1", rivals=("min-p",), prompts=12, s
 
 
 def findings_of(store, max_loss=0.3):
-    return find("by hand", load_plan(store), store.samples(), store.scores(""), max_loss)
+    return find("made up", load_plan(store), store.samples(), store.scores(""), max_loss)
 
 
 def completion(text):

@@ -1,0 +1,27 @@
+"""A search in which a scout measures H, and the writer may overrule it."""
+
+from collections.abc import Iterator
+
+from entropy_sampler.sampling.search import Search
+
+
+def scouted_turns(search: Search, veto: float) -> Iterator[Search]:
+    """Run each to its end: `search` on the scout, any other on the writer. `search` has the draw.
+
+    The writer measures the scout's pick, whose row it needs anyway. It then measures each rival
+    that would take the lead if its H were `veto` times the scout's.
+    """
+    yield search
+    if not veto or not search.entropies:
+        return
+    check = search.second_opinion()
+    yield check.insisting_on(search.winner)
+    for index in check.by_bound:
+        if not check.would_lead(index, veto):  # No H is above 1.
+            break
+        if index not in search.entropies:
+            yield search.insisting_on(index)
+        if index not in check.entropies and check.would_lead(index, veto * search.entropies[index]):
+            yield check.insisting_on(index)
+    search.winner = check.winner
+    search.entropies |= check.entropies
