@@ -73,7 +73,7 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class PromptProgress:
-    """`read` of a long prompt's `total` tokens are decoded."""
+    """`read` of a long prompt's `total` tokens are decoded. With a scout each counts twice."""
 
     read: int
     total: int

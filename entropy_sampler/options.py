@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from entropy_sampler import machine
 from entropy_sampler.declared import Declared, declare
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -75,3 +76,7 @@ class LoadOptions(Declared):
         "The same for its values. A quantised type turns flash attention on.",
         flags=("--cache-type-v", "-ctv"),
     )
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or machine.usable_cores()

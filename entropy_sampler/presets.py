@@ -39,7 +39,8 @@ BUILT_IN: Mapping[str, Preset] = {
     "default": _LOOK_AHEAD | _OWN_DRAW_OFF,
     "article": _LOOK_AHEAD
     | _ALONE
-    | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0},
+    | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0}
+    | {"use_scout": False},
     "plain": _PLAIN,
     "wave": _LOOK_AHEAD | _OWN_DRAW_OFF | _defaults_of("wave_amplitude") | {"wave_period": 40.0},
     "min-p": _RIVAL | {"min_p": 0.1},
@@ -82,6 +83,8 @@ def model_defaults(metadata: Callable[[str], str | None]) -> Settings:
 
 def load_preset(preset: str | os.PathLike[str]) -> Preset:
     """The user's own wins over a built-in one, so that a later release cannot shadow it."""
+    if not isinstance(preset, str | os.PathLike):
+        raise SettingsError(f"a preset is a name or a path, not {type(preset).__name__}.")
     name = os.fspath(preset)
     if name.lower().endswith(".toml") or Path(name).name != name:
         return _read(user_path(name))

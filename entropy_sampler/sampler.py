@@ -8,9 +8,11 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from entropy_sampler.engine.job import Job, Request
-from entropy_sampler.engine.loading import open_engine, open_model, uses_gpu
+from entropy_sampler.engine.assembly import open_engine, warn_of_idle_veto
+from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.loading import open_model, uses_gpu
 from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
+from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
 from entropy_sampler.events import Event, Finished
 from entropy_sampler.machine import user_path
@@ -51,9 +53,11 @@ class EntropySampler:
         build_settings(preset, settings)  # A mistake is reported before the model loads.
         cache_file = None
         if prompt_cache and prompt_cache is not True:
-            check_is_ours(cache_file := user_path(os.fspath(prompt_cache)).absolute())
+            check_is_ours(
+                cache_file := user_path(_as_text("prompt_cache", prompt_cache)).absolute()
+            )
         named = {"model": model, "lib": lib, "scout_model": scout_model}
-        paths = {name: path and os.fspath(path) for name, path in named.items()}
+        paths = {name: _as_text(name, path) for name, path in named.items() if path is not None}
         options = LoadOptions().updated(loading | paths)
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
@@ -72,6 +76,7 @@ class EntropySampler:
                 # The last prompt, its text, and for a recurrent model its stem.
                 cached_prefixes=2 + self._model.has_recurrent_state if prompt_cache else 0,
             )
+            warn_of_idle_veto(self.settings, options)
             self.max_length = self._engine.limits.max_length
             """The most tokens that a prompt and its text may have together."""
             self._encoder = PromptEncoder(self._model, self.max_length, chat_template)
@@ -200,3 +205,9 @@ class EntropySampler:
             while self._abandoned:
                 self._engine.cancel(self._abandoned.popleft())
             self._engine.step()
+
+
+def _as_text(name: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise SettingsError(f"{name} must be a name or a path, not {type(path).__name__}.")
+    return os.fsdecode(path)

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from entropy_sampler.declared import Declared, declare
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.options import LoadOptions
 
 MAX_CANDIDATES = 256
 BAN = -100.0
@@ -56,7 +57,7 @@ class Settings(Declared):
         le=127,
     )
     exhaustive: bool = declare(False, "Measure every candidate: the same draw, more slowly.")
-    scout: bool = declare(True, "Let the scout measure H, if a scout model is loaded.")
+    use_scout: bool = declare(True, "Let the scout measure H, if a scout model is loaded.")
     scout_veto: float = declare(
         0.0,
         "How readily the writer's own H overrules the scout's; 0 is never, and 1 is a good trade.",
@@ -225,6 +226,8 @@ class Settings(Declared):
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         changes = dict(changes)
+        if loading := changes.keys() & vars(LoadOptions()):
+            raise SettingsError(f"{min(loading)} is fixed when the model is loaded. Give it there.")
         if isinstance(changes.get("json_schema"), Mapping):
             try:
                 changes["json_schema"] = json.dumps(changes["json_schema"], ensure_ascii=False)
@@ -254,6 +257,10 @@ class Settings(Declared):
     @property
     def looks_ahead(self) -> bool:
         return (self.alpha > -1 or self.has_wave) and not self.draws_itself
+
+    @property
+    def rewinds(self) -> bool:
+        return bool(self.banned_strings) or self.go_back
 
     @property
     def forks(self) -> bool:

@@ -87,7 +87,7 @@ class Context(Handle):
         with log.capturing():
             pointer = api.llama_init_from_model(model.pointer, params)
             if not pointer:
-                raise ContextError(f"cannot create a context of {n_ctx} cells: {log.take_errors()}")
+                raise ContextError(f"cannot create a context: {log.take_errors()}")
             super().__init__(pointer, api.llama_free, parent=model)
 
         self.n_ctx: int = api.llama_n_ctx(pointer)

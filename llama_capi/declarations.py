@@ -63,7 +63,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_log_set": (None, LogCallback, c_void_p),
     "llama_print_system_info": (c_char_p,),
     "llama_max_devices": (c_size_t,),
-    "llama_supports_gpu_offload": (c_bool,),
     "llama_model_default_params": (ParamsBlock,),
     "llama_model_load_from_file": (c_void_p, c_char_p, ParamsBlock),
     "llama_model_free": (None, c_void_p),

@@ -21,6 +21,7 @@ def declared_table(declared: type[Declared]) -> list[str]:
     for field in dataclasses.fields(declared):
         names = flag_names(field)
         names += (f"{names[0]}-file",) * field.metadata["from_file"]
+        names += (f"--no-{names[0][2:]}",) * (field.default is True)
         flags = ", ".join(f"`{flag}`" for flag in names)
         default = getattr(declared(), field.name)
         shown = "" if default in (None, "", (), {}) else f"`{json.dumps(default)}`"

@@ -4,7 +4,7 @@ import socket
 import pytest
 from hypothesis import settings
 
-from entropy_sampler.engine import loading
+from entropy_sampler.engine import assembly
 from entropy_sampler.engine.calibration import ROW_BY_ROW
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.checkpoint import Checkpoint
@@ -80,8 +80,8 @@ def make_engine():
     def make(model, n_ctx=512, scout=None, costs=ROW_BY_ROW, **limits):
         options = LoadOptions(n_ctx=n_ctx, scout_model=scout and str(scout))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loading, "round_costs", lambda *_: costs)
-            engines.append(loading.open_engine(model, options, **limits))
+            patch.setattr(assembly, "round_costs", lambda *_: costs)
+            engines.append(assembly.open_engine(model, options, **limits))
         return engines[-1]
 
     yield make

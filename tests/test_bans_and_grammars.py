@@ -268,3 +268,30 @@ def test_lazy_equals_exhaustive_with_any_stages_on(tiny, make_engine, changes):
 def test_a_phrase_saved_with_decomposed_accents_or_no_break_spaces_is_found():
     phrases = Phrases(("cafe\u0301\xa0noir",))
     assert phrases.advance(Scan(), "Café noir".encode(), 3).found_at == 3
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"enum": [1, -(2**63) + 1]}, "out of range"),
+        ({"type": "integer", "const": -1e308}, "out of range"),
+        ({"type": "number", "multipleOf": 2**31}, "rounder"),
+        ({"type": "number", "multipleOf": 40_960_000}, "rounder"),
+        ({"allOf": [{"multipleOf": 997}, {"multipleOf": 9.91}]}, "rounder"),
+    ],
+)
+def test_a_schema_that_would_crash_or_stall_llguidance_is_refused(
+    tiny, make_engine, schema, message
+):
+    with pytest.raises(SettingsError, match=message):
+        Run(make_engine(tiny), [1], json_schema=schema)
+
+
+def test_ordinary_numbers_in_a_schema_pass(tiny, make_engine):
+    steps = {
+        "a": {"multipleOf": 0.07},
+        "b": {"multipleOf": 3600},
+        "multipleOf": {"const": -(2**53)},
+    }
+    schema = {"anyOf": [{"const": -5, "maximum": 2**63 - 1}], "$defs": steps}
+    assert alone(make_engine(tiny), [1], json_schema=schema).result.text == "-5"

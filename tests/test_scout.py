@@ -12,7 +12,14 @@ from support.architectures import write_model
 from support.driving import Run, alone, assert_nothing_held, assert_refused, cli, drain, feed
 from support.serving import serving
 
-from entropy_sampler import EntropySampler, ModelError, Settings, SettingsError
+from entropy_sampler import (
+    EntropySampler,
+    GenerationError,
+    ModelError,
+    PromptProgress,
+    Settings,
+    SettingsError,
+)
 from entropy_sampler.bench import scouting
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.noise import Noise
@@ -62,8 +69,9 @@ def test_the_scout_measures_in_the_writers_place_unless_turned_off(tiny, scout, 
     with Model(tiny.library, scout) as model:
         assert_measured_by(model, PROMPT, run.steps)
     off, exact = (
-        alone(e, PROMPT, scout=False, **shared).result for e in (engine, make_engine(tiny))
+        alone(e, PROMPT, use_scout=False, **shared).result for e in (engine, make_engine(tiny))
     )
+    assert alone(engine, PROMPT, "article", max_tokens=5).result.stats.scout_rows == 0
     assert (off.token_ids, off.stats.scout_rows) == (exact.token_ids, 0)
 
 
@@ -108,9 +116,9 @@ def test_the_veto_follows_its_definition(rows, veto, draw):
 
 
 def test_the_benchmark_draws_as_the_engine_does_and_a_veto_comes_closer(tiny, scout, make_engine):
-    engine, exact = make_engine(tiny, scout=scout), Settings(seed=1, scout=False, **OPEN)
+    engine, exact = make_engine(tiny, scout=scout), Settings(seed=1, use_scout=False, **OPEN)
     steps = scouting.record(engine, PROMPT, replace(exact, max_tokens=1))
-    modes = {str(veto): replace(exact, scout=True, scout_veto=veto) for veto in (0, 1, 10)}
+    modes = {str(veto): replace(exact, use_scout=True, scout_veto=veto) for veto in (0, 1, 10)}
     for seed in range(30):
         for settings in (exact, *modes.values()):
             run = alone(engine, PROMPT, **vars(settings) | {"seed": seed, "max_tokens": 1})
@@ -150,9 +158,33 @@ def test_texts_share_the_writers_decodes_and_wait_for_the_scouts_cells(tiny, sco
     sizes, decode = [], roomy.context.decode
     roomy.context.decode = lambda batch: (sizes.append(len(batch)), decode(batch))
     for seed in range(4):
-        Run(roomy, PROMPT, seed=seed, **OPEN)
+        Run(roomy, PROMPT, seed=seed, top_k=6, word_depth=0, **OPEN)
     drain(roomy)
     assert sizes[1:] == [4] * 39
+
+
+def test_a_busy_scout_does_not_starve_another_text(tiny, scout, make_engine):
+    engine = make_engine(tiny, scout=scout, parallel=2)
+    plain = Run(engine, PROMPT, "plain", ignore_eos=True)
+    Run(engine, PROMPT, exhaustive=True, top_k=0, min_p=0, fork_width=1, **OPEN)
+    for _ in range(200):
+        engine.step()
+    assert len(plain.steps) > 20
+    engine.fail_all(GenerationError())
+
+
+def test_a_recurrent_scout_reads_a_prompt_once(library, make_engine, tmp_path):
+    writer, scout = (write_model(tmp_path / f"{kind}.gguf", kind) for kind in ("gemma3", "mamba"))
+    engine = make_engine(Model(library, writer), scout=scout, parallel=2, cached_prefixes=4)
+    sizes, decode = [], engine.scout.context.decode
+    engine.scout.context.decode = lambda batch: (sizes.append(len(batch)), decode(batch))
+    prompt, bans = [1, *[300] * 400], [f"{letter} " for letter in "abcdefgh"]
+    runs = [Run(engine, prompt, choice=choice, banned_strings=bans, **OPEN) for choice in range(2)]
+    drain(engine)
+    assert all(run.result.stats.rewinds for run in runs)
+    assert sum(sizes) < 2 * len(prompt)
+    shares = [e.read / e.total for e in runs[0].events if isinstance(e, PromptProgress)]
+    assert shares == sorted(set(shares))
 
 
 def test_cancelling_at_any_point_frees_both_models(tiny, scout, make_engine):
@@ -185,7 +217,7 @@ def test_vocabularies_may_differ_in_their_padding_only(tiny, smol, make_engine, 
 
 def test_the_server_scouts_for_requests_that_do_not_decline(tiny, scout, make_engine):
     engine = make_engine(tiny, scout=scout)
-    choices = [{}, {"scout": False}, {"scout_veto": 1, "word_depth": 0}]
+    choices = [{}, {"use_scout": False}, {"scout_veto": 1, "word_depth": 0}]
     texts = [alone(engine, PROMPT, **choice, **OPEN).result.text for choice in choices]
     assert len(set(texts)) == 3
     with serving(tiny.path, "--scout-model", scout) as server:
@@ -200,11 +232,13 @@ def test_tune_sweeps_the_scout_and_keeps_runs_apart(tiny, scout, tmp_path):
     (tmp_path / "prompts.txt").write_text("One.\nTwo.\n")
     command = ["tune", "-m", tiny.path, "--out", tmp_path / "run", "--rivals", "none", "-n", 20]
     command += ["--prompts", tmp_path / "prompts.txt", "--alpha", 0.5, "--seeds", 1]
-    outcome = cli(*command, "--scout-model", scout, "--grid", "scout=true,false", "--json")
-    assert json.loads(outcome.stdout)
-    assert f"--scout-model {scout}" in outcome.stderr
+    outcome = cli(*command, "--scout-model", scout, "--grid", "use_scout=true,false", "--json")
+    assert json.loads(outcome.stdout)["scout"] == "scout.gguf"
     with open_store(tmp_path / "run") as store:
         for key, sample in store.samples().items():
             settings = store.settings(key.settings)
-            assert (sample.rows > sample.tokens) == (settings.looks_ahead and not settings.scout)
+            assert (sample.rows > sample.tokens) == (
+                settings.looks_ahead and not settings.use_scout
+            )
+    assert "with scout.gguf as scout" in (tmp_path / "run/report.html").read_text()
     assert_refused(cli(*command), "was made with --scout-model scout.gguf")

@@ -141,7 +141,7 @@ def test_every_setting_is_a_request_field(server):
     given = {field.name: field.metadata["le"] for field in numbers} | special | {"max_tokens": 0}
     given |= {"samplers": ["xtc"], "dry_sequence_breakers": ["!"], "strategy": "entropix"}
     given |= {"think_text": "Hm", "go_back": True, "banned_strings": ["b"], "json_schema": ""}
-    given |= {"grammar": 'root ::= "a"', "scout": False}
+    given |= {"grammar": 'root ::= "a"', "use_scout": False}
     assert settings_used(server, **given) == given
 
 

@@ -14,7 +14,7 @@ import pytest
 from support.driving import ROOT, alone, assert_refused, cli, feed, start_cli
 
 from entropy_sampler.bench import sweeps
-from entropy_sampler.engine.job import Request
+from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import EntropySamplerError, TuningError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.identity import model_fingerprint

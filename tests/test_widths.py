@@ -95,6 +95,15 @@ def test_wide_rounds_leave_ids_for_every_parallel_text(tiny, make_engine):
     drain(engine)
 
 
+def test_one_wide_request_keeps_to_its_share_of_the_ids(tiny, make_engine):
+    engine = make_engine(tiny, parallel=4)
+    for width in (127, 0, 0, 0):
+        Run(engine, PROMPT, fork_width=width, max_tokens=2, ignore_eos=True)
+    engine.step()
+    assert len(engine.running) == 4
+    drain(engine)
+
+
 @pytest.fixture
 def rows_decoded(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("ENTROPY_SAMPLER_HOME", str(tmp_path / "home"))

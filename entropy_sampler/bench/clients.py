@@ -23,6 +23,7 @@ _TIMEOUT_SECONDS = 600
 class Server:
     port: int
     pid: int
+    name: str = "the server"
 
     @contextmanager
     def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
@@ -41,7 +42,9 @@ class Server:
         """Each event, with the time at which it came."""
         with self.request(path, {**body, "stream": True}) as response:
             if response.status != 200:
-                raise GenerationError(f"{path} answered {response.status}: {response.read(300)!r}")
+                raise GenerationError(
+                    f"{self.name} answered {response.status}: {response.read(300)!r}"
+                )
             lines = (line for line in response if line.startswith(b"data: {"))
             return [(time.perf_counter(), json.loads(line[6:])) for line in lines]
 
@@ -52,20 +55,20 @@ class Server:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[Server]:
+def running(command: list[str], name: str = Server.name) -> Iterator[Server]:
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:
-        keyless = {name: value for name, value in os.environ.items() if name != API_KEY_VARIABLE}
+        keyless = {key: value for key, value in os.environ.items() if key != API_KEY_VARIABLE}
         command = [*command, "--host", _HOST, "--port", str(port)]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=keyless)
         try:
-            server, deadline = Server(port, process.pid), time.monotonic() + _TIMEOUT_SECONDS
+            server, deadline = Server(port, process.pid, name), time.monotonic() + _TIMEOUT_SECONDS
             while not _is_ready(server):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     reason = log.read()[-400:].decode(errors="replace")
-                    raise GenerationError(f"the server did not start: {reason}")
+                    raise GenerationError(f"{name} did not start: {reason}")
                 time.sleep(0.1)
             yield server
         finally:

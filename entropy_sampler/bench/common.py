@@ -53,7 +53,7 @@ def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
         "library": f"{model.library.commit} ({' '.join(model.library.features)})",
         "processor": machine.processor_name(),
         "gpus": gpus if options.n_gpu_layers else [],
-        "threads": options.threads or machine.usable_cores(),
+        "threads": options.thread_count,
     }
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from entropy_sampler.engine.job import Job, Request
-from entropy_sampler.engine.loading import open_context, open_engine
+from entropy_sampler.engine.assembly import open_engine
+from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.loading import open_context
+from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.events import Event, Token
@@ -83,12 +85,16 @@ def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any])
     name, _, listed = method.partition(":")
     if name not in ("greedy", *METHODS):
         raise SettingsError(f"there is no method {name}. There are: {', '.join(METHODS)}.")
+    if listed and name in ("greedy", "two-pass"):
+        raise SettingsError(f"{name} is a fixed baseline, and takes no settings.")
     if not all("=" in pair for pair in filter(None, listed.split(","))):
         raise SettingsError(f"a method's settings are given as NAME:SETTING=VALUE, not {method}.")
-    fixed = {"top_k": top_k, "seed": seed, "ignore_eos": True, "scout": name == "scout"}
+    fixed = {"top_k": top_k, "seed": seed, "ignore_eos": True, "use_scout": name == "scout"}
     if name in ("two-pass", "exhaustive"):
         fixed |= {"exhaustive": True, "fork_width": top_k}
     own = dict(pair.split("=", 1) for pair in filter(None, listed.split(",")))
+    if "top_k" in own:
+        raise SettingsError(f"in {method}, top_k would not be the table's. Use --top-k.")
     settings = Settings().updated(BUILT_IN[METHODS.get(name, "plain")])
     settings = settings.updated({} if name == "plain" else changes).updated(fixed).updated(own)
     if settings.stop or settings.max_tokens >= 0 or not settings.ignore_eos:
@@ -98,7 +104,7 @@ def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any])
 
 def start(method: str, model: Model, options: LoadOptions, text: Text) -> Writer:
     """Each writer has a context of its own, sized as that method needs."""
-    if not text.settings.scout:
+    if not text.settings.use_scout:
         options = replace(options, scout_model=None)
     name = method.partition(":")[0]
     return {"greedy": _greedy, "two-pass": _two_pass}.get(name, _with_engine)(model, options, text)

@@ -54,7 +54,7 @@ class _Cost:
 
 def run(plan: Plan) -> dict[str, Any]:
     names = list(dict.fromkeys(["greedy", *plan.methods]))
-    scouted = [name for name in names if methods.settings_for(name, 2, 0, plan.changes).scout]
+    scouted = [name for name in names if methods.settings_for(name, 2, 0, plan.changes).use_scout]
     if scouted and not plan.options.scout_model:
         raise SettingsError(f"the method {scouted[0]} needs --scout-model.")
     costs = {

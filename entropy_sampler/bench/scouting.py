@@ -12,10 +12,11 @@ import numpy as np
 
 from entropy_sampler.bench import methods, overhead
 from entropy_sampler.bench.common import prompt_tokens
+from entropy_sampler.engine.assembly import open_engine
 from entropy_sampler.engine.branches import Branch
-from entropy_sampler.engine.job import Request
-from entropy_sampler.engine.loading import open_engine, open_model
+from entropy_sampler.engine.loading import open_model
 from entropy_sampler.engine.lookahead import Fork
+from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.engine.scout import Scout
 from entropy_sampler.engine.work import Strategy
@@ -29,8 +30,14 @@ from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import progress
 
 _VETOES = (0.25, 0.5, 1, 2)
-METHODS = ("plain", "default", "scout", *(f"scout:scout_veto={veto}" for veto in _VETOES))
+METHODS = (
+    "default:alpha=-1",
+    "default",
+    "scout",
+    *(f"scout:scout_veto={veto}" for veto in _VETOES),
+)
 _DRAWS = 200
+_REPLAYED = ("alpha", "entropy_ceiling", "use_scout", "scout_veto", "fork_width")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +74,17 @@ class _Recorder(Scout):
 def run(plan: overhead.Plan) -> dict[str, Any]:
     if not plan.options.scout_model:
         raise SettingsError("there is no scout to measure. Give --scout-model.")
-    top_k = plan.top_ks[0]
+    top_k, *others = plan.top_ks
+    if others:
+        raise SettingsError("bench scout takes one --top-k.")
     chosen = {name: methods.settings_for(name, top_k, 0, plan.changes) for name in plan.methods}
     exact = methods.settings_for("default", top_k, 0, plan.changes)
+    for name, settings in chosen.items():
+        if replace(settings, **{key: getattr(exact, key) for key in _REPLAYED}) != exact:
+            raise SettingsError(
+                f"{name} cannot be drawn again from the default preset's steps. Here a method "
+                f"is default or scout, and may set: {', '.join(_REPLAYED)}."
+            )
     steps: list[Recorded] = []
     with open_model(plan.options) as model:
         engine = open_engine(model, plan.options)
@@ -79,10 +94,10 @@ def run(plan: overhead.Plan) -> dict[str, Any]:
                 steps += record(engine, prompt_tokens(model, repeat), text)
                 show((repeat + 1) / plan.repeats)
     figures = compare(steps, plan.repeats * plan.tokens, exact, chosen)
-    report = overhead.run(replace(plan, top_ks=[top_k], measures_memory=False))
+    report = overhead.run(replace(plan, measures_memory=False))
     kept = ("method", "overhead", "overhead_range", "rows_per_token", "scout_rows_per_token")
     report["results"] = [
-        {key: row[key] for key in kept} | figures[row["method"]]
+        {key: row.get(key, 0) for key in kept} | figures[row["method"]]
         for row in report["results"]
         if row["method"] in figures
     ]
@@ -91,12 +106,12 @@ def run(plan: overhead.Plan) -> dict[str, Any]:
 
 def record(engine: Engine, prompt: list[int], settings: Settings) -> list[Recorded]:
     """The steps that had a choice to make."""
-    request = Request(prompt, replace(settings, exhaustive=True, scout=True))
+    request = Request(prompt, replace(settings, exhaustive=True, use_scout=True))
     inbox: methods.Inbox = []
     job = engine.prepare(request, inbox.append)
     if job.scout is None:
         raise SettingsError("these settings do not look ahead. Give an --alpha above -1.")
-    job.scout = recorder = _Recorder(job.scout.own, job.scout.writers, 0, job.tokens)
+    job.scout = recorder = _Recorder(job.scout.own, job.scout.writers, job.scout.draft)
     list(methods.written_tokens(engine, job, inbox))
     return recorder.steps
 
@@ -135,10 +150,10 @@ def _shares(step: Recorded, noises: list[Noise], settings: Settings) -> Floats:
 def redraw(step: Recorded, noise: Noise, settings: Settings) -> int:
     search = Search(step.candidates, noise, settings, settings.alpha)
     turns: Iterator[Search] = (
-        scouted_turns(search, settings.scout_veto) if settings.scout else iter([search])
+        scouted_turns(search, settings.scout_veto) if settings.use_scout else iter([search])
     )
     for turn in turns:
-        values = step.scouts if settings.scout and turn is search else step.writers
+        values = step.scouts if settings.use_scout and turn is search else step.writers
         while indices := turn.next_round(1):
             (index,) = indices
             stand_in = turn.reach_mid_word(index) if index in step.mid_word else None

@@ -36,7 +36,7 @@ def run(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[s
             "plain": partial(throughput, ours, "plain", model, tokens),
         }
         if command := _llama_server(model, options, clients, setup["threads"]):
-            theirs = servers.enter_context(running(command))
+            theirs = servers.enter_context(running(command, "llama-server"))
             measures["llama-server"] = partial(throughput, theirs, "plain", model, tokens)
         else:
             notice("There is no llama-server beside this library, so it is left out.")

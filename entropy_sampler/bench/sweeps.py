@@ -13,8 +13,8 @@ from entropy_sampler.bench import serving
 from entropy_sampler.bench.clients import running
 from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup, prompt_tokens
 from entropy_sampler.bench.memory import peak_megabytes
-from entropy_sampler.engine.job import Request
 from entropy_sampler.engine.loading import open_model
+from entropy_sampler.engine.request import Request
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import progress

@@ -21,7 +21,9 @@ def bench(
     *,
     top_k: Annotated[
         list[int] | None,
-        typer.Option(min=2, max=127, help="May be repeated. Default: 4, 8, 12, 20 and 50."),
+        typer.Option(
+            min=2, max=127, help="May be repeated. Default: 4, 8, 12, 20 and 50; scout 20."
+        ),
     ] = None,
     method: Annotated[
         list[str] | None,
@@ -44,7 +46,11 @@ def bench(
         int, typer.Option(min=1, max=1000, help="Runs, each with its own prompt and seed.")
     ] = 3,
     context: Annotated[
-        int, typer.Option(min=0, help="For overhead: tokens of other text before each prompt.")
+        int,
+        typer.Option(
+            min=0,
+            help="For the times of overhead and scout: tokens of other text before each prompt.",
+        ),
     ] = 0,
     clients: Annotated[int, typer.Option(min=2, max=64, help="For serve, soak and sweep.")] = 8,
     requests: Annotated[int, typer.Option(min=5, max=1_000_000, help="For soak.")] = 1000,
@@ -69,6 +75,7 @@ def bench(
 
     \b
     entropy-sampler bench
+    entropy-sampler bench scout -m WRITER --scout-model SCOUT --method scout:scout_veto=0.5
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
     load = LoadOptions().updated(options)

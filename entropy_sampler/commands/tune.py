@@ -100,5 +100,6 @@ def tune(
     else:
         console.print_findings(findings, judgement)
     flags = f"--preset {out / reporting.PRESET_NAME}"
-    flags += f" --scout-model {load.scout_model}" if load.scout_model else ""
+    if findings.scout and (best := findings.recommended.configuration.settings).use_scout:
+        flags += f" --scout-model {load.scout_model or findings.scout}" * best.looks_ahead
     notice(f"Report: {out / reporting.PAGE_NAME}\nSettings: {flags}")

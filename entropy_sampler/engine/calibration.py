@@ -11,11 +11,12 @@ from entropy_sampler import machine
 from entropy_sampler.errors import StorageError
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.provision.identity import library_fingerprint, model_fingerprint
-from entropy_sampler.sampling.widths import WIDEST, RoundCosts
+from entropy_sampler.sampling.widths import RoundCosts
 from entropy_sampler.terminal import notice, progress
 from llama_capi import Batch, Context, DecodeError, Model
 
 _ROWS = (1, 2, 3, 4, 8, 16, 32, 64)
+_RECURRENT_ROWS = 4  # Each costs such a model a whole state.
 _PASSES = 5
 _PATIENCE_SECONDS = 4
 _QUICK_ROW_SECONDS = 0.01
@@ -32,8 +33,7 @@ def round_costs(model: Model, setup: object, open_context: Callable[[int], Conte
     path = cache_home() / "costs" / f"{name}.json"
 
     def make(draft: Path, _scratch: Path) -> None:
-        # Each id costs a recurrent model a whole state.
-        with open_context(WIDEST // 2 if model.has_recurrent_state else _ROWS[-1]) as context:
+        with open_context(_RECURRENT_ROWS if model.has_recurrent_state else _ROWS[-1]) as context:
             write_record(draft, seconds=list(_measure(context).items()))
 
     if costs := _read(path):
@@ -43,7 +43,7 @@ def round_costs(model: Model, setup: object, open_context: Callable[[int], Conte
             path.unlink()  # A damaged one.
         make_once(path, make)
     except (StorageError, DecodeError) as error:
-        notice(f"warning: the fork width is 1, as it could not be tuned: {error}")
+        notice(f"warning: the fork width could not be tuned, so it is 1 unless set: {error}")
     return _read(path) or ROW_BY_ROW
 
 

@@ -10,8 +10,8 @@ from entropy_sampler.sampling.rows import Row
 class Checkpoint:
     """A branch within the settled tokens. Only a rewind moves it up."""
 
-    def __init__(self, trunk: Branch, row: Row, settled: int) -> None:
-        self._branch, self._row = trunk.fork(), row.copy()
+    def __init__(self, trunk: Branch, row: Row | None, settled: int) -> None:
+        self._branch, self._row = trunk.fork(), None if row is None else row.copy()
         if trunk.length > settled:  # A paused job reads its unsettled tokens too.
             self._branch.clear()
 

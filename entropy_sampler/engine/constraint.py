@@ -14,6 +14,7 @@ from entropy_sampler.errors import ConstraintError, SettingsError
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.gbnf import to_lark
+from entropy_sampler.text.schemas import check_schema
 from llama_capi import Vocab
 
 _COMPILER_STACK_BYTES = 256 << 20
@@ -107,6 +108,7 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str, schema: str) -> ll
     if grammar:
         source = llguidance.LLMatcher.grammar_from_lark(to_lark(grammar))
     else:
+        check_schema(schema)
         try:
             schema = "{}" if schema.strip() == "true" else schema
             source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)

@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.checkpoint import Checkpoint
 from entropy_sampler.engine.draft import Draft
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.lookahead import LookAhead
+from entropy_sampler.engine.request import Request, check_prompt, sequences_needed
 from entropy_sampler.engine.scout import Scout
 from entropy_sampler.engine.work import Prefill, Round, Strategy
-from entropy_sampler.errors import GenerationError, PromptError, PromptTooLongError
+from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import (
     Candidate,
     Event,
@@ -31,68 +33,36 @@ from entropy_sampler.sampling.pool import DeadEndError
 from entropy_sampler.sampling.rows import Row, future_entropy
 from entropy_sampler.sampling.search import Search, alpha_at
 from entropy_sampler.sampling.selector import Offer, Selector
-from entropy_sampler.settings import MAX_CANDIDATES, Settings, fresh_seed
+from entropy_sampler.settings import MAX_CANDIDATES, fresh_seed
 from entropy_sampler.text.stream import TextStream
-from llama_capi import Model, Vocab
+from llama_capi import Vocab
 
 # It gets every event, or an error as the last call. It must not block, raise or call the engine.
 Listener = Callable[[Event | GenerationError], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    prompt: list[int]
-    settings: Settings
-    choice: int = 0
-    """Tells apart several texts for one prompt and seed."""
-    lists_candidates: bool = True
-    top_logprobs: int | None = None
-    """Fills `Job.logprobs`, with this many alternatives for each token."""
-    scores_from: int | None = None
-    """Fills `Job.prompt_logprobs` from this position, 1 or more. Only what precedes is reused."""
-    reuses_prefix: bool = True
-    expendable: bool = False
-    """Its prefix is the first to leave the cache."""
-
-
-def sequences_needed(settings: Settings, width: int, model: Model) -> int:
-    """The trunk and its checkpoint, the leader, a round's forks, and those that follow words."""
-    count = 1 + _needs_checkpoint(settings, model)
-    if settings.forks:
-        count += 1 + width * (2 if settings.word_depth else 1)
-    return count
-
-
-def check_settings(settings: Settings, vocab: Vocab) -> None:
-    """Raises for what only a model can refuse, such as a grammar or a token id."""
-    Draft([], settings, vocab, Selector(settings, vocab).start)
-
-
-def _needs_checkpoint(settings: Settings, model: Model) -> bool:
-    return model.has_recurrent_state and bool(settings.banned_strings or settings.go_back)
-
-
 class Job:
-    """What is committed lives here, so `run` can be closed at any yield and begun again."""
+    """The text lives here, so `run` can be closed at any yield and begun again."""
 
     def __init__(
         self,
         request: Request,
         listener: Listener,
         lane: Lane,
-        scout: Lane | None,
+        scout_lane: Lane | None,
         max_length: int,
         width: int,
     ) -> None:
         vocab = lane.model.vocab
-        _check_prompt(request.prompt, vocab, max_length)
+        check_prompt(request.prompt, vocab, max_length)
         settings = request.settings
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         self.request = request
         self.listener = listener
         self.stats = Stats()
-        self.sequences = sequences_needed(settings, width, lane.model)
+        is_recurrent = any(each.model.has_recurrent_state for each in (lane, scout_lane) if each)
+        self.sequences = sequences_needed(settings, width, is_recurrent)
         self.has_read_prompt = False
         self.busy_seconds = 0.0
         """Since the prefill: its own sampling, and its share by rows of the decodes."""
@@ -112,9 +82,9 @@ class Job:
         self._is_redraw = False
         self._look_ahead = LookAhead(lane, settings, width, max_length)
         self.scout: Scout | None = None
-        if scout and settings.scout and settings.forks:
-            own = replace(self._look_ahead, lane=scout)
-            self.scout = Scout(own, self._look_ahead, settings.scout_veto, self.tokens)
+        if scout_lane and settings.use_scout and settings.forks:
+            own = replace(self._look_ahead, lane=scout_lane)
+            self.scout = Scout(own, self._look_ahead, self._draft, request.reuses_prefix)
         budget = settings.max_tokens if settings.max_tokens >= 0 else max_length
         self._final_length = min(max_length, len(self.tokens) + budget)
         self._stream = TextStream(settings.stop)
@@ -137,7 +107,7 @@ class Job:
         checkpoint = None
         try:
             row = yield from self._read(trunk, row)
-            if _needs_checkpoint(self._settings, self._lane.model):
+            if self._settings.rewinds and self._lane.model.has_recurrent_state:
                 checkpoint = Checkpoint(trunk, row, self._draft.settled)
             while not self._is_over():
                 if row is None:
@@ -162,7 +132,7 @@ class Job:
         self._finish()
 
     def _read(self, trunk: Branch, row: Row | None) -> Strategy[Row]:
-        """Decodes the prompt, or after a pause all that is committed."""
+        """Decodes the prompt, or after a pause the text too."""
         started, cached, prefixes = time.perf_counter(), trunk.length, self._lane.prefixes
         if row is not None and trunk.length < len(self.tokens):
             self._score_prompt(trunk.length - 1, row)
@@ -179,7 +149,7 @@ class Job:
             prefixes.keep(trunk, row, expendable=self.request.expendable)
             if self.scout and not self._is_over():
                 row = row.copy()  # The writer may decode for others meanwhile.
-                yield from self.scout.catch_up(self._report_progress)
+                yield from self.scout.catch_up(partial(self._report_progress, by_scout=True))
                 self.scout.keep_prefix(expendable=self.request.expendable)
             self.has_read_prompt = True
             self._clock = time.perf_counter()
@@ -340,9 +310,10 @@ class Job:
             preceding_entropy=preceding,
         )
 
-    def _report_progress(self, read: int) -> None:
+    def _report_progress(self, read: int, *, by_scout: bool = False) -> None:
         if not self.has_read_prompt:
-            self.listener(PromptProgress(read, len(self.tokens)))
+            length, readers = len(self.tokens), 2 if self.scout else 1
+            self.listener(PromptProgress(read + by_scout * length, readers * length))
 
 
 def _list_candidates(candidates: Candidates, search: Search, vocab: Vocab) -> tuple[Candidate, ...]:
@@ -355,15 +326,3 @@ def _list_candidates(candidates: Candidates, search: Search, vocab: Vocab) -> tu
         Candidate(token, vocab.text(token), math.exp(value), search.entropies.get(index))
         for index, token, value in zip(shown, tokens, log_p, strict=True)
     )
-
-
-def _check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:
-    if not prompt:
-        raise PromptError("the prompt is empty. Give some text to continue.")
-    if len(prompt) > max_length:
-        raise PromptTooLongError(len(prompt), max_length)
-    try:
-        vocab.check_token(min(prompt))
-        vocab.check_token(max(prompt))
-    except ValueError as error:
-        raise PromptError(f"in the prompt, {error}.") from error

@@ -12,7 +12,7 @@ class Lane:
         self.model = context.model
         self.costs = costs
         self.texts = 1
-        """How many share its decodes at present."""
+        """How many running texts use this model."""
         self.pool = BranchPool(context)
         self.prefixes = PrefixCache(self.pool, cached_prefixes)
 

@@ -1,34 +1,23 @@
-"""Opens a model, and sizes an engine for it."""
+"""Opens a model and its contexts as the options say, and explains what goes wrong."""
 
 import re
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import llama_capi
-from entropy_sampler import machine
-from entropy_sampler.engine.calibration import round_costs
-from entropy_sampler.engine.lane import Lane
-from entropy_sampler.engine.scheduler import Engine, Limits
-from entropy_sampler.engine.scout import check_vocabularies
 from entropy_sampler.errors import LibraryError, ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
-from entropy_sampler.sampling.widths import WIDEST
 from entropy_sampler.terminal import notice
-from llama_capi import MAX_SEQUENCES, Context, Library, Model
+from llama_capi import Context, Library, Model
 
-_FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
-_BATCH_SIZE = 512
-_RECURRENT_WIDEST = 2
+BATCH_SIZE = 512
 _ALL_F32 = "0"
 
 
-def open_model(options: LoadOptions) -> Model:
+def open_model(options: LoadOptions, library: Library | None = None) -> Model:
     # A mistyped model or --lib should be reported before minutes of work on the other.
-    library = open_library(options.lib) if options.lib else None
+    library = library or (open_library(options.lib) if options.lib else None)
     path = resolve_model(options.model)
     library = library or open_library()
     try:
@@ -87,9 +76,9 @@ def open_context(
         return Context(
             model,
             n_ctx=cells,
-            n_batch=_BATCH_SIZE,
+            n_batch=BATCH_SIZE,
             n_seq_max=sequences,
-            n_threads=options.threads or machine.usable_cores(),
+            n_threads=options.thread_count,
             flash_attn={"auto": usual, "on": True, "off": False}[options.flash_attn],
             cache_type=(type_k, type_v),
         )
@@ -106,72 +95,6 @@ def open_context(
         raise ModelError(f"{error}. Use a decoder-only language model.") from error
     except llama_capi.LibraryError as error:
         raise _unusable_library(error) from error
-
-
-def open_scout(model: Model, options: LoadOptions) -> Model | None:
-    if not options.scout_model:
-        return None
-    with ExitStack() as on_refusal:
-        loading = replace(options, model=options.scout_model, lib=str(model.library.path))
-        scout = on_refusal.enter_context(open_model(loading))
-        check_vocabularies(model, scout)
-        if (length := max_length(scout, loading)) < max_length(model, options):
-            raise SettingsError(
-                f"the scout {scout.path.name} reads at most {length} tokens. "
-                "Lower --ctx-size to that."
-            )
-        on_refusal.pop_all()
-    return scout
-
-
-def open_engine(
-    model: Model,
-    options: LoadOptions,
-    *,
-    fork_width: int = 0,
-    parallel: int = 1,
-    cached_prefixes: int = 0,
-    is_shared: bool = False,
-) -> Engine:
-    """With sequence ids for `parallel` requests of `fork_width`. `is_shared` is for many texts.
-
-    Closing its context, or the model, closes the scout too.
-    """
-    widest, checkpoints = WIDEST, 0
-    if model.has_recurrent_state:  # Every id costs a whole state.
-        widest, checkpoints = _RECURRENT_WIDEST, 1
-        cached_prefixes = min(cached_prefixes, 3 * parallel)
-    lone_ids = 2 + 2 * widest
-    ids_each = (MAX_SEQUENCES - cached_prefixes) // parallel - checkpoints
-    widest = max(1, min(widest, ids_each // 2 - 1))
-    sequences = max(parallel * (2 + 2 * (fork_width or widest) + checkpoints), lone_ids)
-    sequences = min(sequences + cached_prefixes, MAX_SEQUENCES)
-    cells = (options.n_ctx or model.n_ctx_train) + _FORK_CELLS
-    limits = Limits(
-        max_length=max_length(model, options),
-        parallel=parallel,
-        widest=widest,
-        prefill_slice=_BATCH_SIZE if uses_gpu(model, options) else 128,
-    )
-
-    def open_lane(reader: Model) -> Lane:
-        context_of = partial(open_context, reader, options, is_shared=is_shared)
-        threads = options.threads or machine.usable_cores()
-        placed = replace(options, model=None, scout_model=None, lib=None, n_ctx=0, threads=threads)
-        setup = (sorted(vars(placed).items()), is_shared)
-        costs = round_costs(reader, setup, partial(context_of, _FORK_CELLS))
-        return Lane(context_of(cells, sequences), costs, cached_prefixes)
-
-    with ExitStack() as on_failure:
-        if scout := open_scout(model, options):
-            on_failure.enter_context(scout)
-        writer = open_lane(model)
-        on_failure.enter_context(writer.context)
-        engine = Engine(writer, open_lane(scout) if scout else None, limits)
-        if scout:
-            writer.context.on_close(scout.close)
-        on_failure.pop_all()
-    return engine
 
 
 def _unusable_library(error: Exception) -> LibraryError:

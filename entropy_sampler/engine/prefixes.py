@@ -101,7 +101,7 @@ class PrefixCache:
         in_use = self._pool.leased - {prefix.branch for prefix in self._prefixes}
         return self._pool.context.n_ctx - count_cells(in_use) >= count
 
-    def free_cells(self, count: int) -> bool:
+    def make_room(self, count: int) -> bool:
         """Gives way until the pool has `count` free cells, trimming ends where it can."""
         while self._prefixes and (shortfall := count - self._pool.free_cells) > 0:
             prefix, before = self._prefixes[0], self._pool.free_cells

@@ -8,15 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from entropy_sampler.engine.branches import Branch
-from entropy_sampler.engine.job import Job, Listener, Request, sequences_needed
+from entropy_sampler.engine.job import Job, Listener
 from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.request import Request, sequences_needed
 from entropy_sampler.engine.work import Prefill, Round, Strategy, Work
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.widths import WIDEST
 from entropy_sampler.settings import Settings
 from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
+_MOST_WAITS = 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,8 +27,6 @@ class Limits:
     max_length: int
     """Tokens in one request, prompt included. The context has more cells, for forks."""
     parallel: int = 1
-    widest: int = 1
-    """The widest round of a request that leaves `fork_width` to tune itself."""
     prefill_slice: int = 128
     """Prompt tokens in a decode. It is a quarter of this while others are streaming."""
 
@@ -57,6 +58,7 @@ class Engine:
         self._batch = Batch(context.n_batch)
         self._sequences = context.n_seq_max - writer.prefixes.capacity
         self._is_crowded = False
+        self._waits = 0
 
     @property
     def has_work(self) -> bool:
@@ -91,7 +93,8 @@ class Engine:
             self._admit()
             if self.scout:
                 self._advance(self.scout)
-            if not self._awaits_scout():
+            self._waits = self._waits + 1 if self._awaits_scout() else 0
+            if not self._waits:
                 self._advance(self.writer)
         except BaseException:
             # Ctrl-C can land between a change to the cache and our record of it.
@@ -101,11 +104,12 @@ class Engine:
             raise
 
     def _width(self, settings: Settings) -> int:
-        """The fork width, narrowed to the ids and spare cells there are. The text is the same."""
-        width = settings.fork_width or self.limits.widest
+        """The widest round, within a text's share of the ids, and the spare cells."""
         spare_cells = self.context.n_ctx - self.limits.max_length
-        width = min(width, spare_cells // (1 + settings.word_depth))
-        while width > 1 and sequences_needed(settings, width, self.context.model) > self._sequences:
+        width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
+        is_recurrent = any(lane.model.has_recurrent_state for lane in self.lanes)
+        share = self._sequences // self.limits.parallel
+        while width > 1 and sequences_needed(settings, width, is_recurrent) > share:
             width -= 1
         return width
 
@@ -125,7 +129,7 @@ class Engine:
                 trunk.release()
                 self._is_crowded = True
                 return
-            prefixes.free_cells(cells)
+            prefixes.make_room(cells)
             self.waiting.remove(job)
             strategy = job.run(trunk, row)
             with self._isolating(job):
@@ -144,8 +148,8 @@ class Engine:
         return {job: each.work for job, each in self.running.items() if each.work.pool is lane.pool}
 
     def _awaits_scout(self) -> bool:
-        """The scout is quick, so the writer waits to take every text at once. Not for prompts."""
-        works = self._work_on(self.scout) if self.scout else {}
+        """The scout is quick, so the writer waits a little to take every text at once."""
+        works = self._work_on(self.scout) if self.scout and self._waits < _MOST_WAITS else {}
         return any(
             job.has_read_prompt and work.remaining <= self.limits.prefill_slice
             for job, work in works.items()
@@ -154,9 +158,10 @@ class Engine:
     def _advance(self, lane: Lane) -> None:
         while plan := self._plan(lane):
             cells = sum(len(moves) for _, moves in plan)
-            if lane.prefixes.free_cells(cells) or not self._pause_youngest():
-                for each in self.lanes:
-                    each.texts = len(self.running)
+            if lane.prefixes.make_room(cells) or not self._pause_youngest():
+                self.writer.texts = len(self.running)
+                if self.scout:
+                    self.scout.texts = sum(job.scout is not None for job in self.running)
                 self._decode(lane, plan)
                 return
 
@@ -193,8 +198,9 @@ class Engine:
             lane.context.decode(self._batch)
         except DecodeError as error:
             if not (isinstance(error, CacheFullError) and self._make_more_room(lane)):
+                size = "larger" if isinstance(error, CacheFullError) else "smaller"
                 for job, _ in plan:
-                    self._fail(job, GenerationError(f"{error}. Try a smaller --ctx-size."))
+                    self._fail(job, GenerationError(f"{error}. Try a {size} --ctx-size."))
             return
 
         row_seconds = (time.perf_counter() - started) / sum(len(moves) for _, moves in plan)

@@ -6,59 +6,46 @@ from dataclasses import dataclass
 import numpy as np
 
 from entropy_sampler.engine.branches import Branch
+from entropy_sampler.engine.checkpoint import Checkpoint
+from entropy_sampler.engine.draft import Draft
 from entropy_sampler.engine.lookahead import Fork, LookAhead
 from entropy_sampler.engine.work import Prefill, Strategy
-from entropy_sampler.errors import ModelError
 from entropy_sampler.sampling.rows import Tokens
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.veto import scouted_turns
-from llama_capi import Model
-
-_SPARE_IDS = 256  # The sizes of one family pad the same vocabulary differently.
-
-
-def check_vocabularies(writer: Model, scout: Model) -> None:
-    """Tokens without text, such as control tokens, may differ in name."""
-    ours, theirs = writer.vocab, scout.vocab
-    reason = None
-    if abs(len(ours) - len(theirs)) > _SPARE_IDS:
-        reason = f"it has {len(theirs):,} tokens, and the writer {len(ours):,}"
-    else:
-        for token, (one, other) in enumerate(zip(ours.entries(), theirs.entries(), strict=False)):
-            if one != other and ours.piece(token) != theirs.piece(token):
-                reason = (
-                    f"its token {token} is {theirs.text(token)!r}, and the writer's is "
-                    f"{ours.text(token)!r}"
-                )
-                break
-    if reason:
-        raise ModelError(
-            f"{scout.path.name} cannot scout for {writer.path.name}: {reason}. "
-            "Give a scout with the same vocabulary, such as a smaller model of the same family."
-        )
 
 
 @dataclass
 class Scout:
-    """It reads the text only when it has something to measure, so it may be behind."""
+    """After the prompt, it reads only when it has something to measure. So it may be behind."""
 
     own: LookAhead
     writers: LookAhead
-    veto: float
-    text: Sequence[int]
-    """The job's own tokens, as they change."""
+    draft: Draft
+    reuses_prefix: bool = True
     _trunk: Branch | None = None
+    _checkpoint: Checkpoint | None = None
 
     def catch_up(self, on_slice: Callable[[int], None] = lambda _: None) -> Strategy[Branch]:
-        if self._trunk is None or self._trunk.length < len(self.text):
-            tokens = self.readable(self.text).tolist()
-            self._trunk = self._trunk or self.own.lane.prefixes.start(tokens)[0]
+        if self._trunk and self._trunk.length == len(self.draft.tokens):
+            return self._trunk
+        lane, tokens = self.own.lane, self.readable(self.draft.tokens).tolist()
+        if self._trunk is None and self._checkpoint:
+            self._trunk, _ = yield from self._checkpoint.restart(tokens, self.draft.settled)
+        elif self._trunk is None:
+            # With a token more, since it has no use for the row after the last.
+            self._trunk, _ = lane.prefixes.start([*tokens, -1] if self.reuses_prefix else ())
+        if self._trunk.length < len(tokens):
             yield Prefill(self._trunk, tokens, on_slice)
+        if lane.model.has_recurrent_state and self.own.settings.rewinds and not self._checkpoint:
+            self._checkpoint = Checkpoint(self._trunk, None, self.draft.settled)
         return self._trunk
 
     def follow_rewind(self) -> None:
-        if self._trunk and not self._trunk.truncate(min(self._trunk.length, len(self.text))):
-            self.release()
+        trunk = self._trunk
+        if trunk and not trunk.truncate(min(trunk.length, len(self.draft.tokens))):
+            trunk.release()
+            self._trunk = None
 
     def keep_prefix(self, *, expendable: bool) -> None:
         self.follow_rewind()
@@ -68,7 +55,9 @@ class Scout:
     def release(self) -> None:
         if self._trunk:
             self._trunk.release()
-        self._trunk = None
+        if self._checkpoint:
+            self._checkpoint.release()
+        self._trunk = self._checkpoint = None
 
     def find_winner(
         self, search: Search, tokens: Tokens, trunk: Branch, ending: bytes
@@ -80,7 +69,7 @@ class Scout:
         own: Fork | None = None
         writers: Fork | None = None
         try:
-            for turn in scouted_turns(search, self.veto):
+            for turn in scouted_turns(search, self.own.settings.scout_veto):
                 if turn is search:
                     own = yield from self.own.find_winner(turn, readable, own_trunk, ending, own)
                 else:

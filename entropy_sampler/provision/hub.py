@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face Hub. huggingface_hub handles HF_TOKEN, locks and retries."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -85,10 +86,10 @@ class Repository:
                 f"the Hub answered HTTP {status} for {self.name}. Try again later."
             ) from error
         except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
-            reason = " ".join(str(error).split())[:120] or type(error).__name__
+            reason = textwrap.shorten(str(error), 160, placeholder="...") or type(error).__name__
             raise ModelError(
                 f"{self.name} is not in the cache, and downloading it failed ({reason}). "
-                "Check the network and try again, or pass --model with a GGUF file."
+                "Check the network and try again, or give a GGUF file in its place."
             ) from error
 
 

@@ -102,10 +102,9 @@ class Search:
         other._best = (-math.inf, -len(self.by_bound))
         return other
 
-    def insisting_on(self, index: int) -> Self:
+    def force(self, index: int) -> None:
         """Makes this candidate the only one left to measure, whatever its bound."""
         self._waiting, self._exhaustive = [index], True
-        return self
 
     def _chances(self, waiting: list[int]) -> list[float]:
         """That each is needed: that all those before it end up below its bound."""

@@ -15,13 +15,16 @@ def scouted_turns(search: Search, veto: float) -> Iterator[Search]:
     if not veto or not search.entropies:
         return
     check = search.second_opinion()
-    yield check.insisting_on(search.winner)
+    check.force(search.winner)
+    yield check
     for index in check.by_bound:
         if not check.would_lead(index, veto):  # No H is above 1.
             break
         if index not in search.entropies:
-            yield search.insisting_on(index)
+            search.force(index)
+            yield search
         if index not in check.entropies and check.would_lead(index, veto * search.entropies[index]):
-            yield check.insisting_on(index)
+            check.force(index)
+            yield check
     search.winner = check.winner
     search.entropies |= check.entropies

@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from entropy_sampler.engine.job import Job, Request
+from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, Finished, Token

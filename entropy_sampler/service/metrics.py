@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.scheduler import Engine
 
 _logger = logging.getLogger(__name__)
@@ -37,6 +38,9 @@ class Metrics:
         self._rows = counter("rows", "Rows decoded after the prefill.")
         self._row_total = self._token_total = 0
 
+        def total(read: Callable[[Lane], int]) -> Callable[[], float]:
+            return lambda: sum(map(read, engine.lanes))
+
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "rows_per_token": (
                 "Since the start.",
@@ -44,19 +48,16 @@ class Metrics:
             ),
             "queued": ("Texts that wait.", lambda: len(engine.waiting)),
             "running": ("Texts being written.", lambda: len(engine.running)),
-            "cells": ("The KV cache's size.", lambda: engine.context.n_ctx),
-            "cells_used": ("Cells that hold a token.", lambda: engine.writer.pool.used_cells),
+            "cells": ("The KV caches' size.", total(lambda lane: lane.context.n_ctx)),
+            "cells_used": ("Cells that hold a token.", total(lambda lane: lane.pool.used_cells)),
             "cells_cached": (
                 "Of those, held by idle prefixes.",
-                lambda: engine.writer.prefixes.cells,
+                total(lambda lane: lane.prefixes.cells),
             ),
-            "sequences_used": (
-                "Sequence ids on lease.",
-                lambda: engine.context.n_seq_max - len(engine.writer.pool.free_ids),
-            ),
+            "sequences_used": ("Sequence ids on lease.", total(lambda lane: len(lane.pool.leased))),
             "sequences_cached": (
                 "Of those, held by idle prefixes.",
-                lambda: len(engine.writer.prefixes),
+                total(lambda lane: len(lane.prefixes)),
             ),
         }
         for name, (meaning, read) in gauges.items():

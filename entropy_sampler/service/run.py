@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import uvicorn
 
-from entropy_sampler.engine.job import check_settings
-from entropy_sampler.engine.loading import open_engine, open_model
+from entropy_sampler.engine.assembly import open_engine, warn_of_idle_veto
+from entropy_sampler.engine.loading import open_model
+from entropy_sampler.engine.request import check_settings
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import model_defaults
@@ -52,6 +53,7 @@ def serve(
         )
         # Flags that every request would trip over are refused now.
         check_settings(defaults, model.vocab)
+        warn_of_idle_veto(defaults, load)
         encoder = PromptEncoder(model, engine.limits.max_length, chat_template)
         backend = Backend(engine, encoder, defaults, options.max_queue)
         config = uvicorn.Config(
@@ -83,7 +85,9 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        notice(f"Serving {self._backend.model_name} at {self._url} (open it for the playground)")
+        scout = self._backend.engine.scout
+        name = self._backend.model_name + (f" (scout: {scout.model.path.stem})" if scout else "")
+        notice(f"Serving {name} at {self._url} (open it for the playground)")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Texts get a few seconds to end; then their clients get an error, not a cut line."""

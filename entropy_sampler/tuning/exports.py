@@ -21,6 +21,7 @@ def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
     return {
         "version": RESULTS_VERSION,
         "model": findings.model,
+        "scout": findings.scout,
         "scorer": plan.scorer,
         "seeds": plan.seeds,
         "scored_seeds": plan.scored_seeds,
@@ -98,7 +99,7 @@ def as_json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 def as_preset(findings: Findings, row: Row) -> str:
     chosen = row.configuration
-    description = f"Tuned for {findings.model}: {chosen.family}, {chosen.label}"
+    description = f"Tuned for {findings.writer}: {chosen.family}, {chosen.label}"
     return dump_preset(chosen.settings, description, first=chosen.point)
 
 

@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from entropy_sampler.errors import TuningError
+from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.tuning import frontier
 from entropy_sampler.tuning.frontier import Estimate, estimate
 from entropy_sampler.tuning.grid import REFERENCE, Configuration
-from entropy_sampler.tuning.measures import MEASURES, Floats, Tally
+from entropy_sampler.tuning.measures import MEASURES, Tally
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import split_halves
 from entropy_sampler.tuning.store import Key, Sample, Score
@@ -66,6 +67,11 @@ class Findings:
     rows: Sequence[Row]
     recommended: Row
     comparisons: Sequence[Comparison]
+    scout: str | None = None
+
+    @property
+    def writer(self) -> str:
+        return f"{self.model} with {self.scout} as scout" if self.scout else self.model
 
     @property
     def family(self) -> str:

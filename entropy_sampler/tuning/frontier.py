@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from entropy_sampler.tuning.measures import Floats
+from entropy_sampler.sampling.rows import Floats
 
 RESAMPLINGS = 2000
 _FEWEST_PROMPTS = 5

@@ -76,7 +76,9 @@ def parse_axes(grids: Sequence[str]) -> Axes:
         if name == "seed":
             raise SettingsError("seeds are not a grid. --seeds says how many each prompt gets.")
         if name == "scout_model":
-            raise SettingsError("a run has one --scout-model. Sweep it by --grid scout=true,false.")
+            raise SettingsError(
+                "a run has one --scout-model. Sweep it by --grid use_scout=true,false."
+            )
         if name in axes:
             raise SettingsError(f"there are two grids for {name}. Give its values in one.")
         if not (values := _parse_values(name, listed)):

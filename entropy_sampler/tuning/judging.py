@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.terminal import progress
 from entropy_sampler.tuning.findings import Findings, Row
 from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
-from entropy_sampler.tuning.measures import Floats
 from entropy_sampler.tuning.store import Key, Store
 
 PASS_MARK = 0.75

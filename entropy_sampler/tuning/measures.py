@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.tuning import texts
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import Key, Sample, Score
 
-Floats = NDArray[np.float64]
 _Ratio = tuple[float, float]
 _NGRAM_SIZES = (1, 2, 3)
 
@@ -55,7 +54,7 @@ MEASURES: Mapping[str, Measure] = {
         "accuracy", "{:.0%}", "Replies to the checkable prompts, all of them, that hold the answer."
     ),
     "length": Measure("length", "{:.0f}", "Tokens in a sample."),
-    "rows_per_token": Measure("rows", "{:.2f}", "Rows decoded for each token written."),
+    "rows_per_token": Measure("rows", "{:.2f}", "The writer's rows for each token written."),
     "gated": Measure("gated", "{:.0%}", "Steps that the confidence threshold settled."),
     "overhead": Measure(
         "overhead", "{:.2f}x", "Time a token within the sweep's batches, over the reference's."

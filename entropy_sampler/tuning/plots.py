@@ -25,7 +25,7 @@ _STYLES = {
 _AXIS_LABELS = {
     "variety": "variety (distinct n-grams; higher is more varied)",
     "similarity": "similarity of a prompt's samples (lower is more varied)",
-    "rows_per_token": "rows a token (lower is cheaper)",
+    "rows_per_token": "the writer's rows a token (lower is cheaper)",
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 
 from entropy_sampler.storage import write_atomically
 from entropy_sampler.tuning import exports
@@ -29,6 +30,7 @@ def report(
     plan = load_plan(store)
     scores = store.scores(plan.scorer_fingerprint)
     findings = find(store.fact("model")["name"], plan, store.samples(), scores, max_loss)
+    findings = replace(findings, scout=(store.fact("scout") or {}).get("name"))
     try:
         if client:
             judge(findings, store, client.name, client.ask)

@@ -16,7 +16,7 @@ def with_interval(found: Estimate, form: str = "{:+.3f}") -> str:
 def describe_run(findings: Findings) -> str:
     plan = findings.plan
     text = (
-        f"Written by {findings.model}, and scored by {plan.scorer}. Settings were chosen on "
+        f"Written by {findings.writer}, and scored by {plan.scorer}. Settings were chosen on "
         f"{_count(len(findings.choosing), 'prompt')}, and are reported on "
         f"{len(findings.reporting)} more, with {_count(plan.seeds, 'seed')} each. Each family has "
         f"{_count(sum(c.family == findings.family for c in plan.configurations), 'configuration')}."

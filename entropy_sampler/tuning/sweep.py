@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from entropy_sampler.engine.job import Request, check_settings
-from entropy_sampler.engine.loading import max_length, open_model, open_scout
+from entropy_sampler.engine.assembly import open_scout
+from entropy_sampler.engine.loading import max_length, open_model
+from entropy_sampler.engine.request import Request, check_settings
 from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
@@ -43,7 +44,7 @@ class Sweep:
     """Dask's, to run on a cluster."""
 
     def run(self, store: Store) -> None:
-        if not self.options.scout_model and {"scout", "scout_veto"} & self.axes.keys():
+        if not self.options.scout_model and {"use_scout", "scout_veto"} & self.axes.keys():
             raise SettingsError("the grid sweeps a scout, but there is none. Give --scout-model.")
         scorer_name = self.tuning.scorer or self.options.model
         scorer = replace(self.options, model=scorer_name, scout_model=None)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from entropy_sampler import Finished, Token
-from entropy_sampler.engine.job import Request
+from entropy_sampler.engine.request import Request
 from entropy_sampler.presets import build_settings
 from llama_capi import Batch
 

@@ -1,0 +1,115 @@
+"""Puts an engine together for an open model: its scout, its sizes and its round costs."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from entropy_sampler.engine.calibration import round_costs
+from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.loading import (
+    BATCH_SIZE,
+    max_length,
+    open_context,
+    open_model,
+    uses_gpu,
+)
+from entropy_sampler.engine.request import sequences_needed
+from entropy_sampler.engine.scheduler import Engine, Limits
+from entropy_sampler.errors import ModelError, SettingsError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.sampling.widths import WIDEST
+from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
+from llama_capi import MAX_SEQUENCES, Model
+
+_FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
+_RECURRENT_WIDTH = 2
+_SPARE_TOKENS = 256  # The sizes of one family pad the same vocabulary differently.
+_NEEDS_MOST = Settings(alpha=0, word_depth=1, go_back=True)
+_NO_BEARING_ON_SPEED = ("model", "scout_model", "lib", "n_ctx")
+
+
+def open_engine(
+    model: Model,
+    options: LoadOptions,
+    *,
+    fork_width: int = 0,
+    parallel: int = 1,
+    cached_prefixes: int = 0,
+    is_shared: bool = False,
+) -> Engine:
+    """With sequence ids for `parallel` requests of `fork_width`. `is_shared` is for many texts.
+
+    Closing its context, or the model, closes the scout too.
+    """
+    with ExitStack() as on_failure:
+        if scout := open_scout(model, options):
+            on_failure.enter_context(scout)
+        is_recurrent = any(each.has_recurrent_state for each in (model, scout) if each)
+        width = max(fork_width, _RECURRENT_WIDTH if is_recurrent else WIDEST)
+        if is_recurrent:  # Every id costs a whole state.
+            cached_prefixes = min(cached_prefixes, 3 * parallel)
+        sequences = parallel * sequences_needed(_NEEDS_MOST, width, is_recurrent) + cached_prefixes
+        cells = (options.n_ctx or model.n_ctx_train) + _FORK_CELLS
+
+        def open_lane(reader: Model) -> Lane:
+            context_of = partial(open_context, reader, options, is_shared=is_shared)
+            costs = round_costs(
+                reader, _setup(options, is_shared), partial(context_of, _FORK_CELLS)
+            )
+            context = on_failure.enter_context(context_of(cells, min(sequences, MAX_SEQUENCES)))
+            return Lane(context, costs, cached_prefixes)
+
+        limits = Limits(
+            max_length=max_length(model, options),
+            parallel=parallel,
+            prefill_slice=BATCH_SIZE if uses_gpu(model, options) else 128,
+        )
+        engine = Engine(open_lane(model), open_lane(scout) if scout else None, limits)
+        if scout:
+            engine.context.on_close(scout.close)
+        on_failure.pop_all()
+    return engine
+
+
+def open_scout(model: Model, options: LoadOptions) -> Model | None:
+    if not options.scout_model:
+        return None
+    with ExitStack() as on_refusal:
+        scout = open_model(replace(options, model=options.scout_model), model.library)
+        on_refusal.enter_context(scout)
+        if reason := _vocabulary_mismatch(model, scout):
+            raise ModelError(
+                f"{scout.path.name} cannot scout for {model.path.name}: {reason}. "
+                "Give a scout with the same vocabulary, such as a smaller model of the same family."
+            )
+        if (length := max_length(scout, options)) < max_length(model, options):
+            raise SettingsError(
+                f"the scout {scout.path.name} reads at most {length} tokens. "
+                "Lower --ctx-size to that."
+            )
+        on_refusal.pop_all()
+    return scout
+
+
+def warn_of_idle_veto(settings: Settings, options: LoadOptions) -> None:
+    if settings.scout_veto and settings.use_scout and not options.scout_model:
+        notice("warning: scout_veto has no effect without --scout-model.")
+
+
+def _vocabulary_mismatch(writer: Model, scout: Model) -> str | None:
+    """Tokens without text, such as control tokens, may differ in name."""
+    ours, theirs = writer.vocab, scout.vocab
+    if abs(len(ours) - len(theirs)) > _SPARE_TOKENS:
+        return f"it has {len(theirs):,} tokens, and the writer {len(ours):,}"
+    for token, (one, other) in enumerate(zip(ours.entries(), theirs.entries(), strict=False)):
+        if one != other and ours.piece(token) != theirs.piece(token):
+            found, wanted = theirs.text(token), ours.text(token)
+            return f"its token {token} is {found!r}, and the writer's is {wanted!r}"
+    return None
+
+
+def _setup(options: LoadOptions, is_shared: bool) -> object:
+    """What decides a decode's speed, beside the model and the library."""
+    values = vars(options) | {"threads": options.thread_count, "is_shared": is_shared}
+    return sorted(item for item in values.items() if item[0] not in _NO_BEARING_ON_SPEED)

@@ -1,0 +1,50 @@
+"""What is asked of the engine, what it takes to run, and whether it can be run."""
+
+from dataclasses import dataclass
+
+from entropy_sampler.engine.draft import Draft
+from entropy_sampler.errors import PromptError, PromptTooLongError
+from entropy_sampler.sampling.selector import Selector
+from entropy_sampler.settings import Settings
+from llama_capi import Vocab
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: list[int]
+    settings: Settings
+    choice: int = 0
+    """Tells apart several texts for one prompt and seed."""
+    lists_candidates: bool = True
+    top_logprobs: int | None = None
+    """Fills `Job.logprobs`, with this many alternatives for each token."""
+    scores_from: int | None = None
+    """Fills `Job.prompt_logprobs` from this position, 1 or more. Only what precedes is reused."""
+    reuses_prefix: bool = True
+    expendable: bool = False
+    """Its prefix is the first to leave the cache."""
+
+
+def sequences_needed(settings: Settings, width: int, is_recurrent: bool) -> int:
+    """The trunk and its checkpoint, the leader, a round's forks, and those that follow words."""
+    count = 1 + (is_recurrent and settings.rewinds)
+    if settings.forks:
+        count += 1 + width * (2 if settings.word_depth else 1)
+    return count
+
+
+def check_settings(settings: Settings, vocab: Vocab) -> None:
+    """Raises for what only a model can refuse, such as a grammar or a token id."""
+    Draft([], settings, vocab, Selector(settings, vocab).start)
+
+
+def check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:
+    if not prompt:
+        raise PromptError("the prompt is empty. Give some text to continue.")
+    if len(prompt) > max_length:
+        raise PromptTooLongError(len(prompt), max_length)
+    try:
+        vocab.check_token(min(prompt))
+        vocab.check_token(max(prompt))
+    except ValueError as error:
+        raise PromptError(f"in the prompt, {error}.") from error
