@@ -101,6 +101,12 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(home, checkpoint):
     assert resolve_model(checkpoint) != first
 
 
+def one_tensor(**changes):
+    entry = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]} | changes
+    header = json.dumps({"model.embed_tokens.weight": entry}).encode()
+    return len(header).to_bytes(8, "little") + header
+
+
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
@@ -118,6 +124,11 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(home, checkpoint):
         ("model.safetensors", slice(100_000), "truncated"),
         ("model.safetensors", b"version 1 of a pointer file", "no safetensors"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "own folder"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": ""}}', "own folder"),
+        ("config.json", {"rope_theta": 1e39}, "rope_theta"),
+        ("tokenizer_config.json", {"chat_template": "\ud800"}, "malformed"),
+        ("model.safetensors", one_tensor(dtype=[]), "weights are"),
+        ("model.safetensors", one_tensor(data_offsets=[0.0, 0]), "no safetensors"),
     ],
 )
 def test_what_cannot_be_converted(home, checkpoint, file, change, message):

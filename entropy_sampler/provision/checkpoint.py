@@ -1,15 +1,18 @@
 """Reads the description of a Transformers checkpoint, and refuses what we cannot convert."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from entropy_sampler.errors import ModelError
 
 _Size = Annotated[int, Field(gt=0, le=1 << 24)]
+_Float32 = Annotated[float, Field(gt=1e-30, lt=1e30)]
 
+_WEIGHT_FILE = re.compile(r"[^/\\:\0]{1,200}\.safetensors")
 _LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,10 +30,10 @@ _PRE_TOKENIZERS = {
 class Rope(BaseModel):
     rope_type: str = "default"
     type: str = "default"  # The older spelling.
-    rope_theta: PositiveFloat | None = None
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
+    rope_theta: _Float32 | None = None
+    factor: _Float32 = 1.0
+    low_freq_factor: _Float32 = 1.0
+    high_freq_factor: _Float32 = 4.0
     original_max_position_embeddings: _Size = 8192
 
     @property
@@ -49,8 +52,8 @@ class Config(BaseModel):
     num_key_value_heads: _Size | None = None
     head_dim: _Size | None = None
     max_position_embeddings: _Size = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 10_000.0
+    rms_norm_eps: _Float32 = 1e-6
+    rope_theta: _Float32 = 10_000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
     tie_word_embeddings: bool = False
@@ -144,8 +147,8 @@ class Checkpoint:
         if not (self.folder / index).exists():
             return ["model.safetensors"]
         names = sorted(set(self._read_json(index)["weight_map"].values()))
-        if not names or any(Path(name).name != name for name in names):
-            raise self.damaged(f"{index} must name files in its own folder")
+        if not names or not all(_WEIGHT_FILE.fullmatch(name) for name in names):
+            raise self.damaged(f"{index} must name safetensors files in its own folder")
         return names
 
 

@@ -1,8 +1,11 @@
 """Writes a checkpoint as a GGUF, one tensor in memory at a time."""
 
+import errno
 import math
+import operator
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,10 +52,8 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_architecture(writer, checkpoint.config)
-    try:
+    with _blaming_tokenizer(checkpoint):
         _add_tokenizer(writer, checkpoint)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise checkpoint.damaged(f"its tokenizer files are malformed ({error})") from error
     for tensor in tensors:
         size, stored_type = tensor.stored_size(wanted), tensor.stored_type(wanted)
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, stored_type)
@@ -60,7 +61,8 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
     try:
         with progress(f"Converting {checkpoint.name} to {quant}") as show:
             writer.write_header_to_file()
-            writer.write_kv_data_to_file()
+            with _blaming_tokenizer(checkpoint):  # gguf checks a value only as it writes it.
+                writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             written = 0
             for tensor in tensors:
@@ -69,6 +71,14 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
                 show(written / total)
     finally:
         writer.close()
+
+
+@contextmanager
+def _blaming_tokenizer(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise checkpoint.damaged(f"its tokenizer files are malformed ({error})") from error
 
 
 def _add_architecture(writer: gguf.GGUFWriter, config: Config) -> None:
@@ -126,8 +136,8 @@ def _plan_tensors(checkpoint: Checkpoint) -> Iterator[_Tensor]:
         source = sources.get(f"{source_name}.weight")
         if source is None:
             raise checkpoint.damaged(f"{source_name}.weight is missing")
-        if source.dtype not in _SOURCE_BYTES:
-            raise checkpoint.unsupported(f"its weights are {source.dtype}")
+        if str(source.dtype) not in _SOURCE_BYTES:
+            raise checkpoint.unsupported(f"its weights are {source.dtype!s:.40}")
         size = math.prod(shape) * _SOURCE_BYTES[source.dtype]
         if source.shape != shape or source.data_range.size != size:
             raise checkpoint.damaged(f"{source_name} does not have config.json's shape {shape}")
@@ -165,10 +175,13 @@ def _open_weights(checkpoint: Checkpoint) -> dict[str, LocalTensor]:
             tensors = SafetensorsLocal(path).tensors
             ranges = [tensor.data_range for tensor in tensors.values()]
             size = path.stat().st_size
-            if not all(0 <= span.offset <= span.offset + span.size <= size for span in ranges):
-                raise ValueError
-        except FileNotFoundError:
-            raise checkpoint.damaged(f"{name} is missing") from None
+            for span in ranges:
+                start, length = operator.index(span.offset), operator.index(span.size)
+                if not 0 <= start <= start + length <= size:
+                    raise ValueError
+        except OSError as error:
+            reason = "is missing" if error.errno == errno.ENOENT else f"cannot be read ({error})"
+            raise checkpoint.damaged(f"{name} {reason}") from None
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise checkpoint.damaged(f"{name} is truncated or is no safetensors file") from error
         sources |= tensors
