@@ -60,7 +60,7 @@ class Settings(Declared):
     use_scout: bool = declare(True, "Let the scout measure H, if a scout model is loaded.")
     scout_veto: float = declare(
         0.0,
-        "How readily the writer's own H overrules the scout's; 0 is never, and 1 is a good trade.",
+        "How readily the writer's own H overrules the scout's; 0 is never, 0.5 is a good trade.",
         ge=0,
         le=10,
     )

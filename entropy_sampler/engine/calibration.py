@@ -36,13 +36,12 @@ def round_costs(model: Model, setup: object, open_context: Callable[[int], Conte
         with open_context(_RECURRENT_ROWS if model.has_recurrent_state else _ROWS[-1]) as context:
             write_record(draft, seconds=list(_measure(context).items()))
 
-    if costs := _read(path):
-        return costs
     try:
         with suppress(OSError):
-            path.unlink()  # A damaged one.
+            if path.exists() and not _read(path):
+                path.unlink()
         make_once(path, make)
-    except (StorageError, DecodeError) as error:
+    except (StorageError, OSError, DecodeError) as error:
         notice(f"warning: the fork width could not be tuned, so it is 1 unless set: {error}")
     return _read(path) or ROW_BY_ROW
 
