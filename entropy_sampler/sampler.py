@@ -8,9 +8,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from entropy_sampler.engine.assembly import open_engine, warn_of_idle_veto
 from entropy_sampler.engine.job import Job
-from entropy_sampler.engine.loading import open_model, uses_gpu
 from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
 from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
@@ -18,6 +16,8 @@ from entropy_sampler.events import Event, Finished
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.startup.assembly import open_engine, warn_of_idle_veto
+from entropy_sampler.startup.loading import open_model, uses_gpu
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.prompts import PromptEncoder
 from llama_capi import StateError

@@ -10,8 +10,8 @@ import statistics
 import sys
 import time
 
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.startup.loading import open_model
 from llama_capi import Batch, Context, Model
 
 VARIANTS = ("ours", "flash", "q8_0", "pool", "no-reuse", "batch-1", "batch+1")

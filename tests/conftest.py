@@ -4,13 +4,13 @@ import socket
 import pytest
 from hypothesis import settings
 
-from entropy_sampler.engine import assembly
-from entropy_sampler.engine.calibration import ROW_BY_ROW
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.checkpoint import Checkpoint
 from entropy_sampler.provision.convert import write_gguf
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
+from entropy_sampler.startup import assembly
+from entropy_sampler.startup.calibration import ROW_BY_ROW
 from llama_capi import Model
 
 pytest.register_assert_rewrite("support.driving", "support.serving")

@@ -28,8 +28,6 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
 
     from entropy_sampler import EntropySampler, EntropySamplerError, Settings
     from entropy_sampler.console.conversation import load_conversation
-    from entropy_sampler.engine import assembly, loading
-    from entropy_sampler.engine.calibration import ROW_BY_ROW
     from entropy_sampler.engine.prompt_cache import MAGIC, PromptCache
     from entropy_sampler.options import LoadOptions
     from entropy_sampler.presets import dump_preset
@@ -39,6 +37,8 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler.service.app import create_app
     from entropy_sampler.service.backend import Backend
     from entropy_sampler.service.options import ServerOptions
+    from entropy_sampler.startup import assembly, loading
+    from entropy_sampler.startup.calibration import ROW_BY_ROW
     from entropy_sampler.text.prompts import PromptEncoder
     from entropy_sampler.tuning.prompts import read_prompts
 

@@ -8,8 +8,8 @@ from support.architectures import write_model
 from support.driving import feed, nmse
 
 from entropy_sampler import EntropySampler, ModelError, SettingsError
-from entropy_sampler.engine.loading import open_context, open_model
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.startup.loading import open_context, open_model
 from llama_capi import Device, Library, Model
 
 

@@ -6,7 +6,7 @@ import pytest
 from support.driving import cli
 
 from entropy_sampler import Settings
-from entropy_sampler.engine.constraint import Constraint
+from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 
 LIST = 'root ::= "[" ws (item ("," ws item)*)? "]"\nitem ::= root | [0-9]+ # n\nws ::= | " "'

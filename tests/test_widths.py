@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support.driving import Run, alone, drain
 
 from entropy_sampler import EntropySampler, Settings
-from entropy_sampler.engine import calibration
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.widths import RoundCosts, best_width, costs_by_width
+from entropy_sampler.startup import calibration
 
 PROMPT = list(b"It was a dark night")
 OPEN = {"preset": "article", "max_tokens": 60, "ignore_eos": True}

@@ -11,12 +11,12 @@ import numpy as np
 
 from entropy_sampler.bench.common import PROMPTS, describe_setup
 from entropy_sampler.bench.llama_samplers import LlamaChain
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.loading import open_model
 from entropy_sampler.text.phrases import Phrases, Scan
 from llama_capi import Vocab
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from entropy_sampler.engine.assembly import open_engine
 from entropy_sampler.engine.job import Job
-from entropy_sampler.engine.loading import open_context
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError, SettingsError
@@ -20,6 +18,8 @@ from entropy_sampler.sampling.rows import Row, future_entropy
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.assembly import open_engine
+from entropy_sampler.startup.loading import open_context
 from entropy_sampler.terminal import progress
 from llama_capi import Batch, Context, Model
 

@@ -17,10 +17,10 @@ from typing import Any
 from entropy_sampler.bench import methods
 from entropy_sampler.bench.common import PROMPTS, describe_setup, prompt_tokens
 from entropy_sampler.bench.memory import peak_megabytes
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import progress
 from llama_capi import Model
 

@@ -12,9 +12,7 @@ import numpy as np
 
 from entropy_sampler.bench import methods, overhead
 from entropy_sampler.bench.common import prompt_tokens
-from entropy_sampler.engine.assembly import open_engine
 from entropy_sampler.engine.branches import Branch
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.engine.lookahead import Fork
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
@@ -27,6 +25,8 @@ from entropy_sampler.sampling.rows import Floats, Tokens
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.veto import scouted_turns
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.assembly import open_engine
+from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import progress
 
 _VETOES = (0.25, 0.5, 1, 2)

@@ -11,10 +11,10 @@ from typing import Any
 
 from entropy_sampler.bench.clients import Server, running
 from entropy_sampler.bench.common import command_line, describe_setup, long_text, prompt_tokens
-from entropy_sampler.engine.loading import open_context, open_model
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings
+from entropy_sampler.startup.loading import open_context, open_model
 from entropy_sampler.terminal import notice, progress
 from llama_capi import Batch, Model
 

@@ -13,10 +13,10 @@ from entropy_sampler.bench import serving
 from entropy_sampler.bench.clients import running
 from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup, prompt_tokens
 from entropy_sampler.bench.memory import peak_megabytes
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.engine.request import Request
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import progress
 from entropy_sampler.tuning.batches import open_batch_engine, run_tasks
 from entropy_sampler.tuning.grid import DEFAULT_GRID, RIVALS, parse_axes, plan_configurations

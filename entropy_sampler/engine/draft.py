@@ -13,7 +13,7 @@ from entropy_sampler.text.phrases import Phrases, Scan
 from llama_capi import Vocab
 
 if TYPE_CHECKING:
-    from entropy_sampler.engine.constraint import Constraint
+    from entropy_sampler.grammar.constraint import Constraint
 
 _TRIES_AT_A_PLACE = 32
 _FURTHER_TOKENS = 4
@@ -38,7 +38,7 @@ class Draft:
         """Masks and bans left no way on, within the bounds on rewinding."""
         self.constraint: Constraint | None = None
         if settings.grammar or settings.json_schema:
-            from entropy_sampler.engine import constraint
+            from entropy_sampler.grammar import constraint
 
             self.constraint = constraint.Constraint(settings, vocab)
         self._vocab = vocab

@@ -10,8 +10,6 @@ from collections.abc import Callable
 
 import uvicorn
 
-from entropy_sampler.engine.assembly import open_engine, warn_of_idle_veto
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.engine.request import check_settings
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
@@ -20,6 +18,8 @@ from entropy_sampler.service.app import create_app
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.assembly import open_engine, warn_of_idle_veto
+from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.prompts import PromptEncoder
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from entropy_sampler.engine.assembly import open_engine
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, Finished
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.startup.assembly import open_engine
 from entropy_sampler.tuning.store import Key, Sample, Score
 from llama_capi import Model
 

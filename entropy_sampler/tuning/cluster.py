@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from entropy_sampler.engine.loading import open_model
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import EntropySamplerError, TuningError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.identity import model_fingerprint
+from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
 from entropy_sampler.tuning.store import Key

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from entropy_sampler.engine.assembly import open_scout
-from entropy_sampler.engine.loading import max_length, open_model
 from entropy_sampler.engine.request import Request, check_settings
 from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.options import LoadOptions
@@ -15,6 +13,8 @@ from entropy_sampler.provision.identity import model_fingerprint
 from entropy_sampler.provision.models import portable_name, resolve_model
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.assembly import open_scout
+from entropy_sampler.startup.loading import max_length, open_model
 from entropy_sampler.terminal import notice, progress
 from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks

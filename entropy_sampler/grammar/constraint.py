@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from entropy_sampler.errors import ConstraintError, SettingsError
+from entropy_sampler.grammar.gbnf import to_lark
+from entropy_sampler.grammar.schemas import check_schema
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
-from entropy_sampler.text.gbnf import to_lark
-from entropy_sampler.text.schemas import check_schema
 from llama_capi import Vocab
 
 _COMPILER_STACK_BYTES = 256 << 20

@@ -4,21 +4,21 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from entropy_sampler.engine.calibration import round_costs
 from entropy_sampler.engine.lane import Lane
-from entropy_sampler.engine.loading import (
-    BATCH_SIZE,
-    max_length,
-    open_context,
-    open_model,
-    uses_gpu,
-)
 from entropy_sampler.engine.request import sequences_needed
 from entropy_sampler.engine.scheduler import Engine, Limits
 from entropy_sampler.errors import ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.sampling.widths import WIDEST
 from entropy_sampler.settings import Settings
+from entropy_sampler.startup.calibration import round_costs
+from entropy_sampler.startup.loading import (
+    BATCH_SIZE,
+    max_length,
+    open_context,
+    open_model,
+    uses_gpu,
+)
 from entropy_sampler.terminal import notice
 from llama_capi import MAX_SEQUENCES, Model
 

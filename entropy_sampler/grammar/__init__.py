@@ -1,0 +1,1 @@
+"""Grammars and JSON schemas: reading them, and masking tokens by them."""
