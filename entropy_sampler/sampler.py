@@ -8,6 +8,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
+from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
 from entropy_sampler.engine.request import Request
@@ -74,7 +75,7 @@ class EntropySampler:
                 fork_width=self.settings.fork_width,
                 parallel=2,
                 # The last prompt, its text, and for a recurrent model its stem.
-                cached_prefixes=2 + self._model.has_recurrent_state if prompt_cache else 0,
+                cached_prefixes=2 + needs_snapshots(self._model) if prompt_cache else 0,
             )
             warn_of_idle_veto(self.settings, options)
             self.max_length = self._engine.limits.max_length

@@ -7,11 +7,13 @@ import string
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.architectures import write_model
 from support.driving import Run, alone, assert_refused, cli, drain
 
 from entropy_sampler import SettingsError
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.text.phrases import Phrases, Scan
+from llama_capi import Model
 
 PROMPT = list(b"It was ")
 ENDLESS = {"ignore_eos": True, "max_tokens": 80}
@@ -54,9 +56,12 @@ def test_a_phrase_is_found_at_the_token_where_it_began_however_it_is_cut(text, p
 
 @pytest.mark.parametrize("is_recurrent", [False, True])
 @pytest.mark.parametrize("preset", ["plain", "default", "mirostat", "entropix"])
-def test_a_banned_phrase_is_never_shown(tiny, make_engine, monkeypatch, preset, is_recurrent):
-    monkeypatch.setattr(tiny, "has_recurrent_state", is_recurrent)
-    engine, shared = make_engine(tiny), {**FEW_LETTERS, **ENDLESS}
+def test_a_banned_phrase_is_never_shown(tiny, make_engine, tmp_path, preset, is_recurrent):
+    model, shared = tiny, {**FEW_LETTERS, **ENDLESS}
+    if is_recurrent:
+        model = Model(tiny.library, write_model(tmp_path / "m.gguf", "mamba"))
+        shared["logit_bias"] = {3 + byte: 7 for byte in b"abAB "}
+    engine = make_engine(model)
     free = alone(engine, PROMPT, preset, **shared).result.text
     phrases = [match.swapcase() for match in re.findall("[abAB ]{3}", free)[1:4]]
     run = alone(engine, PROMPT, preset, banned_strings=phrases, **shared)

@@ -6,11 +6,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import tiny as tiny_models
+from support.architectures import write_model
 from support.driving import Run, alone, assert_nothing_held, drain
 
 from entropy_sampler import GenerationError, PromptError, PromptProgress, Token
-from entropy_sampler.engine import lookahead
-from entropy_sampler.engine.branches import BranchPool
+from entropy_sampler.engine.branches import KvCache
+from entropy_sampler.engine.request import Request
+from entropy_sampler.presets import build_settings
+from entropy_sampler.sampling import futures
 from llama_capi import Batch, CacheFullError, Context, DecodeError, Model
 
 PROMPT = list(b"It was a dark night")
@@ -45,7 +48,7 @@ def test_a_request_stays_within_its_sequence_ids(tiny, make_engine, width):
     run = Run(engine, PROMPT, fork_width=width, alpha=0.8, top_k=0, min_p=0, max_tokens=20)
     while engine.has_work:
         engine.step()
-        assert engine.context.n_seq_max - len(engine.writer.pool.free_ids) <= 2 + 2 * width
+        assert engine.context.n_seq_max - len(engine.writer.cache.free_ids) <= 2 + 2 * width
     narrow = alone(engine, PROMPT, fork_width=1, alpha=0.8, top_k=0, min_p=0, max_tokens=20)
     assert run.result.token_ids == narrow.result.token_ids
 
@@ -132,13 +135,15 @@ def test_a_fault_in_mid_search_reaches_the_listener(tiny, make_engine, monkeypat
         raise fault
 
     engine = make_engine(tiny)
-    run = Run(engine, PROMPT, "article", fork_width=3)
-    monkeypatch.setattr(lookahead, "future_entropy", raise_fault)
+    settings = build_settings("article", {"fork_width": 3})
+    events = []  # With no candidates listed, the first row to be measured is a fork's.
+    engine.submit(engine.prepare(Request(PROMPT, settings, lists_candidates=False), events.append))
+    monkeypatch.setattr(futures, "future_entropy", raise_fault)
     if fault is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):
             drain(engine)
     drain(engine)
-    assert isinstance(run.events[-1], GenerationError)
+    assert isinstance(events[-1], GenerationError)
 
 
 def test_nan_logits_are_an_error(library, tiny, make_engine, tmp_path):
@@ -163,9 +168,9 @@ def test_choices_share_one_prefill_and_differ(tiny, make_engine):
 
 
 @pytest.mark.parametrize("is_recurrent", [False, True])
-def test_a_prefix_is_reused_up_to_an_edit(tiny, make_engine, monkeypatch, is_recurrent):
-    monkeypatch.setattr(tiny, "has_recurrent_state", is_recurrent)
-    engine, uncached = make_engine(tiny, parallel=4, cached_prefixes=8), make_engine(tiny)
+def test_a_prefix_is_reused_up_to_an_edit(tiny, make_engine, tmp_path, is_recurrent):
+    model = Model(tiny.library, write_model(tmp_path / "m.gguf", "mamba")) if is_recurrent else tiny
+    engine, uncached = make_engine(model, parallel=4, cached_prefixes=8), make_engine(model)
     first = text_of(100)
     alone(engine, first, max_tokens=5)
     for prompt, shared, whole in [
@@ -195,7 +200,7 @@ def test_the_least_recently_used_prefix_gives_way(tiny, make_engine):
 @given(st.lists(st.tuples(st.sampled_from("eefrt"), st.integers(0, 99)), max_size=40))
 def test_our_count_of_free_cells_is_the_librarys(tiny, operations):
     with Context(tiny, n_ctx=256, n_seq_max=64, n_threads=1) as context:
-        pool = BranchPool(context)
+        pool = KvCache(context)
 
         def extend(branch, count):
             batch = Batch(count)

@@ -10,7 +10,9 @@ from support.choosing import candidates_of, made_up_selector
 
 from entropy_sampler import Settings
 from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.query import Query
 from entropy_sampler.sampling.rows import future_entropy, top_tokens
 from entropy_sampler.sampling.search import Search, alpha_at
 
@@ -27,8 +29,10 @@ def draw(p, entropies, noise, width=1, **changes):
         noise,
         chosen,
         chosen.alpha,
+        entropy_score(chosen),
     )
-    while indices := search.next_round(width):
+    query = Query(search)
+    while indices := query.next_round(width):
         for index in indices:
             search.report(index, entropies[index])
     return search
@@ -59,7 +63,7 @@ def test_the_lazy_draw_is_the_exhaustive_one(pairs, alpha, temperature, ceiling,
     p, entropies = zip(*sorted(pairs, key=lambda pair: -pair[0]), strict=True)
     changes = {"alpha": alpha, "temperature": temperature, "entropy_ceiling": ceiling}
     full = draw(p, entropies, Noise(seed, 0, 0), exhaustive=True, **changes)
-    assert len(full.entropies) == len(p)
+    assert len(full.measured) == len(p)
     assert draw(p, entropies, Noise(seed, 0, 0), width, **changes).winner == full.winner
 
 
@@ -77,20 +81,20 @@ def test_draws_follow_the_score(alpha, temperature, ceiling):
 
 def test_at_temperature_0_the_best_score_wins_and_the_rest_are_not_measured():
     search = draw(P, H, Noise(0, 0, 0), temperature=0, entropy_ceiling=1)
-    assert (search.winner, search.entropies) == (1, {0: 0.1, 1: 0.9})
+    assert (search.winner, search.measured) == (1, {0: 0.1, 1: 0.9})
 
 
 def test_a_tie_at_the_ceiling_goes_to_the_likelier_token_and_reports_h_itself():
     search = draw(P, [0.1, 0.8, 0.2, 1.0, 0.3], Noise(0, 0, 0), alpha=1, temperature=0)
-    assert (search.winner, search.entropies[1]) == (1, 0.8)
+    assert (search.winner, search.measured[1]) == (1, 0.8)
 
 
 def test_a_confident_step_takes_the_likeliest_token_unmeasured():
     for number in range(50):
         search = draw(P, H, Noise(0, 0, number), confidence_threshold=0.39, exhaustive=True)
-        assert (search.winner, search.entropies) == (0, {})
-    assert draw(P, H, Noise(0, 0, 0), confidence_threshold=0.41).entropies
-    assert draw([1.0, 1e-30], H, Noise(0, 0, 0), alpha=1).entropies  # 1 is off, even at p = 1.
+        assert (search.winner, search.measured) == (0, {})
+    assert draw(P, H, Noise(0, 0, 0), confidence_threshold=0.41).measured
+    assert draw([1.0, 1e-30], H, Noise(0, 0, 0), alpha=1).measured  # 1 is off, even at p = 1.
 
 
 @pytest.mark.parametrize(("temperature", "top_k"), [(1, 5), (0.5, 5), (2, 4), (1, 3), (1, 1)])

@@ -12,7 +12,9 @@ from support.driving import Run, alone, drain
 
 from entropy_sampler import EntropySampler, Settings
 from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.query import Query
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.widths import RoundCosts, best_width, costs_by_width
 from entropy_sampler.startup import calibration
@@ -53,8 +55,11 @@ def test_it_costs_no_more_than_the_best_fixed_width_and_draws_the_same(curve, al
             logits = -np.sort(random.exponential(2, 12))
             entropies = random.beta(1.2, 1.6, 12)
             candidates = Candidates(np.arange(12), logits, 1, None)
-            search = Search(candidates, Noise(0, 0, draw), Settings(), alpha)
-            while indices := search.next_round(width, costs):
+            search = Search(
+                candidates, Noise(0, 0, draw), Settings(), alpha, entropy_score(Settings())
+            )
+            query = Query(search)
+            while indices := query.next_round(width, costs):
                 total += curve.of(len(indices))
                 for index in indices:
                     search.report(index, entropies[index])

@@ -12,6 +12,7 @@ import numpy as np
 from entropy_sampler.bench.common import PROMPTS, describe_setup
 from entropy_sampler.bench.llama_samplers import LlamaChain
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
@@ -57,11 +58,12 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
 
         def ours(settings: Settings, reports_p: bool = False) -> Callable[[], object]:
             selector = Selector(settings, vocab, reports_p=reports_p)
+            score = entropy_score(settings)
 
             def step() -> object:
                 noise = Noise(0, 0, len(history))
                 offer = selector.offer(selector.prepare(row), history, selector.start, noise)
-                return Search(offer.candidates, noise, settings, -1)
+                return Search(offer.candidates, noise, settings, -1, score)
 
             return step
 

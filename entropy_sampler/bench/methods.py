@@ -13,8 +13,9 @@ from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.events import Event, Token
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import BUILT_IN
+from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.noise import Noise
-from entropy_sampler.sampling.rows import Row, future_entropy
+from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
@@ -178,6 +179,7 @@ def _two_pass(model: Model, options: LoadOptions, text: Text) -> Writer:
     """Forks every candidate, drops them all, and decodes the winner again."""
     settings = text.settings
     selector = Selector(settings, model.vocab, reports_p=False)
+    score = entropy_score(settings)
     cells = options.n_ctx + settings.top_k
     with open_context(model, options, cells, 1 + settings.top_k) as context:
         decoder = _BareDecoder(context)
@@ -185,9 +187,9 @@ def _two_pass(model: Model, options: LoadOptions, text: Text) -> Writer:
         for draw in range(options.n_ctx):
             noise = Noise(settings.seed, 0, draw)
             candidates = selector.offer(selector.prepare(row), (), selector.start, noise).candidates
-            search = Search(candidates, noise, settings, settings.alpha)
+            search = Search(candidates, noise, settings, settings.alpha, score)
             for index, future in enumerate(decoder.try_all(candidates.tokens.tolist())):
-                search.report(index, future_entropy(future, settings.top_n_future)[0])
+                search.report(index, score.measure(future))
             token = int(candidates.tokens[search.winner])
             yield decoder.tally(token)
             row = decoder.extend([token])
@@ -200,7 +202,7 @@ def _with_engine(model: Model, options: LoadOptions, text: Text) -> Writer:
     with closing(engine.context):
         for lane in engine.lanes:
             if text.opening:
-                branch = lane.pool.lease()
+                branch = lane.cache.lease()
                 branch.restore(text.opening.tokens, text.opening.state_for(lane.model, options))
                 lane.prefixes.keep(branch, None)
                 branch.release()

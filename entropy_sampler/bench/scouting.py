@@ -4,7 +4,7 @@ Texts are written exactly while both models measure every candidate. Each step i
 from those values, many times and in each mode, by the search that the engine uses.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,18 +12,19 @@ import numpy as np
 
 from entropy_sampler.bench import methods, overhead
 from entropy_sampler.bench.common import prompt_tokens
-from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.lookahead import Fork
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
-from entropy_sampler.engine.scout import Scout
-from entropy_sampler.engine.work import Strategy
+from entropy_sampler.engine.scout import ScoutedLookAhead
+from entropy_sampler.engine.work import Decoding
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.noise import Noise
-from entropy_sampler.sampling.rows import Floats, Tokens
+from entropy_sampler.sampling.query import Query
+from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.sampling.search import Search
-from entropy_sampler.sampling.veto import scouted_turns
+from entropy_sampler.sampling.veto import scouted_queries
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_engine
 from entropy_sampler.startup.loading import open_model
@@ -51,24 +52,22 @@ class Recorded:
     """Those whose word the writer followed."""
 
 
-@dataclass
-class _Recorder(Scout):
+@dataclass(frozen=True)
+class _Recorder(ScoutedLookAhead):
     steps: list[Recorded] = field(default_factory=list)
 
-    def find_winner(
-        self, search: Search, tokens: Tokens, trunk: Branch, ending: bytes
-    ) -> Strategy[Fork | None]:
+    def find_winner(self, search: Search) -> Decoding[list[Fork]]:
+        query = Query(search)
         if len(search.by_bound) > 1:
-            scouted, own_trunk = search.second_opinion(), (yield from self.catch_up())
-            fork = yield from self.own.find_winner(
-                scouted, self.readable(tokens), own_trunk, ending
-            )
-            if fork:
+            scouted = search.restarted()
+            yield from self.scout.cursor.sync()
+            for fork in (yield from self.scout.find_winner(scouted)):
                 fork.release()
             # The writer's are filled in below.
-            step = Recorded(search.candidates, search.entropies, scouted.entropies, search.mid_word)
+            step = Recorded(search.candidates, search.measured, scouted.measured, query.mid_word)
             self.steps.append(step)
-        return (yield from self.writers.find_winner(search, tokens, trunk, ending))
+        winner = yield from self.writer.answer(query)
+        return [winner] if winner else []
 
 
 def run(plan: overhead.Plan) -> dict[str, Any]:
@@ -109,9 +108,10 @@ def record(engine: Engine, prompt: list[int], settings: Settings) -> list[Record
     request = Request(prompt, replace(settings, exhaustive=True, use_scout=True))
     inbox: methods.Inbox = []
     job = engine.prepare(request, inbox.append)
-    if job.scout is None:
+    look_ahead = job.decoder.look_ahead
+    if not isinstance(look_ahead, ScoutedLookAhead):
         raise SettingsError("these settings do not look ahead. Give an --alpha above -1.")
-    job.scout = recorder = _Recorder(job.scout.own, job.scout.writers, job.scout.draft)
+    job.decoder.look_ahead = recorder = _Recorder(look_ahead.scout, look_ahead.writer)
     list(methods.written_tokens(engine, job, inbox))
     return recorder.steps
 
@@ -148,14 +148,12 @@ def _shares(step: Recorded, noises: list[Noise], settings: Settings) -> Floats:
 
 
 def redraw(step: Recorded, noise: Noise, settings: Settings) -> int:
-    search = Search(step.candidates, noise, settings, settings.alpha)
-    turns: Iterator[Search] = (
-        scouted_turns(search, settings.scout_veto) if settings.use_scout else iter([search])
-    )
-    for turn in turns:
-        values = step.scouts if settings.use_scout and turn is search else step.writers
-        while indices := turn.next_round(1):
+    search = Search(step.candidates, noise, settings, settings.alpha, entropy_score(settings))
+    scouted = settings.use_scout
+    for query in scouted_queries(search, settings.scout_veto) if scouted else [Query(search)]:
+        values = step.scouts if scouted and query.search is search else step.writers
+        while indices := query.next_round(1):
             (index,) = indices
-            stand_in = turn.reach_mid_word(index) if index in step.mid_word else None
-            turn.report(index, values[index] if stand_in is None else stand_in)
+            known = query.reach_mid_word(index) if index in step.mid_word else None
+            query.search.report(index, values[index] if known is None else known)
     return search.winner

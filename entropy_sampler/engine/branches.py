@@ -1,6 +1,6 @@
 """Sequence ids as leases, and an exact count of the cache cells that they hold."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from llama_capi import Context, StateError
@@ -15,7 +15,9 @@ class _Cell:
     holders: int = 1
 
 
-class BranchPool:
+class KvCache:
+    """Our record of a context's cache: the sequence ids on lease, and the cells in use."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.used_cells = 0
@@ -35,36 +37,33 @@ class BranchPool:
 class Branch:
     """One sequence in the cache. `release` returns its id, and the cells that only it holds."""
 
-    def __init__(self, pool: BranchPool, sequence: int) -> None:
+    def __init__(self, cache: KvCache, sequence: int) -> None:
         self.sequence = sequence
         self.length = 0
-        self.pool = pool
+        self.cache = cache
         self._tip: _Cell | None = None
 
     def append(self, token: int) -> None:
         """Records that `token` was decoded into this sequence."""
         self._tip = _Cell(token, self._tip)
         self.length += 1
-        self.pool.used_cells += 1
+        self.cache.used_cells += 1
 
     def restore(self, tokens: list[int], state: memoryview) -> None:
         """Fills an empty branch with the saved state of `tokens`."""
-        self.pool.context.restore_sequence(self.sequence, state)
-        if self.pool.context.positions(self.sequence).stop != len(tokens):
+        self.cache.context.restore_sequence(self.sequence, state)
+        if self.cache.context.positions(self.sequence).stop != len(tokens):
             raise StateError("the state is not that of its tokens")
         for token in tokens:
             self.append(token)
 
-    def tokens(self) -> list[int]:
-        tokens, cell = [], self._tip
-        while cell is not None:
-            tokens.append(cell.token)
-            cell = cell.parent
-        return tokens[::-1]
+    def tokens(self, start: int = 0) -> list[int]:
+        """Its tokens from position `start` on."""
+        return [cell.token for cell in self._cells_back_to(start)][::-1]
 
     def fork(self) -> "Branch":
-        fork = self.pool.lease()
-        self.pool.context.copy_sequence(self.sequence, fork.sequence)
+        fork = self.cache.lease()
+        self.cache.context.copy_sequence(self.sequence, fork.sequence)
         fork.length, fork._tip = self.length, self._tip
         if self._tip is not None:
             self._tip.holders += 1
@@ -74,18 +73,19 @@ class Branch:
         """Whether decoding can go on from the first `length` tokens."""
         if length == self.length:
             return True
-        model = self.pool.context.model
-        if model.has_recurrent_state:
-            return False
-        # A sliding-window cache may have recycled cells that the shorter text would look at.
-        oldest = self.pool.context.positions(self.sequence).start
-        return oldest == 0 or 0 < model.sliding_window <= length - oldest
+        # A recurrent state holds only its last position, and a sliding-window cache may have
+        # recycled cells that the shorter text would look at.
+        context = self.cache.context
+        oldest = context.positions(self.sequence).start
+        return oldest == 0 or 0 < context.model.sliding_window <= length - oldest
 
     def truncate(self, length: int) -> bool:
         """Keeps the first `length` tokens. False, with no change, if the model cannot."""
         if length == self.length:
             return True
-        if not (self.can_keep(length) and self.pool.context.remove_sequence(self.sequence, length)):
+        if not (
+            self.can_keep(length) and self.cache.context.remove_sequence(self.sequence, length)
+        ):
             return False
         tip = self._tip
         for _ in range(self.length - length):
@@ -94,16 +94,23 @@ class Branch:
         return True
 
     def release(self) -> None:
-        if self not in self.pool.leased:
+        if self not in self.cache.leased:
             return
-        self.pool.leased.remove(self)
+        self.cache.leased.remove(self)
         self.clear()
-        self.pool.free_ids.append(self.sequence)
+        self.cache.free_ids.append(self.sequence)
 
     def clear(self) -> None:
-        if not self.pool.context.closed:
-            self.pool.context.remove_sequence(self.sequence)
+        if not self.cache.context.closed:
+            self.cache.context.remove_sequence(self.sequence)
         self._move_tip(None, 0)
+
+    def _cells_back_to(self, start: int) -> Iterator[_Cell]:
+        cell = self._tip
+        for _ in range(self.length - max(0, start)):
+            assert cell is not None
+            yield cell
+            cell = cell.parent
 
     def _move_tip(self, tip: _Cell | None, length: int) -> None:
         if tip is not None:
@@ -113,7 +120,7 @@ class Branch:
             cell.holders -= 1
             if cell.holders:
                 break
-            self.pool.used_cells -= 1
+            self.cache.used_cells -= 1
             cell = cell.parent
 
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from entropy_sampler.engine.branches import Branch, BranchPool, count_cells
+from entropy_sampler.engine.branches import Branch, KvCache, count_cells
 from entropy_sampler.sampling.rows import Row
-
-_UNSTABLE_TOKENS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -24,9 +22,9 @@ class _Prefix:
 class PrefixCache:
     """Holds at most `capacity` sequence ids. The least recently used gives way first."""
 
-    def __init__(self, pool: BranchPool, capacity: int) -> None:
+    def __init__(self, cache: KvCache, capacity: int) -> None:
         self.capacity = capacity
-        self._pool = pool
+        self._cache = cache
         self._prefixes: list[_Prefix] = []  # The next to give way is first.
 
     def __len__(self) -> int:
@@ -56,36 +54,27 @@ class PrefixCache:
         row = None if row is None else row.copy()
         self._add(_Prefix(branch.fork(), tokens, row, expendable))
 
-    def start(self, tokens: Sequence[int]) -> tuple[Branch, Row | None]:
-        """A new branch with as much of `tokens` as is cached; with their row if that is all."""
+    def start(self, tokens: Sequence[int], *, needs_row: bool) -> tuple[Branch, Row | None]:
+        """A new branch with as much of `tokens` as is cached, and their row if that is all."""
         wanted = np.array(tokens, dtype=np.int32)
-        usable = [(self._usable_length(prefix, wanted), prefix) for prefix in self._prefixes]
+        usable = [(self._usable_length(p, wanted, needs_row), p) for p in self._prefixes]
         length, prefix = max(reversed(usable), key=lambda pair: pair[0], default=(0, None))
         if prefix is None or length == 0:
-            return self._pool.lease(), None
+            return self._cache.lease(), None
         branch = prefix.branch.fork()
         if not branch.truncate(length):
             branch.release()
-            return self._pool.lease(), None
+            return self._cache.lease(), None
         # Sharing only an opening, such as a system prompt, is no sign that the rest is wanted.
         if 2 * length > len(prefix.tokens):
             self._prefixes.remove(prefix)
             self._add(prefix)
-        return branch, prefix.row if length == len(tokens) else None
+        return branch, prefix.row if length == len(tokens) == len(prefix.tokens) else None
 
     def held_of(self, tokens: Sequence[int]) -> int:
         """How many of these `start` would reuse."""
         wanted = np.array(tokens, dtype=np.int32)
-        return max((self._usable_length(prefix, wanted) for prefix in self._prefixes), default=0)
-
-    def stem_of(self, prompt: Sequence[int]) -> Sequence[int]:
-        """An opening to keep as well, if the model cannot cut a prefix back to it.
-
-        The next prompt often differs in this one's last tokens: a chat template drops the
-        `<think>` that opened a reply, or a word goes on.
-        """
-        is_needed = self.capacity > 2 and self._pool.context.model.has_recurrent_state
-        return prompt[:-_UNSTABLE_TOKENS] if is_needed else ()
+        return max((self._usable_length(p, wanted, True) for p in self._prefixes), default=0)
 
     def find(self, tokens: Sequence[int]) -> tuple[Branch, Row] | None:
         """The cache's own branch for just these tokens, with their row. It is only to be read."""
@@ -96,21 +85,21 @@ class PrefixCache:
 
     def can_free(self, count: int) -> bool:
         """Whether giving way would leave `count` free cells."""
-        if self._pool.free_cells >= count:
+        if self._cache.free_cells >= count:
             return True
-        in_use = self._pool.leased - {prefix.branch for prefix in self._prefixes}
-        return self._pool.context.n_ctx - count_cells(in_use) >= count
+        in_use = self._cache.leased - {prefix.branch for prefix in self._prefixes}
+        return self._cache.context.n_ctx - count_cells(in_use) >= count
 
     def make_room(self, count: int) -> bool:
-        """Gives way until the pool has `count` free cells, trimming ends where it can."""
-        while self._prefixes and (shortfall := count - self._pool.free_cells) > 0:
-            prefix, before = self._prefixes[0], self._pool.free_cells
+        """Gives way until the cache has `count` free cells, trimming ends where it can."""
+        while self._prefixes and (shortfall := count - self._cache.free_cells) > 0:
+            prefix, before = self._prefixes[0], self._cache.free_cells
             length = prefix.branch.length - shortfall
-            if length > 0 and prefix.branch.truncate(length) and self._pool.free_cells > before:
+            if length > 0 and prefix.branch.truncate(length) and self._cache.free_cells > before:
                 prefix.tokens, prefix.row = prefix.tokens[:length], None
             else:
                 self._drop(prefix)
-        return self._pool.free_cells >= count
+        return self._cache.free_cells >= count
 
     def clear(self) -> None:
         for prefix in list(self._prefixes):
@@ -122,25 +111,26 @@ class PrefixCache:
         self._prefixes.sort(key=lambda other: not other.expendable)
 
     def _least_valuable(self, *, for_expendable: bool) -> _Prefix | None:
-        """For want of an id: an expendable one, one that another holds in full, or the oldest."""
+        """The prefix to drop for its id: an expendable one, one within another, or the oldest."""
         if self._prefixes[0].expendable:
             return self._prefixes[0]
-        can_cut = not self._pool.context.model.has_recurrent_state
-        for prefix in self._prefixes[:-1] if can_cut else ():
+        for prefix in self._prefixes[:-1]:
             size = len(prefix.tokens)
             if any(
-                len(other.tokens) > size and np.array_equal(other.tokens[:size], prefix.tokens)
+                len(other.tokens) > size
+                and np.array_equal(other.tokens[:size], prefix.tokens)
+                and other.branch.can_keep(size)
                 for other in self._prefixes
             ):
                 return prefix
         return None if for_expendable else self._prefixes[0]
 
-    def _usable_length(self, prefix: _Prefix, wanted: NDArray[np.int32]) -> int:
+    def _usable_length(self, prefix: _Prefix, wanted: NDArray[np.int32], needs_row: bool) -> int:
         size = min(len(prefix.tokens), len(wanted))
         differences = np.flatnonzero(prefix.tokens[:size] != wanted[:size])
         length = int(differences[0]) if len(differences) else size
         has_row = prefix.row is not None and length == len(prefix.tokens)
-        if 0 < length == len(wanted) and not has_row:
+        if 0 < length == len(wanted) and needs_row and not has_row:
             length -= 1  # The last token is decoded again for its logits.
         return length if prefix.branch.can_keep(length) else 0
 

@@ -97,7 +97,7 @@ class PromptCache:
             raise _UnusableError("is damaged")
         tokens = np.frombuffer(body, "<i4", count).tolist()
         row = np.frombuffer(body, "<f4", vocab_size, offset=4 * count)
-        branch = self._engine.writer.pool.lease()
+        branch = self._engine.writer.cache.lease()
         try:
             branch.restore(tokens, state)
             self._engine.writer.prefixes.keep(branch, row)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from entropy_sampler.engine.draft import Draft
+from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.errors import PromptError, PromptTooLongError
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
@@ -17,25 +17,25 @@ class Request:
     """Tells apart several texts for one prompt and seed."""
     lists_candidates: bool = True
     top_logprobs: int | None = None
-    """Fills `Job.logprobs`, with this many alternatives for each token."""
+    """Fills `Output.logprobs`, with this many alternatives for each token."""
     scores_from: int | None = None
-    """Fills `Job.prompt_logprobs` from this position, 1 or more. Only what precedes is reused."""
+    """Fills `Output.prompt_logprobs` from this position, 1 or more. What follows is read afresh."""
     reuses_prefix: bool = True
     expendable: bool = False
     """Its prefix is the first to leave the cache."""
 
 
-def sequences_needed(settings: Settings, width: int, is_recurrent: bool) -> int:
-    """The trunk and its checkpoint, the leader, a round's forks, and those that follow words."""
-    count = 1 + (is_recurrent and settings.rewinds)
-    if settings.forks:
+def sequences_needed(settings: Settings, width: int, takes_snapshots: bool) -> int:
+    """The most sequence ids that one text can hold at once."""
+    count = 1 + (takes_snapshots and settings.rewinds)
+    if settings.forks:  # The leader, a round's forks, and those that follow words.
         count += 1 + width * (2 if settings.word_depth else 1)
     return count
 
 
 def check_settings(settings: Settings, vocab: Vocab) -> None:
     """Raises for what only a model can refuse, such as a grammar or a token id."""
-    Draft([], settings, vocab, Selector(settings, vocab).start)
+    Transcript([], settings, vocab, Selector(settings, vocab).start)
 
 
 def check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:

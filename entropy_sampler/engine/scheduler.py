@@ -1,4 +1,4 @@
-"""Admits requests, packs their tokens into one batch, decodes, and resumes their strategies."""
+"""Admits requests, packs their tokens into one batch, decodes, and sends each its rows."""
 
 import logging
 import time
@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from entropy_sampler.engine.branches import Branch
-from entropy_sampler.engine.job import Job, Listener
+from entropy_sampler.engine.cursor import needs_snapshots
+from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.output import Listener
 from entropy_sampler.engine.request import Request, sequences_needed
-from entropy_sampler.engine.work import Prefill, Round, Strategy, Work
+from entropy_sampler.engine.work import Chain, Decoding, Prefill, Round, Work
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.widths import WIDEST
@@ -33,12 +34,12 @@ class Limits:
 
 @dataclass(slots=True)
 class _Running:
-    strategy: Strategy[None]
+    loop: Decoding[None]
     work: Work
 
 
 # For each job in the batch, its tokens in batch order.
-_Plan = list[tuple[Job, list[tuple[Branch, int]]]]
+_Plan = list[tuple[Job, list[Chain]]]
 
 
 class Engine:
@@ -67,7 +68,7 @@ class Engine:
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
         width = self._width(request.settings)
-        return Job(request, listener, self.writer, self.scout, self.limits.max_length, width)
+        return Job(request, listener, self.lanes, self.limits.max_length, width)
 
     def submit(self, job: Job) -> Job:
         self.waiting.append(job)
@@ -104,12 +105,12 @@ class Engine:
             raise
 
     def _width(self, settings: Settings) -> int:
-        """The widest round, within a text's share of the ids, and the spare cells."""
+        """The most candidates in a round that a text's share of ids and the spare cells allow."""
         spare_cells = self.context.n_ctx - self.limits.max_length
         width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
-        is_recurrent = any(lane.model.has_recurrent_state for lane in self.lanes)
+        takes_snapshots = any(needs_snapshots(lane.model) for lane in self.lanes)
         share = self._sequences // self.limits.parallel
-        while width > 1 and sequences_needed(settings, width, is_recurrent) > share:
+        while width > 1 and sequences_needed(settings, width, takes_snapshots) > share:
             width -= 1
         return width
 
@@ -122,30 +123,33 @@ class Engine:
                 return
             if self._can_share_prefill(job):
                 continue
-            trunk, row = prefixes.start(job.reusable)
+            job.writer.open()
             promised = sum(work.remaining for work in self._work_on(self.writer).values())
-            cells = promised + len(job.tokens) - trunk.length + job.sequences
+            cells = promised + len(job.transcript.tokens) - job.writer.trunk.length + job.sequences
             if self.running and not prefixes.can_free(cells):
-                trunk.release()
+                job.writer.close()
                 self._is_crowded = True
                 return
             prefixes.make_room(cells)
             self.waiting.remove(job)
-            strategy = job.run(trunk, row)
+            loop = job.run()
             with self._isolating(job):
-                self.running[job] = _Running(strategy, next(strategy))
+                self.running[job] = _Running(loop, next(loop))
 
     def _can_share_prefill(self, job: Job) -> bool:
         """Whether to wait for a running job that is reading what this one may reuse."""
-        wanted, prefixes = job.reusable, self.writer.prefixes
-        readers = (other for other in self.running if not other.has_read_prompt)
+        wanted, prefixes = job.writer.reusable, self.writer.prefixes
+        readers = (other.writer for other in self.running if not other.has_read_prompt)
         if not (prefixes.capacity and any(other.reusable == wanted for other in readers)):
             return False
         # Texts that are scored share only their opening, so they wait for it just once.
-        return len(wanted) == len(job.tokens) or prefixes.held_of(wanted) < len(wanted) - 1
+        is_whole = len(wanted) == len(job.transcript.tokens)
+        return is_whole or prefixes.held_of(wanted) < len(wanted) - 1
 
     def _work_on(self, lane: Lane) -> dict[Job, Work]:
-        return {job: each.work for job, each in self.running.items() if each.work.pool is lane.pool}
+        return {
+            job: each.work for job, each in self.running.items() if each.work.cache is lane.cache
+        }
 
     def _awaits_scout(self) -> bool:
         """The scout is quick, so the writer waits a little to take every text at once."""
@@ -157,31 +161,32 @@ class Engine:
 
     def _advance(self, lane: Lane) -> None:
         while plan := self._plan(lane):
-            cells = sum(len(moves) for _, moves in plan)
+            cells = sum(_size(chains) for _, chains in plan)
             if lane.prefixes.make_room(cells) or not self._pause_youngest():
                 self.writer.texts = len(self.running)
                 if self.scout:
-                    self.scout.texts = sum(job.scout is not None for job in self.running)
+                    self.scout.texts = sum(len(job.cursors) > 1 for job in self.running)
                 self._decode(lane, plan)
                 return
 
     def _plan(self, lane: Lane) -> _Plan:
-        """Every round, then a slice of prefill. All rounds fit: each token has a sequence id."""
-        works = self._work_on(lane).items()
-        plan: _Plan = [(job, work.moves) for job, work in works if isinstance(work, Round)]
-        room = min(
-            self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice,
-            self.context.n_batch - sum(len(moves) for _, moves in plan),
-        )
+        """The next batch: every round that fits, and then a slice of prefill."""
+        works, room = self._work_on(lane).items(), self.context.n_batch
+        plan: _Plan = []
+        for job, work in works:
+            if isinstance(work, Round) and work.remaining <= room:
+                plan.append((job, work.chains))
+                room -= work.remaining
+        room = min(room, self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice)
         prefills = [(job, work) for job, work in works if isinstance(work, Prefill)]
         for job, work in sorted(prefills, key=lambda pair: pair[1].remaining):
             if tokens := work.tokens[work.branch.length : work.branch.length + room]:
-                plan.append((job, [(work.branch, token) for token in tokens]))
+                plan.append((job, [(work.branch, tokens)]))
                 room -= len(tokens)
         return plan
 
     def _pause_youngest(self) -> bool:
-        """Frees its cells. It is recomputed once another request has ended."""
+        """Frees the youngest job's cells. It reads its text again once another has ended."""
         if len(self.running) < 2:
             return False
         job = next(reversed(self.running))
@@ -193,7 +198,7 @@ class Engine:
     def _decode(self, lane: Lane, plan: _Plan) -> None:
         started = time.perf_counter()
         self._batch.clear()
-        wanted = [self._pack(self.running[job].work, moves) for job, moves in plan]
+        wanted = [self._pack(self.running[job].work, chains) for job, chains in plan]
         try:
             lane.context.decode(self._batch)
         except DecodeError as error:
@@ -203,33 +208,34 @@ class Engine:
                     self._fail(job, GenerationError(f"{error}. Try a {size} --ctx-size."))
             return
 
-        row_seconds = (time.perf_counter() - started) / sum(len(moves) for _, moves in plan)
-        for (job, moves), indices in zip(plan, wanted, strict=True):
+        row_seconds = (time.perf_counter() - started) / len(self._batch)
+        for (job, chains), indices in zip(plan, wanted, strict=True):
             started = time.perf_counter()
-            for branch, token in moves:
-                branch.append(token)
+            for branch, tokens in chains:
+                for token in tokens:
+                    branch.append(token)
             if job.has_read_prompt:
-                job.busy_seconds += row_seconds * len(moves)
+                job.busy_seconds += row_seconds * _size(chains)
                 if lane is self.scout:
-                    job.stats.scout_rows += len(moves)
+                    job.stats.scout_rows += _size(chains)
                 else:
-                    job.stats.rows += len(moves)
+                    job.stats.rows += _size(chains)
                     job.stats.decodes += 1
             with self._isolating(job):
                 self._resume(self.running[job], [lane.context.logits(i) for i in indices])
             job.busy_seconds += (time.perf_counter() - started) * job.has_read_prompt
 
-    def _pack(self, work: Work, moves: list[tuple[Branch, int]]) -> list[int]:
+    def _pack(self, work: Work, chains: list[Chain]) -> list[int]:
         """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""
-        add = self._batch.add
-        if isinstance(work, Round):
-            return [add(token, branch.length, branch.sequence) for branch, token in moves]
+        is_last_only = isinstance(work, Prefill) and work.on_row is None
         indices = []
-        for position, (branch, token) in enumerate(moves, start=work.branch.length):
-            is_wanted = work.on_row is not None or position == len(work.tokens) - 1
-            index = add(token, position, branch.sequence, logits=is_wanted)
-            if is_wanted:
-                indices.append(index)
+        for branch, tokens in chains:
+            first_wanted = branch.length + work.remaining - 1 if is_last_only else 0
+            for position, token in enumerate(tokens, start=branch.length):
+                is_wanted = position >= first_wanted
+                index = self._batch.add(token, position, branch.sequence, logits=is_wanted)
+                if is_wanted:
+                    indices.append(index)
         return indices
 
     def _resume(self, running: _Running, rows: list[Row]) -> None:
@@ -239,13 +245,14 @@ class Engine:
                 if work.on_row is not None and position < len(work.tokens) - 1:
                     work.on_row(position, row)
             if work.remaining:
-                work.on_slice(work.branch.length)
+                if work.on_slice is not None:
+                    work.on_slice(work.branch.length)
                 return
             rows = rows[-1:]
-        running.work = running.strategy.send(rows)
+        running.work = running.loop.send(rows)
 
     def _make_more_room(self, lane: Lane) -> bool:
-        """For a cache that is full by libllama's count, though not by ours."""
+        """Frees cells when the cache is full by libllama's count, though not by ours."""
         if len(lane.prefixes):
             lane.prefixes.clear()
             return True
@@ -253,7 +260,7 @@ class Engine:
 
     @contextmanager
     def _isolating(self, job: Job) -> Iterator[None]:
-        """Ends the job if its strategy returns or fails in the block."""
+        """Ends the job if its loop returns or fails in the block."""
         try:
             yield
         except StopIteration:
@@ -264,16 +271,20 @@ class Engine:
             message = "the model's logits are NaN or infinite. Its file may be damaged."
             self._fail(job, GenerationError(message))
         except Exception as error:  # One request's fault must not end the others.
-            _logger.debug("a strategy failed", exc_info=True)
+            _logger.debug("a job failed", exc_info=True)
             failure = GenerationError(f"generation failed ({type(error).__name__}: {error}).")
             failure.__cause__ = error
             self._fail(job, failure)
 
     def _stop(self, job: Job) -> None:
         if running := self.running.pop(job, None):
-            running.strategy.close()
+            running.loop.close()
             self._is_crowded = False
 
     def _fail(self, job: Job, error: GenerationError) -> None:
         self.cancel(job)
-        job.listener(error)
+        job.output.send(error)
+
+
+def _size(chains: list[Chain]) -> int:
+    return sum(len(tokens) for _, tokens in chains)

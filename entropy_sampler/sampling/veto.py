@@ -2,29 +2,27 @@
 
 from collections.abc import Iterator
 
+from entropy_sampler.sampling.query import Query
 from entropy_sampler.sampling.search import Search
 
 
-def scouted_turns(search: Search, veto: float) -> Iterator[Search]:
-    """Run each to its end: `search` on the scout, any other on the writer. `search` has the draw.
+def scouted_queries(search: Search, veto: float) -> Iterator[Query]:
+    """Answer each before taking the next: those of `search` by the scout, others by the writer.
 
     The writer measures the scout's pick, whose row it needs anyway. It then measures each rival
-    that would take the lead if its H were `veto` times the scout's.
+    that would take the lead if its H were `veto` times the scout's. `search` ends with the draw.
     """
-    yield search
-    if not veto or not search.entropies:
+    yield Query(search)
+    if not veto or not search.measured:
         return
-    check = search.second_opinion()
-    check.force(search.winner)
-    yield check
+    check = search.restarted()
+    yield Query(check, only=search.winner, word_scores=search.measured)
     for index in check.by_bound:
         if not check.would_lead(index, veto):  # No H is above 1.
             break
-        if index not in search.entropies:
-            search.force(index)
-            yield search
-        if index not in check.entropies and check.would_lead(index, veto * search.entropies[index]):
-            check.force(index)
-            yield check
+        if index not in search.measured:
+            yield Query(search, only=index)
+        if index not in check.measured and check.would_lead(index, veto * search.measured[index]):
+            yield Query(check, only=index, word_scores=search.measured)
     search.winner = check.winner
-    search.entropies |= check.entropies
+    search.measured |= check.measured

@@ -113,7 +113,7 @@ class ChatFormat(OpenAiFormat):
             if not self._vocab.piece(token) and self._vocab.text(token) in TAGS:
                 text += self._vocab.text(token)  # Some models make the tags control tokens.
             if job.request.top_logprobs is not None:
-                scored = job.logprobs[position]
+                scored = job.output.logprobs[position]
                 entry = token_entry(self._vocab, token, logprob=scored.logprob)
                 entry["top_logprobs"] = [
                     token_entry(self._vocab, other, logprob=value) for other, value in scored.top

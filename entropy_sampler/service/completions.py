@@ -77,7 +77,7 @@ class CompletionFormat(OpenAiFormat):
         if position == 0 and self._echoes:
             yield {"text": self._prompt_texts[index], "logprobs": self._echoed_logprobs(index)}
         # An echo lists the end token too: scorers always drop the last entry as the reply.
-        entries = job.logprobs[position : position + 1]
+        entries = job.output.logprobs[position : position + 1]
         if isinstance(event, Finished) and not self._echoes:
             entries = []
         offsets = [self._offsets[index].advance(self._vocab.piece(e.token)) for e in entries]
@@ -92,7 +92,7 @@ class CompletionFormat(OpenAiFormat):
         if not self._prompt_texts[index].encode().startswith(pieces[0]):
             pieces[0] = b""  # A BOS that we added.
         first, *offsets = map(_Offsets(0).advance, pieces)
-        logprobs = self._logprobs(job.prompt_logprobs, offsets)
+        logprobs = self._logprobs(job.output.prompt_logprobs, offsets)
         opening = [self._name(job.request.prompt[0]), None, None, first]
         return {key: [x, *rest] for x, (key, rest) in zip(opening, logprobs.items(), strict=True)}
 

@@ -94,7 +94,7 @@ class LlamaFormat:
 
     def _probabilities(self, index: int, step: Step) -> Json:
         if not self._fields.post_sampling_probs:
-            scored = self.generation.jobs[index].logprobs[self._written[index]]
+            scored = self.generation.jobs[index].output.logprobs[self._written[index]]
             top = [self._entry(token, logprob=value) for token, value in scored.top]
             return self._entry(step.token_id, logprob=scored.logprob, top_logprobs=top)
         chances = _plain_chances(step, self.generation.settings.temperature)

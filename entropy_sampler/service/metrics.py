@@ -49,12 +49,15 @@ class Metrics:
             "queued": ("Texts that wait.", lambda: len(engine.waiting)),
             "running": ("Texts being written.", lambda: len(engine.running)),
             "cells": ("The KV caches' size.", total(lambda lane: lane.context.n_ctx)),
-            "cells_used": ("Cells that hold a token.", total(lambda lane: lane.pool.used_cells)),
+            "cells_used": ("Cells that hold a token.", total(lambda lane: lane.cache.used_cells)),
             "cells_cached": (
                 "Of those, held by idle prefixes.",
                 total(lambda lane: lane.prefixes.cells),
             ),
-            "sequences_used": ("Sequence ids on lease.", total(lambda lane: len(lane.pool.leased))),
+            "sequences_used": (
+                "Sequence ids on lease.",
+                total(lambda lane: len(lane.cache.leased)),
+            ),
             "sequences_cached": (
                 "Of those, held by idle prefixes.",
                 total(lambda lane: len(lane.prefixes)),
@@ -66,7 +69,7 @@ class Metrics:
     def count(self, job: Job) -> None:
         """Adds a text that has ended, in whatever way."""
         if job.has_read_prompt:
-            generated = len(job.tokens) - len(job.request.prompt)
+            generated = len(job.output.token_ids)
             self._prompt_tokens.inc(len(job.request.prompt))
             self._cached_tokens.inc(job.stats.cached_tokens)
             self._cache_hits.inc(job.stats.cached_tokens > 0)

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from entropy_sampler.engine.job import Job, Listener
+from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.output import Listener
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.service.errors import ShuttingDownError

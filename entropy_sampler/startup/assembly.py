@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.request import sequences_needed
 from entropy_sampler.engine.scheduler import Engine, Limits
@@ -45,7 +46,7 @@ def open_engine(
     with ExitStack() as on_failure:
         if scout := open_scout(model, options):
             on_failure.enter_context(scout)
-        is_recurrent = any(each.has_recurrent_state for each in (model, scout) if each)
+        is_recurrent = any(needs_snapshots(each) for each in (model, scout) if each)
         width = max(fork_width, _RECURRENT_WIDTH if is_recurrent else WIDEST)
         if is_recurrent:  # Every id costs a whole state.
             cached_prefixes = min(cached_prefixes, 3 * parallel)

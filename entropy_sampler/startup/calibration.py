@@ -8,6 +8,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from entropy_sampler import machine
+from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.errors import StorageError
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.provision.identity import library_fingerprint, model_fingerprint
@@ -33,7 +34,7 @@ def round_costs(model: Model, setup: object, open_context: Callable[[int], Conte
     path = cache_home() / "costs" / f"{name}.json"
 
     def make(draft: Path, _scratch: Path) -> None:
-        with open_context(_RECURRENT_ROWS if model.has_recurrent_state else _ROWS[-1]) as context:
+        with open_context(_RECURRENT_ROWS if needs_snapshots(model) else _ROWS[-1]) as context:
             write_record(draft, seconds=list(_measure(context).items()))
 
     try:

@@ -72,5 +72,5 @@ def _outcome(key: Key, job: Job, ending: Finished) -> Outcome:
         gated_steps=result.stats.gated_steps,
         seconds=job.busy_seconds,
     )
-    logprobs = [scored.logprob for scored in job.prompt_logprobs]
+    logprobs = [scored.logprob for scored in job.output.prompt_logprobs]
     return Outcome(sample, Score(sum(logprobs), len(logprobs)))

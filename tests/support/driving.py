@@ -67,8 +67,8 @@ def assert_nothing_held(engine):
     for lane in engine.lanes:
         lane.prefixes.clear()
         sequences = list(range(lane.context.n_seq_max))
-        assert sorted(lane.pool.free_ids) == sequences
-        assert lane.pool.used_cells == 0
+        assert sorted(lane.cache.free_ids) == sequences
+        assert lane.cache.used_cells == 0
         assert [s for s in sequences if lane.context.positions(s)] == []
 
 

@@ -1,0 +1,142 @@
+"""Finds what should come next in a transcript. It proposes that, and the job applies it."""
+
+import math
+from dataclasses import dataclass
+
+from entropy_sampler.engine.lookahead import Fork, LookAhead
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.scout import ScoutedLookAhead
+from entropy_sampler.engine.transcript import Transcript, Written
+from entropy_sampler.engine.work import Decoding
+from entropy_sampler.events import Candidate, Step
+from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
+from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.logprobs import Scored, score_token
+from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.pool import DeadEndError, Pool
+from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.search import Search, alpha_at
+from entropy_sampler.sampling.selector import Offer, Selector
+from entropy_sampler.settings import MAX_CANDIDATES
+from llama_capi import Vocab
+
+
+@dataclass(frozen=True, slots=True)
+class Append:
+    """Add this token. It has already been decoded in `forks`, which the job adopts or releases."""
+
+    written: Written
+    forks: list[Fork]
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """The model ends the text here."""
+
+    scored: Scored | None
+
+
+class Redraw:
+    """The last token left the model lost, so take it back and draw again."""
+
+
+class BackOut:
+    """No token may come next, so take the last one back and forbid it there."""
+
+
+Proposal = Append | End | Redraw | BackOut
+
+
+class Decoder:
+    """It runs the chain of stages on a row, and draws from what is left through `look_ahead`."""
+
+    def __init__(
+        self,
+        request: Request,
+        vocab: Vocab,
+        transcript: Transcript,
+        selector: Selector,
+        look_ahead: LookAhead | ScoutedLookAhead,
+    ) -> None:
+        self.look_ahead = look_ahead
+        self._request = request
+        self._vocab = vocab
+        self._transcript = transcript
+        self._selector = selector
+        self._score = entropy_score(request.settings)
+        self._go_back = GoBack()
+        self._judged_draw = 0
+        self._rejected_draw = -1
+
+    def propose(self, row: Row) -> Decoding[Proposal]:
+        """`row` has the writer's logits for the next token."""
+        transcript, settings = self._transcript, self._request.settings
+        noise = Noise(settings.seed, self._request.choice, transcript.draws)
+        pool = self._selector.prepare(row, transcript.allowed(), transcript.forbidden)
+        try:
+            if settings.go_back and self._rejects_last_token(pool):
+                return Redraw()
+            heat = self._go_back.extra_temperature if self._rejected_draw == transcript.draws else 0
+            offer = self._selector.offer(pool, transcript.tokens, transcript.state, noise, heat)
+        except DeadEndError:
+            return BackOut()
+
+        candidates = offer.candidates.unless_stopping(self._selector.is_end, noise.stop_uniform)
+        if candidates is None:
+            ends = (t for t in offer.candidates.tokens.tolist() if t in self._vocab.end_tokens)
+            return End(self._logprobs(row, next(ends)))
+        preceding = self._score.measure(row) if self._request.lists_candidates else None
+        alpha = alpha_at(settings, transcript.written)
+        search = Search(candidates, noise, settings, alpha, self._score)
+        forks = yield from self.look_ahead.find_winner(search)
+        try:
+            step = self._describe(offer, search, alpha, preceding)
+            token = step.token_id
+            scored, state = self._logprobs(row, token), offer.state_after(token)
+            return Append(Written(step, self._vocab.piece(token), scored, state), forks)
+        except BaseException:
+            for fork in forks:
+                fork.release()
+            raise
+
+    def _rejects_last_token(self, pool: Pool) -> bool:
+        """Judges each token once, by the row that follows it."""
+        transcript = self._transcript
+        if not transcript.ends_in_last_draw or self._judged_draw == transcript.draws:
+            return False
+        self._judged_draw = transcript.draws
+        if self._go_back.rejects(measure_uncertainty(pool.row, pool.peak), transcript.written):
+            self._rejected_draw = transcript.draws
+        return self._rejected_draw == transcript.draws
+
+    def _logprobs(self, row: Row, token: int) -> Scored | None:
+        count = self._request.top_logprobs
+        return None if count is None else score_token(row, token, count)
+
+    def _describe(
+        self, offer: Offer, search: Search, alpha: float, preceding: float | None
+    ) -> Step:
+        entropy, varentropy = offer.uncertainty or (None, None)
+        return Step(
+            token_id=search.candidates.tokens.item(search.winner),
+            alpha=alpha,
+            candidates=self._list_candidates(search) if self._request.lists_candidates else (),
+            entropy=entropy,
+            varentropy=varentropy,
+            mode=offer.state.entropix.mode if offer.state.entropix else None,
+            plain_token_id=search.candidates.tokens.item(search.plain_winner),
+            is_gated=search.is_gated,
+            preceding_entropy=preceding,
+        )
+
+    def _list_candidates(self, search: Search) -> tuple[Candidate, ...]:
+        candidates = search.candidates
+        assert candidates.log_p is not None
+        shown = list(range(min(len(candidates), MAX_CANDIDATES)))
+        if search.winner >= len(shown):
+            shown.append(search.winner)
+        tokens, log_p = map(candidates.tokens.item, shown), map(candidates.log_p.item, shown)
+        return tuple(
+            Candidate(token, self._vocab.text(token), math.exp(value), search.measured.get(index))
+            for index, token, value in zip(shown, tokens, log_p, strict=True)
+        )

@@ -1,0 +1,69 @@
+"""Turns committed tokens into text, log-probabilities and events."""
+
+from collections.abc import Callable
+
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.transcript import Written
+from entropy_sampler.errors import GenerationError
+from entropy_sampler.events import Event, Finished, FinishReason, Result, Stats, Token
+from entropy_sampler.sampling.logprobs import Scored, score_token
+from entropy_sampler.sampling.rows import Row
+from entropy_sampler.text.stream import TextStream
+from llama_capi import Vocab
+
+Listener = Callable[[Event | GenerationError], None]
+"""It gets every event, and last an error if any. It must not block, raise or call the engine."""
+
+
+class Output:
+    def __init__(self, request: Request, vocab: Vocab, listener: Listener) -> None:
+        self.send = listener
+        self.token_ids: list[int] = []
+        self.prompt_logprobs: list[Scored] = []
+        self.logprobs: list[Scored] = []
+        """A token's entry is here before its event is sent. An end token has one too."""
+        self.stop_string: str | None = None
+        self._request = request
+        self._vocab = vocab
+        self._stream = TextStream(request.settings.stop)
+        self._texts: list[str] = []
+
+    def score_prompt(self, position: int, row: Row) -> None:
+        """Scores the prompt's token after `position`, unless that was done before a pause."""
+        request = self._request
+        if position + 1 - len(self.prompt_logprobs) == request.scores_from:
+            following = request.prompt[position + 1]
+            self.prompt_logprobs.append(score_token(row, following, request.top_logprobs or 0))
+
+    def write(self, written: Written) -> None:
+        """Sends one token. It sets `stop_string` if the token completes one."""
+        token, text = written.step.token_id, self._stream.push(written.piece)
+        self.stop_string = self._stream.stopped_by
+        # A control token writes nothing, but clients list its name among their stop strings.
+        if not written.piece and (name := self._vocab.text(token)) in self._request.settings.stop:
+            self.stop_string = name or None
+        self.token_ids.append(token)
+        self._texts.append(text)
+        if written.scored is not None:
+            self.logprobs.append(written.scored)
+        self.send(Token(text, written.step))
+
+    def finish(
+        self, reason: FinishReason, stats: Stats, end: Scored | None, *, is_stuck: bool
+    ) -> None:
+        """Sends the last event. `end` scores the model's end token, if it wrote one."""
+        if end is not None and self.stop_string is None:
+            self.logprobs.append(end)
+        tail, settings = self._stream.push(b"", final=True), self._request.settings
+        result = Result(
+            text="".join(self._texts) + tail,
+            token_ids=self.token_ids,
+            prompt_token_ids=list(self._request.prompt),
+            finish_reason=reason,
+            stop_string=self.stop_string,
+            is_stuck=is_stuck,
+            seed=settings.seed,
+            settings=settings,
+            stats=stats,
+        )
+        self.send(Finished(tail, result))

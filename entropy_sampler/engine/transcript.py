@@ -1,0 +1,138 @@
+"""A prompt and its text so far, with the tokens that may still be taken back."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from entropy_sampler.events import Step
+from entropy_sampler.sampling.logprobs import Scored
+from entropy_sampler.sampling.selector import State
+from entropy_sampler.settings import Settings
+from entropy_sampler.text.phrases import Phrases, Scan
+from llama_capi import Vocab
+
+if TYPE_CHECKING:
+    from entropy_sampler.grammar.constraint import Constraint
+
+_TRIES_AT_A_PLACE = 32
+_FURTHER_TOKENS = 4
+_REWINDS_WITHOUT_PROGRESS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """A token that was drawn, the bytes that it adds, and the sampler's state after it."""
+
+    step: Step
+    piece: bytes
+    scored: Scored | None
+    state: State
+
+
+class Transcript:
+    """The last few tokens are held, so that a ban can take them back before anyone sees them."""
+
+    def __init__(self, prompt: list[int], settings: Settings, vocab: Vocab, start: State) -> None:
+        self.tokens = array("q", prompt)  # NumPy reads it far faster than a list.
+        self.written = 0
+        """The text's length in tokens, held ones included."""
+        self.draws = 0
+        """How many tokens were ever appended. It never goes back, so each draw has new noise."""
+        self.rewinds = 0
+        self.can_rewind = settings.rewinds
+        self.ends_in_last_draw = False
+        """Whether the token that was drawn last is still there."""
+        self.is_stuck = False
+        """Whether masks and bans left no way on, within the bounds on rewinding."""
+        self.constraint: Constraint | None = None
+        if settings.grammar or settings.json_schema:
+            from entropy_sampler.grammar import constraint
+
+            self.constraint = constraint.Constraint(settings, vocab)
+        self._phrases = Phrases(settings.banned_strings)
+        self._margin = _FURTHER_TOKENS if self._phrases else int(settings.go_back)
+        self._held: list[tuple[Written, Scan]] = []
+        self._committed = (start, Scan())
+        self._forbidden: dict[int, set[int]] = {}  # By place in the text.
+        self._rewinds_at_progress = 0
+
+    @property
+    def state(self) -> State:
+        return self._held[-1][0].state if self._held else self._committed[0]
+
+    @property
+    def settled(self) -> int:
+        """How many of `tokens` no rewind can reach."""
+        return len(self.tokens) - len(self._held)
+
+    @property
+    def forbidden(self) -> set[int]:
+        """The tokens that were tried here and taken back, and may not come next."""
+        return self._forbidden.get(self.written, set())
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """The mask of the tokens that the grammar lets come next, if there is a grammar."""
+        return self.constraint.allowed() if self.constraint else None
+
+    def append(self, written: Written) -> bool:
+        """Returns False if the token completed a banned phrase, which is then taken back."""
+        scan, token = self._scan, written.step.token_id
+        if self._phrases:
+            scan = self._phrases.advance(scan, written.piece, self.written)
+        self.tokens.append(token)
+        self._held.append((written, scan))
+        self.written, self.draws, self.ends_in_last_draw = self.written + 1, self.draws + 1, True
+        if self.constraint is not None:
+            self.constraint.accept(token)
+        if scan.found_at is None:
+            return True
+        # An earlier rewind can revive a phrase whose opening has been sent since.
+        self._forbid(min(self.written - scan.found_at, len(self._held)))
+        while len(self.forbidden) >= _TRIES_AT_A_PLACE and self._held:
+            self._forbid(1)
+        return False
+
+    def back_out(self) -> None:
+        """Takes the last token back and forbids it there, since no token may follow it."""
+        if self._held:
+            self._forbid(1)
+        else:
+            self.is_stuck = True
+
+    def rewind(self, count: int) -> None:
+        """Takes back the last `count` tokens, which must be held, and all state after them."""
+        self._remove(count)
+        self.rewinds += 1
+        self.is_stuck = self.rewinds - self._rewinds_at_progress >= _REWINDS_WITHOUT_PROGRESS
+
+    def commit(self, *, final: bool = False) -> Iterator[Written]:
+        """Yields the tokens that can no longer be taken back. With `final`, that is all of them."""
+        open_from = self._scan.open_from
+        at_risk = 0 if open_from is None else self.written - open_from
+        while len(self._held) > (0 if final else at_risk + self._margin):
+            self._forbidden.pop(self.written - len(self._held), None)
+            written, scan = self._held.pop(0)
+            self._committed = (written.state, scan)
+            self._rewinds_at_progress = self.rewinds
+            yield written
+
+    @property
+    def _scan(self) -> Scan:
+        return self._held[-1][1] if self._held else self._committed[1]
+
+    def _remove(self, count: int) -> None:
+        del self.tokens[len(self.tokens) - count :], self._held[len(self._held) - count :]
+        self.written, self.ends_in_last_draw = self.written - count, False
+        self._forbidden = {at: ids for at, ids in self._forbidden.items() if at <= self.written}
+        if self.constraint is not None:
+            self.constraint.take_back(count)
+
+    def _forbid(self, count: int) -> None:
+        """Takes back `count` tokens, and forbids the first of them in its place."""
+        token = self.tokens[-count]
+        self.rewind(count)
+        self._forbidden.setdefault(self.written, set()).add(token)
