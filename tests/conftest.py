@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 import pytest
@@ -22,12 +23,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_xdist_setupnodes():
-    open_library()  # A first run builds it here, on every core and with its progress in view.
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests that need no model")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        slow = [item for item in items if "library" in item.fixturenames]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if "library" not in item.fixturenames]
+
+
+def pytest_xdist_setupnodes(config):
+    if not config.option.quick:
+        open_library()  # A first run builds it here, on every core and with its progress in view.
 
 
 def pytest_configure(config):
     """Each worker gets cores of its own: ggml's threads spin, and would starve the other's."""
+    # A suite that is started in the background ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
         cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
         os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)

@@ -28,7 +28,7 @@ print(json.dumps({"llama_context_params": dataclasses.asdict(library.context_lay
 
 
 @pytest.fixture(scope="module", params=["f5e6915", "7880", "8646", "9222"])
-def prefix(request):
+def prefix(request, library):
     if request.param == "f5e6915":
         if machine.find_compiler() is None:
             pytest.skip("the native build needs a C++ compiler")

@@ -3,6 +3,9 @@
 import ast
 import re
 import runpy
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 from support.driving import ROOT, SMOL
@@ -13,6 +16,17 @@ FRONT_ENDS = [
 ]
 
 
+def imports_in(folder):
+    imported = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported |= {prefix + alias.name for alias in node.names}
+    assert imported
+    return imported
+
+
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
@@ -20,18 +34,26 @@ FRONT_ENDS = [
         ("entropy_sampler/sampling", ["llama_capi", "entropy_sampler.engine", *FRONT_ENDS]),
         ("entropy_sampler/text", ["entropy_sampler.engine", *FRONT_ENDS]),
         ("entropy_sampler/provision", ["entropy_sampler.engine", *FRONT_ENDS]),
-        ("entropy_sampler/engine", FRONT_ENDS),
+        ("entropy_sampler/grammar", ["entropy_sampler.engine", *FRONT_ENDS]),
+        ("entropy_sampler/engine", ["entropy_sampler.startup", *FRONT_ENDS]),
+        ("entropy_sampler/startup", FRONT_ENDS),
     ],
 )
 def test_imports_point_one_way(folder, forbidden):
-    imported = set()
-    for path in (ROOT / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {prefix + alias.name for alias in node.names}
-    assert imported
-    assert [name for name in imported if name.startswith(tuple(forbidden))] == []
+    assert [name for name in imports_in(folder) if name.startswith(tuple(forbidden))] == []
+
+
+def test_every_imported_package_is_declared():
+    def normal(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    declared = {*map(normal, project["dependencies"] + project["optional-dependencies"]["cluster"])}
+    ours = {"entropy_sampler", "llama_capi"}
+    modules = {name.partition(".")[0] for folder in ours for name in imports_in(folder)}
+    providers = packages_distributions()
+    for module in modules - ours - sys.stdlib_module_names:
+        assert declared & {*map(normal, providers[module])}, module
 
 
 def test_the_settings_page_is_current():
