@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llama_capi.batch import Batch
-from llama_capi.declarations import GGML_TYPES, ParamsBlock
+from llama_capi.declarations import GGML_TYPES, ROPE_NEOX, ROPE_NORMAL, ParamsBlock
 from llama_capi.errors import (
     CacheFullError,
     ContextError,
@@ -106,6 +106,12 @@ class Context(Handle):
             self.close()
             raise LibraryError(f"{model.library.path} did not take the parameters that we set")
         self._submit = make_submit(api, self)
+        # libllama aborts on a shift of several positions a token, and cannot undo learnt positions.
+        self.can_shift: bool = (
+            api.llama_memory_can_shift(self._memory)
+            and api.llama_model_rope_type(model.pointer) in (ROPE_NORMAL, ROPE_NEOX)
+            and not model.has_recurrent_state
+        )
 
     def decode(self, batch: Batch) -> None:
         """Runs the batch to its end. Rows from the decode before are no longer valid."""
@@ -153,6 +159,21 @@ class Context(Handle):
         self._check_sequence(sequence)
         _check_range("start", start, 0, 2**31 - 1)
         return bool(self._api.llama_memory_seq_rm(self._memory, sequence, start or -1, -1))
+
+    def remove_span(self, sequence: int, start: int, stop: int) -> None:
+        """Removes positions from `start` up to `stop`, and shifts the later ones down.
+
+        A cell moves for every sequence that shares it, so `sequence` alone must hold those later.
+        """
+        if not self.can_shift:
+            raise ValueError("this model's cache cannot be shifted")
+        length = self.positions(sequence).stop
+        _check_range("stop", stop, 1, length - 1)
+        _check_range("start", start, 0, stop - 1)
+        self._api.llama_memory_seq_rm(self._memory, sequence, start, stop)
+        self._api.llama_memory_seq_add(self._memory, sequence, stop, -1, start - stop)
+        if self.positions(sequence).stop != length - (stop - start):
+            raise StateError("libllama did not shift the cache")
 
     def save_sequence(self, sequence: int) -> bytearray:
         """Its KV or recurrent state, without logits. The format belongs to this build."""

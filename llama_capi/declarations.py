@@ -26,6 +26,8 @@ ATTR_UNKNOWN = 1 << 0
 ATTR_CONTROL = 1 << 3
 NO_TOKEN = -1
 PROCESS_DECODE = 1
+ROPE_NORMAL = 0
+ROPE_NEOX = 2
 SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
 GGML_TYPES = {
     "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2,
@@ -75,10 +77,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_model_is_hybrid": (c_bool, c_void_p),
     "llama_model_is_diffusion": (c_bool, c_void_p),
     "llama_model_n_swa": (c_int32, c_void_p),
+    "llama_model_rope_type": (c_int, c_void_p),
     "llama_vocab_type": (c_int, c_void_p),
     "llama_vocab_n_tokens": (c_int32, c_void_p),
     "llama_vocab_bos": (c_int32, c_void_p),
     "llama_vocab_eos": (c_int32, c_void_p),
+    "llama_vocab_fim_pre": (c_int32, c_void_p),
+    "llama_vocab_fim_suf": (c_int32, c_void_p),
+    "llama_vocab_fim_mid": (c_int32, c_void_p),
+    "llama_vocab_fim_rep": (c_int32, c_void_p),
+    "llama_vocab_fim_sep": (c_int32, c_void_p),
     "llama_vocab_get_add_bos": (c_bool, c_void_p),
     "llama_vocab_get_attr": (c_int, c_void_p, c_int32),
     "llama_vocab_get_text": (c_char_p, c_void_p, c_int32),
@@ -99,6 +107,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_get_memory": (c_void_p, c_void_p),
     "llama_memory_seq_cp": (None, c_void_p, c_int32, c_int32, c_int32, c_int32),
     "llama_memory_seq_rm": (c_bool, c_void_p, c_int32, c_int32, c_int32),
+    "llama_memory_seq_add": (None, c_void_p, c_int32, c_int32, c_int32, c_int32),
+    "llama_memory_can_shift": (c_bool, c_void_p),
     "llama_memory_seq_pos_min": (c_int32, c_void_p, c_int32),
     "llama_memory_seq_pos_max": (c_int32, c_void_p, c_int32),
     "llama_state_seq_get_size": (c_size_t, c_void_p, c_int32),

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,17 @@ if TYPE_CHECKING:
 _MAX_TEXT_BYTES = 1 << 30
 _MAX_RUN = 4096
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN},}}|(?<!\s)\s{{{_MAX_RUN},}}")
+
+
+@dataclass(frozen=True, slots=True)
+class FimTokens:
+    """The tokens that lay out a fill-in-the-middle prompt."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int | None
+    file_separator: int | None
 
 
 class Vocab:
@@ -45,6 +57,21 @@ class Vocab:
         mask = ATTR_CONTROL | ATTR_UNKNOWN
         return frozenset(t for t in range(self._size) if attributes(pointer, t) & mask)
 
+    @cached_property
+    def fim_tokens(self) -> FimTokens | None:
+        """None for a model that has no tokens for filling in the middle."""
+        prefix, suffix, middle, repository, separator = (
+            _optional(getattr(self._api, f"llama_vocab_fim_{name}")(self._pointer))
+            for name in ("pre", "suf", "mid", "rep", "sep")
+        )
+        if prefix is None or suffix is None or middle is None:
+            return None
+        return FimTokens(prefix, suffix, middle, repository, separator)
+
+    def tokens_starting_with(self, start: bytes) -> list[int]:
+        """The tokens whose bytes begin with `start`."""
+        return [token for token, piece in enumerate(self._all_pieces) if piece.startswith(start)]
+
     def entries(self) -> list[bytes]:
         """Every token as the model's file spells it. Far quicker than `piece`, for comparing."""
         pointer, read = self._pointer, self._api.llama_vocab_get_text
@@ -75,6 +102,10 @@ class Vocab:
     def check_token(self, token: int) -> None:
         if not 0 <= token < self._size:
             raise ValueError(f"token id {token} is outside the vocabulary (0 to {self._size - 1})")
+
+    @cached_property
+    def _all_pieces(self) -> list[bytes]:
+        return [self.piece(token) for token in range(self._size)]
 
     @property
     def _pointer(self) -> int:
