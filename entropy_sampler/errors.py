@@ -14,14 +14,15 @@ class PromptError(EntropySamplerError, ValueError):
 
 
 class PromptTooLongError(PromptError):
-    def __init__(self, tokens: int | str, limit: int) -> None:
-        super().__init__(tokens, limit)
+    def __init__(self, tokens: int | str, limit: int, cure: str = "") -> None:
+        super().__init__(tokens, limit, cure)
 
     def __str__(self) -> str:
-        tokens, limit = self.args
-        return (
-            f"the prompt has {tokens} tokens, but the context holds {limit}. Shorten it, or "
-            "raise --ctx-size if the model allows."
+        tokens, limit, cure = self.args
+        return f"the prompt has {tokens} tokens, but the context holds {limit}. " + (
+            cure
+            or "Shorten it, raise --ctx-size if the model allows, or have it cut to fit with "
+            "--context-shift (context_shift in a request)."
         )
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from entropy_sampler.settings import Settings
 
 FinishReason = Literal["stop", "length"]
+FinishCause = Literal["end", "stop_string", "max_tokens", "context", "grammar", "stuck"]
 Mode = Literal["argmax", "sample", "think", "resample", "adaptive"]
 
 
@@ -54,6 +55,8 @@ class Stats:
     """Draws that the confidence threshold settled."""
     scout_rows: int = 0
     """`rows` and `decodes` are the writer's alone."""
+    dropped_tokens: int = 0
+    """The tokens that `context_shift` cut from the prompt, or dropped as the text went on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,7 @@ class Result:
     token_ids: list[int]
     """Without the end token, and with the tokens that made up a stop string."""
     prompt_token_ids: list[int]
+    """As the model read it: after any cut, and without a token that was healed."""
     finish_reason: FinishReason
     stop_string: str | None
     is_stuck: bool
@@ -69,6 +73,8 @@ class Result:
     seed: int
     settings: Settings
     stats: Stats
+    finish_cause: FinishCause = "end"
+    """Why it ended, in more detail than `finish_reason`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,7 @@ BUILT_IN: Mapping[str, Preset] = {
     "mirostat": _RIVAL | {"mirostat": 2},
     "entropix": _RIVAL | {"strategy": "entropix"},
 }
+_OF_A_RUN = ("seed", "max_tokens", "fork_width", "context_shift", "n_keep", "n_cache_reuse")
 
 # GGUF's keys after `general.sampling.`, where they are not our names.
 _MODEL_KEYS = {
@@ -115,13 +116,13 @@ def named_presets() -> dict[str, Preset]:
 def dump_preset(settings: Settings, description: str, first: Iterable[str] = ()) -> str:
     """It names every setting, so that a model's or a later release's defaults cannot change it.
 
-    The seed, the length and the fork width belong to a run, and are left out unless in `first`.
+    Those that belong to a run, such as the seed and the length, are left out unless in `first`.
     """
     import tomli_w
 
     biases = {str(token): bias for token, bias in settings.logit_bias.items()}
     values = vars(settings) | {"logit_bias": biases}
-    names = [*first, *(name for name in values if name not in ("seed", "max_tokens", "fork_width"))]
+    names = [*first, *(name for name in values if name not in _OF_A_RUN)]
     table = {name: values[name] for name in names if name in values}
     return tomli_w.dumps({"version": FORMAT_VERSION, "description": description, **table})
 

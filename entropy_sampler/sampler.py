@@ -1,29 +1,34 @@
 """The Python API."""
 
-import operator
 import os
 import threading
-from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
-from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.request import Request, check_settings
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
-from entropy_sampler.events import Event, Finished
+from entropy_sampler.events import Event, Finished, Result, Token
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.sampling.rows import Row
+from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_engine, warn_of_idle_veto
 from entropy_sampler.startup.loading import open_model, uses_gpu
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.prompts import PromptEncoder
+from entropy_sampler.text.fitting import Fitted, PromptFitter
+from entropy_sampler.text.prompts import PromptEncoder, sort_prompt
 from llama_capi import StateError
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+_Inbox = deque[tuple[int, Event | GenerationError]]
 
 
 class EntropySampler:
@@ -102,6 +107,8 @@ class EntropySampler:
         *,
         system: str | None = None,
         raw: bool = False,
+        suffix: str | None = None,
+        future_score: Callable[[Row], float] | None = None,
         candidates: bool = True,
         preset: str | os.PathLike[str] | None = None,
         **settings: Any,
@@ -111,25 +118,80 @@ class EntropySampler:
         A string goes through the chat template, unless `raw` is set or the model has none.
         `prompt` may also be a list of messages, or of token ids. Without `candidates`, steps list
         none, which is a little faster. Bad input raises here and not on the first event.
+
+        `suffix` is what follows the text to write, and makes a string raw unless there is a
+        `system`. `future_score` takes the place of H: it maps the logits after a candidate to a
+        number from 0 to 1.
         """
-        if max_new_tokens is not None:
-            if settings.get("max_tokens") is not None:
-                raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
-            settings["max_tokens"] = max_new_tokens
-        chosen = build_settings(preset, settings, self.settings)
-        inbox: deque[Event | GenerationError] = deque()
+        chosen = self._settings_for(max_new_tokens, preset, settings, future_score)
+        inbox: _Inbox = deque()
         with self._lock:
             self._check_open()
+            tokens, framing = self._fit(prompt, chosen, system, raw, suffix)
             request = Request(
-                self._encode(prompt, system, raw), chosen, lists_candidates=candidates
+                tokens,
+                chosen,
+                lists_candidates=candidates,
+                framing=framing,
+                future_score=future_score,
             )
-            return self._drain(self._engine.prepare(request, inbox.append), inbox)
+            job = self._engine.prepare(request, lambda event: inbox.append((0, event)))
+        return self._events_of(job, inbox)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int | None = None,
+        *,
+        system: str | None = None,
+        raw: bool | Sequence[bool] = False,
+        suffix: str | None = None,
+        future_score: Callable[[Row], float] | None = None,
+        parallel: int = 8,
+        preset: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> Generator[tuple[int, Result], None, None]:
+        """Writes a text for each prompt, and yields its index and result as each one finishes.
+
+        Up to `parallel` texts share each decode. `raw` is for all prompts, or has one value for
+        each. A prompt that is given twice gets two different texts. Every prompt is checked
+        here, before any text is written. The other arguments are those of `stream`.
+        """
+        if isinstance(prompts, str | bytes | Mapping):
+            raise PromptError("generate_many takes a list of prompts. For one, use generate.")
+        if not isinstance(parallel, int) or parallel < 1:
+            raise SettingsError(f"parallel must be a whole number from 1, not {parallel!r}.")
+        chosen = self._settings_for(max_new_tokens, preset, settings, future_score)
+        prompts = list(prompts)
+        raws = list(raw) if isinstance(raw, Sequence) else [raw] * len(prompts)
+        if len(raws) != len(prompts):
+            raise PromptError(f"raw has {len(raws)} values for {len(prompts)} prompts.")
+        shared = Request(
+            [], chosen, lists_candidates=False, future_score=future_score, parallel=parallel
+        )
+        requests: list[Request] = []
+        repeats: Counter[tuple[int, ...]] = Counter()
+        with self._lock:
+            self._check_open()
+            check_settings(chosen, self._model.vocab)
+            for number, (prompt, is_raw) in enumerate(zip(prompts, raws, strict=True), 1):
+                try:
+                    tokens, framing = self._fit(prompt, chosen, system, is_raw, suffix)
+                except PromptError as error:
+                    raise PromptError(f"prompt {number} of {len(prompts)}: {error}") from error
+                choice = repeats[tuple(tokens)]
+                repeats[tuple(tokens)] += 1
+                requests.append(replace(shared, prompt=tokens, framing=framing, choice=choice))
+        return self._results_of(requests, parallel)
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
-        """The tokens that `stream` would read for this prompt."""
+        """The prompt's tokens, before any cut or healing."""
         with self._lock:
             self._check_open()
-            return self._encode(prompt, system, raw)
+            messages, pieces = sort_prompt(prompt, self._encoder, system, raw)
+            if messages:
+                return self._encoder.encode_chat(messages)
+            return self._encoder.encode_pieces(pieces) if pieces else []
 
     def save_prompt_cache(self) -> None:
         """Writes the `prompt_cache` file now, as `close` does. A failure is only a warning."""
@@ -158,48 +220,81 @@ class EntropySampler:
         if self._model.closed:
             raise GenerationError("the sampler is closed. Make a new one.")
 
-    def _encode(self, prompt: Any, system: str | None, raw: bool) -> list[int]:
-        if isinstance(prompt, str):
-            is_chat = system is not None or self._encoder.template_source is not None
-            if is_chat and not raw:
-                prompt = [{"role": "user", "content": prompt}]
-        elif isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
-            raise PromptError("a prompt is a string, a list of messages, or a list of token ids.")
+    def _settings_for(
+        self,
+        max_new_tokens: int | None,
+        preset: str | os.PathLike[str] | None,
+        changes: dict[str, Any],
+        future_score: object,
+    ) -> Settings:
+        if future_score is not None and not callable(future_score):
+            raise SettingsError("future_score must be a function of a row of logits.")
+        if max_new_tokens is not None:
+            if changes.get("max_tokens") is not None:
+                raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
+            changes["max_tokens"] = max_new_tokens
+        return build_settings(preset, changes, self.settings)
 
-        if len(prompt) and all(isinstance(item, Mapping) for item in prompt):
-            if raw:
-                raise PromptError("messages need the chat template. Drop `raw`, or give a string.")
-            opening = [] if system is None else [{"role": "system", "content": system}]
-            return self._encoder.encode_chat([*opening, *prompt])
-        if system is not None:
-            raise PromptError("a raw prompt has no place for a system prompt. Drop one of them.")
-        if isinstance(prompt, str):
-            return self._encoder.encode_raw(prompt)
-        try:
-            return [operator.index(token) for token in prompt]
-        except TypeError:
-            raise PromptError("a prompt that is a list holds messages, or token ids.") from None
+    def _fit(
+        self, prompt: Prompt, settings: Settings, system: str | None, raw: bool, suffix: str | None
+    ) -> Fitted:
+        if not isinstance(suffix, str | None):
+            raise PromptError(f"a suffix is a string, not {type(suffix).__name__}.")
+        raw = raw or (bool(suffix) and isinstance(prompt, str) and system is None)
+        messages, pieces = sort_prompt(prompt, self._encoder, system, raw)
+        fitter = PromptFitter(self._encoder, settings, suffix or "")
+        if messages:
+            return fitter.chat(messages, self._encoder.render_chat(messages))
+        return fitter.raw(pieces)
 
-    def _drain(
-        self, job: Job, inbox: deque[Event | GenerationError]
-    ) -> Generator[Event, None, None]:
+    def _events_of(self, job: Job, inbox: _Inbox) -> Generator[Event, None, None]:
+        # Once the window has moved, the prompt's state is no longer there to save.
+        is_to_save = job.request.settings.context_shift
+        with closing(self._run(iter([job]), 1, inbox, 1)) as events:
+            for _, event in events:
+                if is_to_save and isinstance(event, Token):
+                    is_to_save = False
+                    self.save_prompt_cache()
+                yield event
+
+    def _results_of(
+        self, requests: list[Request], parallel: int
+    ) -> Generator[tuple[int, Result], None, None]:
+        inbox: _Inbox = deque()
+
+        def listen(index: int, event: Event | GenerationError) -> None:
+            inbox.append((index, event))
+
+        jobs = (self._engine.prepare(r, partial(listen, i)) for i, r in enumerate(requests))
+        with closing(self._run(jobs, len(requests), inbox, parallel)) as events:
+            for index, event in events:
+                if isinstance(event, Finished):
+                    yield index, event.result
+
+    def _run(
+        self, jobs: Iterator[Job], count: int, inbox: _Inbox, parallel: int
+    ) -> Generator[tuple[int, Event], None, None]:
+        """Keeps `parallel` of `count` jobs in the engine, and yields what they put in `inbox`."""
+        going: dict[int, Job] = {}
+        waiting = deque(range(count))
         try:
-            with self._lock:
-                self._check_open()
-                self._engine.submit(job)
-                self._last_prompt = job.request.prompt
-            while True:
+            while going or waiting:
+                while waiting and len(going) < parallel:
+                    with self._lock:
+                        self._check_open()
+                        going[waiting.popleft()] = job = self._engine.submit(next(jobs))
+                        self._last_prompt = job.request.prompt
                 while not inbox:
                     self._step()
-                event = inbox.popleft()
+                index, event = inbox.popleft()
                 if isinstance(event, GenerationError):
                     raise event
-                yield event
                 if isinstance(event, Finished):
-                    return
+                    del going[index]
+                yield index, event
         finally:
             # The garbage collector may close a stream in the middle of a step.
-            self._abandoned.append(job)
+            self._abandoned.extend(going.values())
 
     def _step(self) -> None:
         with self._lock:

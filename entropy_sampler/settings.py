@@ -13,6 +13,7 @@ from entropy_sampler.options import LoadOptions
 
 MAX_CANDIDATES = 256
 BAN = -100.0
+KEEP_OPENING = -2
 STAGES = (
     "penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_h", "top_p", "min_p", "xtc",
     "temperature",
@@ -224,6 +225,28 @@ class Settings(Declared):
     stop: tuple[str, ...] = declare((), "Stop before any of these strings.")
     ignore_eos: bool = declare(False, "Never let the model end the text.")
 
+    context_shift: bool = declare(
+        False, "Cut a prompt that is too long, and go on writing when the context is full."
+    )
+    n_keep: int = declare(
+        KEEP_OPENING,
+        "Tokens at the start that a shift never drops; -1 is the whole prompt, and -2 the BOS "
+        "and the system prompt.",
+        ge=KEEP_OPENING,
+        le=_INT32_MAX,
+        flags=("--keep", "--n-keep"),
+    )
+    n_cache_reuse: int = declare(
+        0,
+        "Move cached runs of at least this many tokens into place, which is not exact; 0 is off.",
+        ge=0,
+        le=_INT32_MAX,
+        flags=("--cache-reuse", "--n-cache-reuse"),
+    )
+    token_healing: Literal["off", "space", "any"] = declare(
+        "space", "Write the prompt's last space, or any last token, again as part of the next one."
+    )
+
     def updated(self, changes: Mapping[str, Any]) -> Self:
         changes = dict(changes)
         if loading := changes.keys() & vars(LoadOptions()):
@@ -240,6 +263,8 @@ class Settings(Declared):
                 changes[other] = ""
         if isinstance(changes.get("samplers"), str | list | tuple):
             changes["samplers"] = _stage_order(changes["samplers"])
+        if isinstance(changes.get("token_healing"), bool):
+            changes["token_healing"] = "any" if changes["token_healing"] else "off"
         checked = super().updated(changes)
         if max(checked.logit_bias.values(), default=0) > 1e6:
             raise SettingsError("logit_bias: a bias must be at most 1000000.")

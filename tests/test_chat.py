@@ -36,7 +36,7 @@ class Session:
         def record(prompt, **options):
             if "alpha" in options:  # Only a check of new settings.
                 return stream(prompt, **options)
-            self.prompts.append(b"".join(map(vocab.piece, prompt)).decode())
+            self.prompts.append(b"".join(map(vocab.piece, sampler.encode(prompt))).decode())
             return watched(prompt, **options)
 
         sampler.stream = record

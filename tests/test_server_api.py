@@ -63,7 +63,7 @@ def test_replies_fit_the_official_types(server):
 
 
 def test_choices_differ_share_the_prefill_and_count_the_prompt_once(server):
-    before, prompt = server.metrics(), "Choices " * 20
+    before, prompt = server.metrics(), " Choices" * 20
     reply = server.client.completions.create(model="x", prompt=prompt, n=3, **FIXED)
     assert [choice.index for choice in reply.choices] == [0, 1, 2]
     assert len({choice.text for choice in reply.choices}) == 3
@@ -142,6 +142,7 @@ def test_every_setting_is_a_request_field(server):
     given |= {"samplers": ["xtc"], "dry_sequence_breakers": ["!"], "strategy": "entropix"}
     given |= {"think_text": "Hm", "go_back": True, "banned_strings": ["b"], "json_schema": ""}
     given |= {"grammar": 'root ::= "a"', "use_scout": False}
+    given |= {"context_shift": True, "token_healing": "any"}
     assert settings_used(server, **given) == given
 
 

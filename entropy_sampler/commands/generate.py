@@ -25,6 +25,7 @@ from entropy_sampler.events import Finished, Step, Token
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.files import read_text, read_text_file
+from entropy_sampler.text.prompt_files import read_prompt_file
 
 
 @with_flags("options", LoadOptions)
@@ -37,6 +38,22 @@ def generate(
     prompt_file: Annotated[
         Path | None,
         typer.Option("--prompt-file", "-f", metavar="FILE", help="Read the prompt from a file."),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write a text for each prompt in a text, CSV or JSONL file."
+        ),
+    ] = None,
+    parallel: Annotated[
+        int, typer.Option("--parallel", "-np", min=1, max=64, help="For --prompts: texts at once.")
+    ] = 8,
+    suffix: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="What follows the text to write. It implies --raw."),
+    ] = None,
+    suffix_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The same from a file.")
     ] = None,
     system: SystemFlag = None,
     raw: Annotated[
@@ -56,11 +73,20 @@ def generate(
     \b
     entropy-sampler generate "Write the opening of a ghost story."
     entropy-sampler generate --raw --alpha 0.5 -n 200 < chapter.txt
+    entropy-sampler generate --raw -f novel.txt --context-shift -n 3000
+    entropy-sampler generate -f before.txt --suffix-file after.txt
+    entropy-sampler generate --prompts prompts.csv --json > stories.jsonl
     """
-    text = _read_prompt(prompt, prompt_file)
     if raw and (system is not None or chat_template is not None):
         raise PromptError("--raw uses no template. Drop it, or --system and --chat-template.")
-    if not text and (raw or prompt is None):
+    if suffix is not None and suffix_file is not None:
+        raise PromptError("there is a --suffix and a --suffix-file. Give one of them.")
+    if prompts and (prompt is not None or prompt_file or trace or trace_steps):
+        raise PromptError("--prompts takes no other prompt and no trace. Drop one of them.")
+    suffix = read_text_file(suffix_file) if suffix_file else suffix
+    listed = read_prompt_file(prompts, raw=raw) if prompts else None
+    text = "" if listed else _read_prompt(prompt, prompt_file)
+    if not (text or listed) and (raw or prompt is None):
         raise PromptError("the prompt is empty. Give it as an argument, in a file or on stdin.")
     template = read_text_file(chat_template) if chat_template else None
 
@@ -71,9 +97,17 @@ def generate(
     with EntropySampler(
         chat_template=template, preset=preset, prompt_cache=prompt_cache, **options, **settings
     ) as sampler:
+        if listed:
+            texts, raws = zip(*((p.text, p.raw) for p in listed.values()), strict=True)
+            results = sampler.generate_many(
+                texts, system=system, raw=raws, suffix=suffix, parallel=parallel
+            )
+            display.print_results(results, texts, as_json=as_json)
+            return
         tracing = Trace(sampler.settings, trace_steps) if trace or trace_steps else None
+        lists = as_json or bool(tracing)
         events = display.with_prompt_progress(
-            sampler.stream(text, system=system, raw=raw, candidates=as_json or bool(tracing))
+            sampler.stream(text, system=system, raw=raw, suffix=suffix, candidates=lists)
         )
         if not as_json:
             events = display.with_text(events, tracing)
@@ -81,10 +115,10 @@ def generate(
             events = tracing.showing(events, sys.stderr)
         steps: list[Step] = []
         with closing(events):
-            for event in events:
-                if not steps:  # An interruption after this no longer costs the reading.
+            for number, event in enumerate(events):
+                if number == 0:  # An interruption after this no longer costs the reading.
                     sampler.save_prompt_cache()
-                if isinstance(event, Token):
+                if as_json and isinstance(event, Token):
                     steps.append(event.step)
     assert isinstance(event, Finished)
     if as_json:

@@ -120,22 +120,19 @@ class Chat:
             return
         self._trace = trace and dataclasses.replace(trace, has_legend=False)
         display.report_ending(result)
-        if len(prompt) + len(result.token_ids) >= self._sampler.max_length:
-            notice("The reply was cut at the context's end. A larger --ctx-size gives it room.")
 
-    def _fit(self, asked: Conversation) -> list[int]:
-        """The prompt, without as many of the oldest turns as leaves room for a reply."""
+    def _fit(self, asked: Conversation) -> list[Message]:
+        """The messages, without as many of the oldest turns as leaves room for a reply."""
         limit, wanted = self._sampler.max_length, self._sampler.settings.max_tokens
         room = limit - min(wanted if wanted >= 0 else limit, limit // 4)
 
-        def encode(first: int) -> list[int]:
+        def messages(first: int) -> list[Message]:
             # Mistral's templates refuse the empty reply that Ctrl-C can leave.
-            messages = asked.messages(first)
-            return self._sampler.encode([m | {"content": m["content"] or "..."} for m in messages])
+            return [m | {"content": m["content"] or "..."} for m in asked.messages(first)]
 
         def fits(first: int, size: int) -> bool:
             try:
-                return len(encode(first)) <= size
+                return len(self._sampler.encode(messages(first))) <= size
             except PromptTooLongError:
                 return False
 
@@ -144,16 +141,15 @@ class Chat:
         if not fits(first, room):
             # Any cut means reading the rest again, so it is a deep one, and comes seldom.
             first = bisect.bisect_left(range(last), True, first, key=lambda n: fits(n, limit // 2))
-        prompt = encode(first)
-        if len(prompt) >= limit:
-            raise PromptTooLongError(f"{len(prompt)} + 1", limit)
+        if not (self._sampler.settings.context_shift or fits(first, limit - 1)):
+            raise PromptTooLongError(f"{len(self._sampler.encode(messages(first)))} + 1", limit)
         if first > kept:
             notice(
                 f"The context is full, so the model no longer sees the oldest {first} of "
                 f"{last + 1} turns. /save keeps them all."
             )
         self._first_turn = first
-        return prompt
+        return messages(first)
 
     def _do_set(self, argument: str) -> None:
         name, value = _split_word(argument.replace("=", " ", "=" in _split_word(argument)[0]))

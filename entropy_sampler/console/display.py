@@ -1,13 +1,25 @@
 """Shows a text as it is written."""
 
+import dataclasses
+import json
 import os
 import sys
-from collections.abc import Generator, Iterable
+import textwrap
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack
 
 from entropy_sampler.console.trace import Trace
 from entropy_sampler.events import Event, PromptProgress, Result
 from entropy_sampler.terminal import notice, printable, progress
+
+_ENDINGS = {
+    "stop_string": "The text ended at the stop string {result.stop_string!r}.",
+    "max_tokens": "The text was cut at --max-tokens {count}.",
+    "context": "The text was cut at the context's end. "
+    "To go on, give --context-shift with a --keep that leaves room, or a larger --ctx-size.",
+    "grammar": "The text ended because the grammar allows no more.",
+    "stuck": "warning: the text ended early, because the bans or the grammar left no way on.",
+}
 
 
 def with_prompt_progress(events: Iterable[Event]) -> Generator[Event, None, None]:
@@ -43,6 +55,25 @@ def with_text(events: Iterable[Event], trace: Trace | None) -> Generator[Event, 
             print(flush=True)
 
 
+def print_results(
+    results: Iterable[tuple[int, Result]], prompts: Sequence[str], *, as_json: bool
+) -> None:
+    """Prints each of many texts as it finishes, with a line of progress on stderr."""
+    escape = printable if sys.stdout.isatty() else str
+    notice(f"Writing {len(prompts):,} text{'s' * (len(prompts) != 1)}...")
+    for done, (index, result) in enumerate(results, 1):
+        if as_json:
+            record = {"index": index, "prompt": prompts[index], **dataclasses.asdict(result)}
+            print(json.dumps(record), flush=True)
+        else:
+            heading = textwrap.shorten(prompts[index], 70, placeholder="...")
+            print(escape(f"## {index + 1}. {heading}\n\n{result.text}\n"), flush=True)
+        notice(
+            f"{done:,} of {len(prompts):,}: prompt {index + 1}, {len(result.token_ids)} tokens, "
+            f"seed {result.seed}, finish: {result.finish_cause}"
+        )
+
+
 def _is_one_stream() -> bool:
     """After `2>&1`, the text and its trace would be written into each other."""
     try:
@@ -52,8 +83,8 @@ def _is_one_stream() -> bool:
 
 
 def report_ending(result: Result) -> None:
-    if result.is_stuck:
-        notice("warning: the text ended early, because the bans or the grammar left no way on.")
+    if ending := _ENDINGS.get(result.finish_cause):
+        notice(ending.format(result=result, count=len(result.token_ids)))
     count, stats = len(result.token_ids), result.stats
     parts = [f"{count} token{'s' * (count != 1)}"]
     if count > 1:
@@ -62,4 +93,6 @@ def report_ending(result: Result) -> None:
         parts += [f"{stats.scout_rows / count:.2f} scout rows/token"]
     if stats.cached_tokens:
         parts += [f"{stats.cached_tokens} of {len(result.prompt_token_ids)} prompt tokens cached"]
+    if stats.dropped_tokens:
+        parts += [f"{stats.dropped_tokens:,} tokens left the window"]
     notice(", ".join([*parts, f"seed {result.seed}", f"finish: {result.finish_reason}"]))

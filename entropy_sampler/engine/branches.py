@@ -41,6 +41,8 @@ class Branch:
         self.sequence = sequence
         self.length = 0
         self.cache = cache
+        self.shifted_from: int | None = None
+        """From this position on, its cells still carry the influence of text that was dropped."""
         self._tip: _Cell | None = None
 
     def append(self, token: int) -> None:
@@ -64,7 +66,7 @@ class Branch:
     def fork(self) -> "Branch":
         fork = self.cache.lease()
         self.cache.context.copy_sequence(self.sequence, fork.sequence)
-        fork.length, fork._tip = self.length, self._tip
+        fork.length, fork._tip, fork.shifted_from = self.length, self._tip, self.shifted_from
         if self._tip is not None:
             self._tip.holders += 1
         return fork
@@ -87,10 +89,33 @@ class Branch:
             self.can_keep(length) and self.cache.context.remove_sequence(self.sequence, length)
         ):
             return False
-        tip = self._tip
-        for _ in range(self.length - length):
-            tip = tip and tip.parent
-        self._move_tip(tip, length)
+        self._move_tip(self._cell_at(length - 1), length)
+        return True
+
+    def shares_cell(self, other: "Branch", position: int) -> bool:
+        return position < other.length and self._cell_at(position) is other._cell_at(position)
+
+    def can_shift(self, stop: int) -> bool:
+        """Whether the model could go on from the cells from `stop` on, if they were shifted."""
+        context = self.cache.context
+        if not context.can_shift or stop >= self.length:
+            return False
+        oldest = context.positions(self.sequence).start
+        return oldest == 0 or 0 < context.model.sliding_window < self.length - max(oldest, stop)
+
+    def remove_span(self, start: int, stop: int) -> bool:
+        """Drops the tokens from `start` up to `stop`, and shifts the rest down.
+
+        It returns False, with no change, if the model cannot, or another branch shares the rest.
+        """
+        moving = list(self._cells_back_to(stop))
+        if not self.can_shift(stop) or any(cell.holders > 1 for cell in moving):
+            return False
+        self.cache.context.remove_span(self.sequence, start, stop)
+        dropped, moving[-1].parent = moving[-1].parent, self._cell_at(start - 1)
+        self._hand_over(dropped, moving[-1].parent)
+        self.length -= stop - start
+        self.shifted_from = start if self.shifted_from is None else min(start, self.shifted_from)
         return True
 
     def release(self) -> None:
@@ -112,16 +137,28 @@ class Branch:
             yield cell
             cell = cell.parent
 
+    def _cell_at(self, position: int) -> _Cell | None:
+        cell = self._tip
+        for _ in range(self.length - 1 - position):
+            cell = cell and cell.parent
+        return cell
+
     def _move_tip(self, tip: _Cell | None, length: int) -> None:
-        if tip is not None:
-            tip.holders += 1
-        cell, self._tip, self.length = self._tip, tip, length
-        while cell is not None:
-            cell.holders -= 1
-            if cell.holders:
+        self._hand_over(self._tip, tip)
+        self._tip, self.length = tip, length
+        if length <= (self.shifted_from or 0):
+            self.shifted_from = None
+
+    def _hand_over(self, old: _Cell | None, new: _Cell | None) -> None:
+        """Holds `new` in place of `old`, and counts the cells that nobody holds any more."""
+        if new is not None:
+            new.holders += 1
+        while old is not None:
+            old.holders -= 1
+            if old.holders:
                 break
             self.cache.used_cells -= 1
-            cell = cell.parent
+            old = old.parent
 
 
 def count_cells(branches: Iterable[Branch]) -> int:

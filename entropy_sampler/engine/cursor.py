@@ -21,11 +21,18 @@ class Cursor:
     """Keeps one sequence in the KV cache, the trunk, in step with a transcript.
 
     A cached prefix may stand in for the first `reusable` tokens of the prompt; None is all of
-    them. Only the writer's cursor keeps a `row`, since a scout's is only ever forked.
+    them. `shortest_run` is the setting `n_cache_reuse`. Only the writer's cursor keeps a `row`,
+    since a scout's is only ever forked.
     """
 
     def __init__(
-        self, lane: Lane, transcript: Transcript, *, reusable: int | None, is_writer: bool
+        self,
+        lane: Lane,
+        transcript: Transcript,
+        *,
+        reusable: int | None,
+        shortest_run: int,
+        is_writer: bool,
     ) -> None:
         self.lane = lane
         self.takes_snapshots = transcript.can_rewind and needs_snapshots(lane.model)
@@ -33,6 +40,7 @@ class Cursor:
         """How many tokens the prefix cache supplied when the trunk was last opened."""
         self._transcript = transcript
         self._reusable = reusable
+        self._shortest_run = shortest_run
         self._is_writer = is_writer
         self._trunk: Branch | None = None
         self._row: Row | None = None  # Our own copy of the logits after the trunk.
@@ -62,7 +70,9 @@ class Cursor:
 
     def open(self) -> None:
         """Starts the trunk from the longest prefix that is cached."""
-        self._trunk, self._row = self.lane.prefixes.start(self.reusable, needs_row=self._is_writer)
+        self._trunk, self._row = self.lane.prefixes.start(
+            self.reusable, needs_row=self._is_writer, shortest_run=self._shortest_run
+        )
         self.cached_tokens = self._trunk.length
         self._verified = min(self._trunk.length, self._transcript.settled)
 
@@ -109,6 +119,21 @@ class Cursor:
         """Makes a fork the trunk, so that the tokens decoded in it are not decoded again."""
         self.trunk.release()
         self._trunk, self._row = fork, row
+
+    def drop(self, start: int, stop: int) -> None:
+        """Drops a span of settled tokens that the transcript is about to drop.
+
+        The later cells are shifted down where that is possible. If not, `sync` reads them again.
+        """
+        self._row = None  # It was computed with the span in view.
+        if self._trunk is None:
+            return
+        has_shifted = self._cut_back() and self.lane.prefixes.remove_span(self._trunk, start, stop)
+        if self._snapshot or not (
+            has_shifted or self._trunk.truncate(min(start, self._trunk.length))
+        ):
+            self.close()
+        self._verified = min(self._verified, start)
 
     def keep(self, *, expendable: bool) -> None:
         """Leaves the trunk in the prefix cache, for a later prompt that starts the same way."""

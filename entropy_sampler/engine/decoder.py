@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from entropy_sampler.engine.lookahead import Fork, LookAhead
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scout import ScoutedLookAhead
@@ -10,7 +12,7 @@ from entropy_sampler.engine.transcript import Transcript, Written
 from entropy_sampler.engine.work import Decoding
 from entropy_sampler.events import Candidate, Step
 from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
-from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.futures import entropy_score, own_score
 from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import DeadEndError, Pool
@@ -63,7 +65,8 @@ class Decoder:
         self._vocab = vocab
         self._transcript = transcript
         self._selector = selector
-        self._score = entropy_score(request.settings)
+        function, settings = request.future_score, request.settings
+        self._score = entropy_score(settings) if function is None else own_score(function, settings)
         self._go_back = GoBack()
         self._judged_draw = 0
         self._rejected_draw = -1
@@ -92,8 +95,9 @@ class Decoder:
         try:
             step = self._describe(offer, search, alpha, preceding)
             token = step.token_id
+            piece = self._vocab.piece(token).removeprefix(transcript.owed)
             scored, state = self._logprobs(row, token), offer.state_after(token)
-            return Append(Written(step, self._vocab.piece(token), scored, state), forks)
+            return Append(Written(step, piece, scored, state), forks)
         except BaseException:
             for fork in forks:
                 fork.release()
@@ -110,8 +114,12 @@ class Decoder:
         return self._rejected_draw == transcript.draws
 
     def _logprobs(self, row: Row, token: int) -> Scored | None:
-        count = self._request.top_logprobs
-        return None if count is None else score_token(row, token, count)
+        count, owed = self._request.top_logprobs, self._transcript.owed
+        if count is None:
+            return None
+        if owed:  # These are probabilities given the whole prompt, as it was sent.
+            row = np.where(self._transcript.healing_mask(), row, np.float32(-np.inf))
+        return score_token(row, token, count, owed)
 
     def _describe(
         self, offer: Offer, search: Search, alpha: float, preceding: float | None
@@ -136,7 +144,10 @@ class Decoder:
         if search.winner >= len(shown):
             shown.append(search.winner)
         tokens, log_p = map(candidates.tokens.item, shown), map(candidates.log_p.item, shown)
+        text, owed = self._vocab.text, self._transcript.owed.decode()
         return tuple(
-            Candidate(token, self._vocab.text(token), math.exp(value), search.measured.get(index))
+            Candidate(
+                token, text(token).removeprefix(owed), math.exp(value), search.measured.get(index)
+            )
             for index, token, value in zip(shown, tokens, log_p, strict=True)
         )

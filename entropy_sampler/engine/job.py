@@ -6,14 +6,16 @@ from functools import partial
 
 from entropy_sampler.engine.cursor import Cursor
 from entropy_sampler.engine.decoder import Append, BackOut, Decoder, End, Proposal, Redraw
+from entropy_sampler.engine.joins import Joins
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.output import Listener, Output
 from entropy_sampler.engine.request import Request, check_prompt, sequences_needed
 from entropy_sampler.engine.scout import ScoutedLookAhead
 from entropy_sampler.engine.transcript import Transcript
+from entropy_sampler.engine.window import Window
 from entropy_sampler.engine.work import Decoding
-from entropy_sampler.events import PromptProgress, Stats
+from entropy_sampler.events import FinishCause, PromptProgress, Stats
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import fresh_seed
 
@@ -33,23 +35,28 @@ class Job:
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         self.request = request = replace(request, settings=settings)
-        self.stats = Stats()
+        self.stats = Stats(dropped_tokens=request.framing.dropped)
         self.output = Output(request, vocab, listener)
         self.has_read_prompt = False
         self.busy_seconds = 0.0
         """The time since the prefill in its own sampling, and its share by rows of the decodes."""
 
         selector = Selector(settings, vocab, reports_p=request.lists_candidates)
-        self.transcript = Transcript(request.prompt, settings, vocab, selector.start)
+        self.transcript = Transcript(
+            request.prompt, settings, vocab, selector.start, request.framing.healed
+        )
         self.cursors = _cursors(request, lanes, self.transcript)
         self.writer = self.cursors[0]
-        self.sequences = sequences_needed(
+        self.sequences = bool(request.framing.suffix) + sequences_needed(
             settings, width, any(cursor.takes_snapshots for cursor in self.cursors)
         )
         exact, *scouts = (LookAhead(cursor, settings, width, max_length) for cursor in self.cursors)
         look_ahead = ScoutedLookAhead(scouts[0], exact) if scouts else exact
         self.decoder = Decoder(request, vocab, self.transcript, selector, look_ahead)
-        self._max_length = max_length
+        suffix = request.framing.suffix
+        self._joins = Joins(suffix, self.transcript, self.writer, max_length) if suffix else None
+        size = self._joins.max_length if self._joins else max_length
+        self._window = Window(request, self.transcript, self.cursors, size)
         self._end: End | None = None
         self._clock = 0.0
 
@@ -58,22 +65,26 @@ class Job:
         try:
             if not self.has_read_prompt:
                 yield from self._read_prompt()
-            while not self._is_over():
+            while True:
+                if self._joins:
+                    yield from self._joins.score_here(is_last=self._end is not None)
+                if cause := self._commit():
+                    break
+                self.stats.dropped_tokens += self._window.make_room()
                 yield from self.writer.sync()
                 self._apply((yield from self.decoder.propose(self.writer.row)))
-                self._commit()
             # At most one of a request's choices is likely to be continued.
             for cursor in self.cursors:
                 cursor.keep(expendable=self.request.expendable or self.request.choice > 0)
         finally:
             for cursor in self.cursors:
                 cursor.close()
-        self._finish()
+        self._finish(cause)
 
     def _read_prompt(self) -> Decoding[None]:
         started, request, cached = time.perf_counter(), self.request, self.writer.cached_tokens
         scores = None if request.scores_from is None else self.output.score_prompt
-        for number, cursor in enumerate(self.cursors[: 1 if self._is_over() else None]):
+        for number, cursor in enumerate(self.cursors[: 1 if self._cause_to_end() else None]):
             yield from cursor.read_prompt(
                 partial(self._report_progress, number),
                 scores if cursor is self.writer else None,
@@ -104,48 +115,54 @@ class Job:
             case BackOut():
                 self.transcript.back_out()
 
-    def _commit(self) -> None:
-        """Sends the tokens that can no longer be taken back. Stop strings see only these."""
-        for written in self.transcript.commit(final=self._is_over()):
+    def _commit(self) -> FinishCause | None:
+        """Sends the tokens that can no longer be taken back. If the text is over, it says why."""
+        cause, joins = self._cause_to_end(), self._joins
+        if cause and joins and joins.has_join:
+            if joins.tokens_since_best:
+                self.transcript.remove(joins.tokens_since_best)
+                self._end = None
+            cause = "end"
+        hold = joins.tokens_since_best if joins else 0
+        for written in self.transcript.commit(final=cause is not None, hold=hold):
             self.output.write(written)
             if self.output.stop_string is not None:
-                return
+                return "stop_string"
+        return cause
 
-    def _is_over(self) -> bool:
+    def _cause_to_end(self) -> FinishCause | None:
         transcript = self.transcript
-        is_full = len(transcript.tokens) >= self._max_length
-        return (
-            self._has_stopped()
-            or is_full
-            or 0 <= self.request.settings.max_tokens <= transcript.written
-        )
+        if transcript.is_stuck:
+            return "stuck"
+        if self._end or (self._joins and self._joins.has_waited_enough):
+            return "end"
+        if transcript.constraint and transcript.constraint.is_complete:
+            return "grammar"
+        if 0 <= self.request.settings.max_tokens <= transcript.written:
+            return "max_tokens"
+        return None if self._window.can_go_on else "context"
 
-    def _has_stopped(self) -> bool:
-        transcript = self.transcript
-        is_complete = transcript.constraint is not None and transcript.constraint.is_complete
-        has_ended = self._end is not None or self.output.stop_string is not None
-        return has_ended or is_complete or transcript.is_stuck
-
-    def _finish(self) -> None:
-        transcript = self.transcript
-        self.stats.rewinds = transcript.rewinds
+    def _finish(self, cause: FinishCause) -> None:
+        constraint = self.transcript.constraint
+        self.stats.rewinds = self.transcript.rewinds
         self.stats.seconds = time.perf_counter() - self._clock
-        is_stuck = transcript.is_stuck and self.output.stop_string is None
         # A client takes `stop` to mean that the text fits the grammar.
-        is_cut = is_stuck and transcript.constraint and not transcript.constraint.is_satisfied
+        is_unfit = cause == "stuck" and constraint and not constraint.is_satisfied
         self.output.finish(
-            "stop" if self._has_stopped() and not is_cut else "length",
+            "length" if is_unfit or cause in ("max_tokens", "context") else "stop",
+            cause,
             self.stats,
             self._end.scored if self._end else None,
-            is_stuck=is_stuck,
+            self._joins.glue if self._joins and cause == "end" else "",
         )
 
 
 def _cursors(request: Request, lanes: list[Lane], transcript: Transcript) -> list[Cursor]:
     """The writer's cursor, and then the scout's if this request uses a scout."""
-    reusable = request.scores_from if request.reuses_prefix else 0
-    cursors = [Cursor(lanes[0], transcript, reusable=reusable, is_writer=True)]
-    if len(lanes) > 1 and request.settings.use_scout and request.settings.forks:
-        reusable = None if request.reuses_prefix else 0
-        cursors.append(Cursor(lanes[1], transcript, reusable=reusable, is_writer=False))
+    settings, reuses = request.settings, request.reuses_prefix
+    shortest_run = settings.n_cache_reuse if request.scores_from is None else 0
+    cursor = partial(Cursor, transcript=transcript, shortest_run=shortest_run)
+    cursors = [cursor(lanes[0], reusable=request.scores_from if reuses else 0, is_writer=True)]
+    if len(lanes) > 1 and settings.use_scout and settings.forks:
+        cursors.append(cursor(lanes[1], reusable=None if reuses else 0, is_writer=False))
     return cursors

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Written
 from entropy_sampler.errors import GenerationError
-from entropy_sampler.events import Event, Finished, FinishReason, Result, Stats, Token
+from entropy_sampler.events import Event, FinishCause, Finished, FinishReason, Result, Stats, Token
 from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.text.stream import TextStream
@@ -40,7 +40,8 @@ class Output:
         token, text = written.step.token_id, self._stream.push(written.piece)
         self.stop_string = self._stream.stopped_by
         # A control token writes nothing, but clients list its name among their stop strings.
-        if not written.piece and (name := self._vocab.text(token)) in self._request.settings.stop:
+        name = None if self._vocab.piece(token) else self._vocab.text(token)
+        if name in self._request.settings.stop:
             self.stop_string = name or None
         self.token_ids.append(token)
         self._texts.append(text)
@@ -49,21 +50,25 @@ class Output:
         self.send(Token(text, written.step))
 
     def finish(
-        self, reason: FinishReason, stats: Stats, end: Scored | None, *, is_stuck: bool
+        self, reason: FinishReason, cause: FinishCause, stats: Stats, end: Scored | None, glue: str
     ) -> None:
-        """Sends the last event. `end` scores the model's end token, if it wrote one."""
+        """Sends the last event.
+
+        `end` scores the model's end token, if it wrote one. `glue` joins the text to a suffix.
+        """
         if end is not None and self.stop_string is None:
             self.logprobs.append(end)
-        tail, settings = self._stream.push(b"", final=True), self._request.settings
+        tail, settings = self._stream.push(b"", final=True) + glue, self._request.settings
         result = Result(
             text="".join(self._texts) + tail,
             token_ids=self.token_ids,
             prompt_token_ids=list(self._request.prompt),
             finish_reason=reason,
             stop_string=self.stop_string,
-            is_stuck=is_stuck,
+            is_stuck=cause == "stuck",
             seed=settings.seed,
             settings=settings,
             stats=stats,
+            finish_cause=cause,
         )
         self.send(Finished(tail, result))

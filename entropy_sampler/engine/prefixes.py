@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from entropy_sampler.engine.branches import Branch, KvCache, count_cells
+from entropy_sampler.engine.runs import plan_removals, shared_length
 from entropy_sampler.sampling.rows import Row
 
 
@@ -17,6 +18,10 @@ class _Prefix:
     row: Row | None
     """The logits after its last token, if they are known."""
     expendable: bool
+
+    @property
+    def is_exact(self) -> bool:
+        return self.branch.shifted_from is None
 
 
 class PrefixCache:
@@ -42,9 +47,10 @@ class PrefixCache:
         tokens = np.array(branch.tokens(), dtype=np.int32)
         for prefix in list(self._prefixes):
             if np.array_equal(prefix.tokens, tokens):
-                if expendable and not prefix.expendable:
+                is_less_exact = prefix.is_exact and branch.shifted_from is not None
+                if is_less_exact or (expendable and not prefix.expendable):
                     return
-                row = prefix.row if row is None else row
+                row = prefix.row if row is None and prefix.is_exact else row
                 self._drop(prefix)
         if len(self._prefixes) == self.capacity:
             victim = self._least_valuable(for_expendable=expendable)
@@ -54,10 +60,21 @@ class PrefixCache:
         row = None if row is None else row.copy()
         self._add(_Prefix(branch.fork(), tokens, row, expendable))
 
-    def start(self, tokens: Sequence[int], *, needs_row: bool) -> tuple[Branch, Row | None]:
-        """A new branch with as much of `tokens` as is cached, and their row if that is all."""
+    def start(
+        self, tokens: Sequence[int], *, needs_row: bool, shortest_run: int = 0
+    ) -> tuple[Branch, Row | None]:
+        """A new branch with as much of `tokens` as is cached, and their row if that is all.
+
+        With `shortest_run`, cached runs of that many tokens are shifted into place. Without it,
+        no shifted cell is used, so the result is that of a fresh prefill.
+        """
         wanted = np.array(tokens, dtype=np.int32)
-        usable = [(self._usable_length(p, wanted, needs_row), p) for p in self._prefixes]
+        if shortest_run and self._cache.context.can_shift:
+            self._shift_runs_into_place(wanted, shortest_run)
+        usable = [
+            (self._usable_length(p, wanted, needs_row, is_exact=not shortest_run), p)
+            for p in self._prefixes
+        ]
         length, prefix = max(reversed(usable), key=lambda pair: pair[0], default=(0, None))
         if prefix is None or length == 0:
             return self._cache.lease(), None
@@ -79,7 +96,7 @@ class PrefixCache:
     def find(self, tokens: Sequence[int]) -> tuple[Branch, Row] | None:
         """The cache's own branch for just these tokens, with their row. It is only to be read."""
         for prefix in self._prefixes:
-            if prefix.row is not None and np.array_equal(prefix.tokens, tokens):
+            if prefix.row is not None and prefix.is_exact and np.array_equal(prefix.tokens, tokens):
                 return prefix.branch, prefix.row
         return None
 
@@ -95,15 +112,40 @@ class PrefixCache:
         while self._prefixes and (shortfall := count - self._cache.free_cells) > 0:
             prefix, before = self._prefixes[0], self._cache.free_cells
             length = prefix.branch.length - shortfall
-            if length > 0 and prefix.branch.truncate(length) and self._cache.free_cells > before:
-                prefix.tokens, prefix.row = prefix.tokens[:length], None
-            else:
+            if not (length > 0 and self._trim(prefix, length) and self._cache.free_cells > before):
                 self._drop(prefix)
         return self._cache.free_cells >= count
+
+    def remove_span(self, branch: Branch, start: int, stop: int) -> bool:
+        """`Branch.remove_span`, after the prefixes have let go of the cells that are to move."""
+        if not branch.can_shift(stop):
+            return False
+        for prefix in list(self._prefixes):
+            is_sharing = prefix.branch is not branch and branch.shares_cell(prefix.branch, stop)
+            if is_sharing and not self._trim(prefix, stop):
+                self._drop(prefix)
+        return branch.remove_span(start, stop)
 
     def clear(self) -> None:
         for prefix in list(self._prefixes):
             self._drop(prefix)
+
+    def _shift_runs_into_place(self, wanted: NDArray[np.int32], shortest: int) -> None:
+        """Removes from the most promising prefix the spans that `wanted` lacks."""
+        plans = [(plan_removals(p.tokens, wanted, shortest), p) for p in reversed(self._prefixes)]
+        if not plans:
+            return
+        # Among equals, the one that needs the fewest shifts.
+        plan, prefix = max(plans, key=lambda pair: (pair[0].matched, -len(pair[0].spans)))
+        for start, stop in plan.spans:
+            if not self.remove_span(prefix.branch, start, stop):
+                return
+            prefix.tokens, prefix.row = np.delete(prefix.tokens, slice(start, stop)), None
+
+    def _trim(self, prefix: _Prefix, length: int) -> bool:
+        if is_trimmed := prefix.branch.truncate(length):
+            prefix.tokens, prefix.row = prefix.tokens[:length], None
+        return is_trimmed
 
     def _add(self, prefix: _Prefix) -> None:
         """As the most recently used of its kind."""
@@ -125,10 +167,11 @@ class PrefixCache:
                 return prefix
         return None if for_expendable else self._prefixes[0]
 
-    def _usable_length(self, prefix: _Prefix, wanted: NDArray[np.int32], needs_row: bool) -> int:
-        size = min(len(prefix.tokens), len(wanted))
-        differences = np.flatnonzero(prefix.tokens[:size] != wanted[:size])
-        length = int(differences[0]) if len(differences) else size
+    def _usable_length(
+        self, prefix: _Prefix, wanted: NDArray[np.int32], needs_row: bool, *, is_exact: bool = True
+    ) -> int:
+        usable = prefix.tokens[: prefix.branch.shifted_from] if is_exact else prefix.tokens
+        length = shared_length(usable, wanted)
         has_row = prefix.row is not None and length == len(prefix.tokens)
         if 0 < length == len(wanted) and needs_row and not has_row:
             length -= 1  # The last token is decoded again for its logits.

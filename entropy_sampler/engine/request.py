@@ -1,11 +1,15 @@
 """What is asked of the engine, what it takes to run, and whether it can be run."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from entropy_sampler.engine.transcript import Transcript
-from entropy_sampler.errors import PromptError, PromptTooLongError
+from entropy_sampler.errors import PromptTooLongError
+from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
+from entropy_sampler.text.framing import Framing
+from entropy_sampler.text.prompts import check_prompt_tokens
 from llama_capi import Vocab
 
 
@@ -23,6 +27,11 @@ class Request:
     reuses_prefix: bool = True
     expendable: bool = False
     """Its prefix is the first to leave the cache."""
+    framing: Framing = field(default_factory=Framing)
+    future_score: Callable[[Row], float] | None = None
+    """The caller's own measure of a future, in place of H."""
+    parallel: int = 0
+    """How many texts are to run together, if that is more than the engine was sized for."""
 
 
 def sequences_needed(settings: Settings, width: int, takes_snapshots: bool) -> int:
@@ -39,12 +48,6 @@ def check_settings(settings: Settings, vocab: Vocab) -> None:
 
 
 def check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:
-    if not prompt:
-        raise PromptError("the prompt is empty. Give some text to continue.")
+    check_prompt_tokens(prompt, vocab)
     if len(prompt) > max_length:
         raise PromptTooLongError(len(prompt), max_length)
-    try:
-        vocab.check_token(min(prompt))
-        vocab.check_token(max(prompt))
-    except ValueError as error:
-        raise PromptError(f"in the prompt, {error}.") from error

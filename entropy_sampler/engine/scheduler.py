@@ -16,7 +16,6 @@ from entropy_sampler.engine.work import Chain, Decoding, Prefill, Round, Work
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.widths import WIDEST
-from entropy_sampler.settings import Settings
 from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
@@ -67,7 +66,7 @@ class Engine:
 
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
-        width = self._width(request.settings)
+        width = self._width(request)
         return Job(request, listener, self.lanes, self.limits.max_length, width)
 
     def submit(self, job: Job) -> Job:
@@ -104,12 +103,16 @@ class Engine:
                 lane.start_afresh()
             raise
 
-    def _width(self, settings: Settings) -> int:
+    def _parallel(self, request: Request) -> int:
+        return max(self.limits.parallel, request.parallel)
+
+    def _width(self, request: Request) -> int:
         """The most candidates in a round that a text's share of ids and the spare cells allow."""
+        settings = request.settings
         spare_cells = self.context.n_ctx - self.limits.max_length
         width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
         takes_snapshots = any(needs_snapshots(lane.model) for lane in self.lanes)
-        share = self._sequences // self.limits.parallel
+        share = self._sequences // self._parallel(request)
         while width > 1 and sequences_needed(settings, width, takes_snapshots) > share:
             width -= 1
         return width
@@ -118,7 +121,7 @@ class Engine:
         prefixes = self.writer.prefixes
         for job in list(self.waiting):
             ids_left = self._sequences - sum(other.sequences for other in self.running)
-            is_full = len(self.running) >= self.limits.parallel or job.sequences > ids_left
+            is_full = len(self.running) >= self._parallel(job.request) or job.sequences > ids_left
             if is_full or self._is_crowded:
                 return
             if self._can_share_prefill(job):

@@ -36,8 +36,11 @@ class Written:
 class Transcript:
     """The last few tokens are held, so that a ban can take them back before anyone sees them."""
 
-    def __init__(self, prompt: list[int], settings: Settings, vocab: Vocab, start: State) -> None:
+    def __init__(
+        self, prompt: list[int], settings: Settings, vocab: Vocab, start: State, healed: bytes = b""
+    ) -> None:
         self.tokens = array("q", prompt)  # NumPy reads it far faster than a list.
+        """What the model sees: the prompt and the text, less what the window has dropped."""
         self.written = 0
         """The text's length in tokens, held ones included."""
         self.draws = 0
@@ -52,7 +55,9 @@ class Transcript:
         if settings.grammar or settings.json_schema:
             from entropy_sampler.grammar import constraint
 
-            self.constraint = constraint.Constraint(settings, vocab)
+            self.constraint = constraint.Constraint(settings, vocab, after_space=bool(healed))
+        self._healed = healed
+        self._vocab = vocab
         self._phrases = Phrases(settings.banned_strings)
         self._margin = _FURTHER_TOKENS if self._phrases else int(settings.go_back)
         self._held: list[tuple[Written, Scan]] = []
@@ -74,9 +79,23 @@ class Transcript:
         """The tokens that were tried here and taken back, and may not come next."""
         return self._forbidden.get(self.written, set())
 
+    @property
+    def owed(self) -> bytes:
+        """What token healing took from the prompt, if the next token has to start with it."""
+        return b"" if self.written else self._healed
+
+    def healing_mask(self) -> NDArray[np.bool_]:
+        """The tokens that start with `owed`."""
+        mask = np.zeros(len(self._vocab), dtype=bool)
+        mask[self._vocab.tokens_starting_with(self.owed)] = True
+        return mask
+
     def allowed(self) -> NDArray[np.bool_] | None:
-        """The mask of the tokens that the grammar lets come next, if there is a grammar."""
-        return self.constraint.allowed() if self.constraint else None
+        """The mask of the tokens that may come next, or None if all may."""
+        mask = self.constraint.allowed() if self.constraint else None
+        if not self.owed:
+            return mask
+        return self.healing_mask() if mask is None else mask & self.healing_mask()
 
     def append(self, written: Written) -> bool:
         """Returns False if the token completed a banned phrase, which is then taken back."""
@@ -104,16 +123,27 @@ class Transcript:
             self.is_stuck = True
 
     def rewind(self, count: int) -> None:
-        """Takes back the last `count` tokens, which must be held, and all state after them."""
-        self._remove(count)
+        """`remove`, in order to draw again. Too many without progress leave the text stuck."""
+        self.remove(count)
         self.rewinds += 1
         self.is_stuck = self.rewinds - self._rewinds_at_progress >= _REWINDS_WITHOUT_PROGRESS
 
-    def commit(self, *, final: bool = False) -> Iterator[Written]:
-        """Yields the tokens that can no longer be taken back. With `final`, that is all of them."""
+    def remove(self, count: int) -> None:
+        """Takes back the last `count` tokens, which must be held, and all state after them."""
+        del self.tokens[len(self.tokens) - count :], self._held[len(self._held) - count :]
+        self.written, self.ends_in_last_draw = self.written - count, False
+        self._forbidden = {at: ids for at, ids in self._forbidden.items() if at <= self.written}
+        if self.constraint is not None:
+            self.constraint.take_back(count)
+
+    def commit(self, *, final: bool = False, hold: int = 0) -> Iterator[Written]:
+        """Yields the tokens that can no longer be taken back. With `final`, that is all of them.
+
+        Otherwise at least the last `hold` stay held.
+        """
         open_from = self._scan.open_from
         at_risk = 0 if open_from is None else self.written - open_from
-        while len(self._held) > (0 if final else at_risk + self._margin):
+        while len(self._held) > (0 if final else max(hold, at_risk + self._margin)):
             self._forbidden.pop(self.written - len(self._held), None)
             written, scan = self._held.pop(0)
             self._committed = (written.state, scan)
@@ -123,13 +153,6 @@ class Transcript:
     @property
     def _scan(self) -> Scan:
         return self._held[-1][1] if self._held else self._committed[1]
-
-    def _remove(self, count: int) -> None:
-        del self.tokens[len(self.tokens) - count :], self._held[len(self._held) - count :]
-        self.written, self.ends_in_last_draw = self.written - count, False
-        self._forbidden = {at: ids for at, ids in self._forbidden.items() if at <= self.written}
-        if self.constraint is not None:
-            self.constraint.take_back(count)
 
     def _forbid(self, count: int) -> None:
         """Takes back `count` tokens, and forbids the first of them in its place."""

@@ -1,10 +1,11 @@
 """Masks tokens by a GBNF grammar or a JSON schema, through llguidance."""
 
+import json
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -28,11 +29,21 @@ _JSON_LAYOUT: Any = {
 }
 
 
-class Constraint:
-    """Follows one text through the settings' grammar or schema."""
+class _Source(NamedTuple):
+    grammar: str
+    schema: str
+    after_space: bool
 
-    def __init__(self, settings: Settings, vocab: Vocab) -> None:
-        self._matcher = _fresh_matcher(vocab, settings.grammar, settings.json_schema)
+
+class Constraint:
+    """Follows one text through the settings' grammar or schema.
+
+    With `after_space`, its first token also holds a space that token healing took from the prompt.
+    """
+
+    def __init__(self, settings: Settings, vocab: Vocab, *, after_space: bool = False) -> None:
+        source = _Source(settings.grammar, settings.json_schema, after_space)
+        self._matcher = _fresh_matcher(vocab, source)
         self._size = len(vocab)
 
     @property
@@ -81,14 +92,14 @@ class _Tokenizer:
 @dataclass
 class _Compiled:
     tokenizer: llguidance.LLTokenizer
-    latest: tuple[tuple[str, str], llguidance.LLMatcher] | None = None
+    latest: tuple[_Source, llguidance.LLMatcher] | None = None
 
 
 _compiled: weakref.WeakKeyDictionary[Vocab, _Compiled] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def _fresh_matcher(vocab: Vocab, grammar: str, schema: str) -> llguidance.LLMatcher:
+def _fresh_matcher(vocab: Vocab, source: _Source) -> llguidance.LLMatcher:
     """A vocabulary is indexed once, and a request's choices compile their grammar once."""
     if not vocab.end_tokens:
         raise SettingsError("this model has no end token, which a grammar needs.")
@@ -99,12 +110,14 @@ def _fresh_matcher(vocab: Vocab, grammar: str, schema: str) -> llguidance.LLMatc
             _compiled[vocab] = _Compiled(llguidance.LLTokenizer(wrapper, eos_token=ends))
         compiled = _compiled[vocab]
     latest = compiled.latest
-    if latest is None or latest[0] != (grammar, schema):
-        latest = compiled.latest = (grammar, schema), _compile(compiled.tokenizer, grammar, schema)
+    if latest is None or latest[0] != source:
+        latest = compiled.latest = source, _compile(compiled.tokenizer, *source)
     return latest[1].deep_copy()
 
 
-def _compile(tokenizer: llguidance.LLTokenizer, grammar: str, schema: str) -> llguidance.LLMatcher:
+def _compile(
+    tokenizer: llguidance.LLTokenizer, grammar: str, schema: str, after_space: bool
+) -> llguidance.LLMatcher:
     if grammar:
         source = llguidance.LLMatcher.grammar_from_lark(to_lark(grammar))
     else:
@@ -114,6 +127,10 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str, schema: str) -> ll
             source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
         except ValueError as error:
             raise SettingsError(f"json_schema is not valid: {str(error)[:400]}.") from None
+    if after_space:
+        (inner,) = [{"lark_grammar": source}] if grammar else json.loads(source)["grammars"]
+        outer = {"lark_grammar": 'start: " " @inner'}
+        source = json.dumps({"grammars": [outer, inner | {"name": "inner"}]})
     limits = llguidance.LLParserLimits(verbose_errors=False)
     # llguidance recurses along a chain of rules or references, and an overflow would abort.
     with ThreadPoolExecutor(1) as thread:

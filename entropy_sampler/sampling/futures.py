@@ -1,8 +1,13 @@
 """What a candidate's future is worth, judged by the row of logits that follows it."""
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 
+import numpy as np
+
+from entropy_sampler.errors import GenerationError
 from entropy_sampler.sampling.rows import Row, future_entropy
 from entropy_sampler.settings import Settings
 
@@ -16,6 +21,20 @@ class FutureScore:
 
     def worth(self, measured: float) -> float:
         return min(measured, self.bound)
+
+
+def own_score(function: Callable[[Row], float], settings: Settings) -> FutureScore:
+    """A caller's score. Its values are checked, since the lazy search relies on their range."""
+
+    def measure(row: Row) -> float:
+        value = function(row.copy())  # The row itself is a view that dies at the next decode.
+        if not (isinstance(value, Real | np.bool_) and 0 <= float(value) <= 1):
+            raise GenerationError(
+                f"future_score must return a number from 0 to 1, not {reprlib.repr(value)}."
+            )
+        return float(value)
+
+    return FutureScore(measure, settings.entropy_ceiling)
 
 
 def entropy_score(settings: Settings) -> FutureScore:

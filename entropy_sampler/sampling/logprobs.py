@@ -14,13 +14,15 @@ class Scored:
     logprob: float
     top: list[tuple[int, float]]
     """The likeliest tokens in its place, with their log-probabilities."""
+    healed: bytes = b""
+    """What all of these tokens start with, because the prompt ended in it."""
 
 
-def score_token(row: Row, token: int, top_count: int) -> Scored:
+def score_token(row: Row, token: int, top_count: int, healed: bytes = b"") -> Scored:
     peak = float(row.max())
     if not math.isfinite(peak):
         raise FloatingPointError
     normaliser = log_sum_exp(row, peak)
     top = top_tokens(row, top_count).tolist() if top_count else []
     logprob = max(_IMPOSSIBLE, row.item(token) - normaliser)
-    return Scored(token, logprob, [(other, row.item(other) - normaliser) for other in top])
+    return Scored(token, logprob, [(other, row.item(other) - normaliser) for other in top], healed)

@@ -18,9 +18,10 @@ from entropy_sampler.presets import named_presets
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.metrics import Metrics
-from entropy_sampler.service.options import MAX_CHOICES
+from entropy_sampler.service.options import MAX_CHOICES, MAX_ROLLING_TOKENS
 from entropy_sampler.service.worker import Worker
 from entropy_sampler.settings import Settings, fresh_seed
+from entropy_sampler.text.fitting import Fitted
 from entropy_sampler.text.prompts import PromptEncoder
 
 
@@ -60,20 +61,23 @@ class Backend:
         return self.presets.get(fields.model or "", self.defaults).updated(changes)
 
     def prepare(
-        self, fields: GenerationFields, prompts: list[list[int]], **options: Any
+        self, fields: GenerationFields, settings: Settings, prompts: list[Fitted], **options: Any
     ) -> "Generation":
         """`n` texts for each prompt. `options` are those of the engine's `Request`."""
         self.check_choices(fields, len(prompts))
         preset = fields.model if fields.model in self.presets else None
-        settings = self.settings_for(fields)
+        if settings.context_shift:  # The context no longer ends a text, and others are waiting.
+            most = max(self.engine.limits.max_length, MAX_ROLLING_TOKENS)
+            if not 0 <= settings.max_tokens <= most:
+                settings = replace(settings, max_tokens=most)
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         options.setdefault("lists_candidates", bool(fields.return_steps))
         if fields.cache_prompt is False:
             options |= {"reuses_prefix": False, "expendable": True}
         requests = [
-            Request(prompt, settings, choice=choice, **options)
-            for prompt in prompts
+            Request(tokens, settings, choice=choice, framing=framing, **options)
+            for tokens, framing in prompts
             for choice in range(fields.n or 1)
         ]
         return Generation(self, requests, preset or self.model_name)

@@ -14,6 +14,7 @@ from entropy_sampler.service.fields import Body
 from entropy_sampler.service.openai_shapes import OpenAiFields, OpenAiFormat
 from entropy_sampler.service.options import MAX_LOGPROBS, MAX_MESSAGES
 from entropy_sampler.service.replies import Json, generate, token_entry
+from entropy_sampler.text.fitting import PromptFitter
 from entropy_sampler.text.reasoning import TAGS, ReasoningSplitter, starts_inside_reasoning
 
 router = APIRouter()
@@ -90,9 +91,11 @@ class ChatFormat(OpenAiFormat):
         messages = [message.for_template() for message in fields.messages]
         switches = (fields.chat_template_kwargs or TemplateSwitches()).model_dump(exclude_none=True)
         text = backend.encoder.render_chat(messages, **switches)
+        settings = backend.settings_for(fields)
         generation = backend.prepare(
             fields,
-            [backend.encoder.encode_rendered(text)],
+            settings,
+            [PromptFitter(backend.encoder, settings).chat(messages, text, **switches)],
             top_logprobs=fields.top_logprobs or 0 if fields.logprobs else None,
             expendable=len(messages) == 1 and messages[0]["content"].startswith(_BACKGROUND_TASK),
         )
@@ -114,9 +117,10 @@ class ChatFormat(OpenAiFormat):
                 text += self._vocab.text(token)  # Some models make the tags control tokens.
             if job.request.top_logprobs is not None:
                 scored = job.output.logprobs[position]
-                entry = token_entry(self._vocab, token, logprob=scored.logprob)
+                entry = token_entry(self._vocab, token, scored.healed, logprob=scored.logprob)
                 entry["top_logprobs"] = [
-                    token_entry(self._vocab, other, logprob=value) for other, value in scored.top
+                    token_entry(self._vocab, other, scored.healed, logprob=value)
+                    for other, value in scored.top
                 ]
                 part["logprobs"] = {"content": [entry], "refusal": None}
         reasoning, content = self._splitters[index].push(text, final=isinstance(event, Finished))

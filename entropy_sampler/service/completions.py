@@ -16,6 +16,7 @@ from entropy_sampler.service.fields import TokenIds
 from entropy_sampler.service.openai_shapes import OpenAiFields, OpenAiFormat
 from entropy_sampler.service.options import MAX_LOGPROBS
 from entropy_sampler.service.replies import Json, generate
+from entropy_sampler.text.fitting import PromptFitter
 from entropy_sampler.text.stream import TextStream
 
 router = APIRouter()
@@ -26,7 +27,7 @@ class CompletionFields(OpenAiFields):
     echo: bool | None = None
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = None
-    suffix: Any = None
+    suffix: str | None = None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -34,8 +35,6 @@ class CompletionFields(OpenAiFields):
         return None if value is False else value
 
     def refuse_unsupported(self) -> None:
-        if self.suffix:
-            raise unsupported("suffix", "inserting text is")
         if (self.best_of or 1) > (self.n or 1):
             raise unsupported("best_of", "choosing among texts is")
 
@@ -52,19 +51,22 @@ class CompletionFormat(OpenAiFormat):
     def __init__(self, backend: Backend, fields: CompletionFields) -> None:
         given = fields.prompts
         backend.check_choices(fields, len(given))
-        prompts = [backend.encoder.encode_raw(p) if isinstance(p, str) else p for p in given]
         scores_prompt = bool(fields.echo) and fields.logprobs is not None
+        settings = backend.settings_for(fields)
+        fitter = PromptFitter(backend.encoder, settings, fields.suffix or "", scores_prompt)
+        prompts = [fitter.raw([p] if isinstance(p, str) else p) for p in given]
         generation = backend.prepare(
             fields,
+            settings,
             prompts,
             top_logprobs=fields.logprobs,
             scores_from=1 if scores_prompt else None,
             expendable=scores_prompt,
         )
         limit = backend.engine.limits.max_length
-        if scores_prompt and generation.settings.max_tokens and limit in map(len, prompts):
+        if scores_prompt and settings.max_tokens and any(len(p.tokens) == limit for p in prompts):
             # With no entry for the reply, a scorer would drop the prompt's last token instead.
-            raise PromptTooLongError(f"{limit} + 1", limit)
+            raise PromptTooLongError(f"{limit} + 1", limit, "Shorten it, or raise --ctx-size.")
         super().__init__(backend, generation, fields)
         self._echoes = fields.echo
         texts = [p if isinstance(p, str) else backend.encoder.decode(p) for p in given]
@@ -80,7 +82,10 @@ class CompletionFormat(OpenAiFormat):
         entries = job.output.logprobs[position : position + 1]
         if isinstance(event, Finished) and not self._echoes:
             entries = []
-        offsets = [self._offsets[index].advance(self._vocab.piece(e.token)) for e in entries]
+        offsets = [
+            self._offsets[index].advance(self._vocab.piece(e.token).removeprefix(e.healed))
+            for e in entries
+        ]
         logprobs = self._logprobs(entries, offsets) if wants_logprobs else None
         yield {"text": event.text, "logprobs": logprobs}
 
@@ -98,18 +103,21 @@ class CompletionFormat(OpenAiFormat):
 
     def _logprobs(self, entries: list[Scored], offsets: list[int]) -> Json:
         return {
-            "tokens": [self._name(entry.token) for entry in entries],
+            "tokens": [self._name(entry.token, entry.healed) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [
-                {self._name(t): value for t, value in (*entry.top, (entry.token, entry.logprob))}
+                {
+                    self._name(t, entry.healed): value
+                    for t, value in (*entry.top, (entry.token, entry.logprob))
+                }
                 for entry in entries
             ],
             "text_offset": offsets,
         }
 
-    def _name(self, token: int) -> str:
+    def _name(self, token: int, healed: bytes = b"") -> str:
         """OpenAI's spelling, which keeps the bytes of a token that is part of a character."""
-        piece = self._vocab.piece(token, special=True)
+        piece = self._vocab.piece(token, special=True).removeprefix(healed)
         try:
             return piece.decode()
         except UnicodeDecodeError:

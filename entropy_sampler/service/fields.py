@@ -17,7 +17,7 @@ from pydantic import (
 
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.options import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
-from entropy_sampler.settings import BAN, Settings, stage_named
+from entropy_sampler.settings import BAN, KEEP_OPENING, Settings, stage_named
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
@@ -90,6 +90,9 @@ class GenerationFields(_SettingFields):
     max_completion_tokens: int | None = None
     n_predict: int | None = None
     max_new_tokens: int | None = None
+    n_keep: int | None = None
+    n_cache_reuse: int | None = None
+    token_healing: Literal["off", "space", "any"] | StrictBool | None = None
     stop: _Stops = None
     stopping_strings: _Stops = None
     logit_bias: (
@@ -124,6 +127,10 @@ class GenerationFields(_SettingFields):
         changes["max_tokens"] = next(
             (_clip(n, -1, 2**31 - 1) for n in limits if n is not None), None
         )
+        if self.n_keep is not None:
+            changes["n_keep"] = _clip(self.n_keep, KEEP_OPENING, 2**31 - 1)
+        if self.n_cache_reuse is not None:
+            changes["n_cache_reuse"] = _clip(self.n_cache_reuse, 0, 2**31 - 1)
         if self.seed is not None:
             changes["seed"] = -1 if self.seed in (-1, _RANDOM_SEED) else self.seed % 2**63
         stops = [given for given in (self.stop, self.stopping_strings) if given is not None]

@@ -1,4 +1,4 @@
-"""POST /completion, as llama.cpp's server has it."""
+"""POST /completion and /infill, as llama.cpp's server has them."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,17 +11,18 @@ from entropy_sampler.events import Finished, Result, Step, Token
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.bodies import documented
 from entropy_sampler.service.errors import unsupported
-from entropy_sampler.service.fields import GenerationFields
-from entropy_sampler.service.options import MAX_N_PROBS
+from entropy_sampler.service.fields import Body, GenerationFields
+from entropy_sampler.service.options import MAX_INFILL_FILES, MAX_N_PROBS
 from entropy_sampler.service.replies import Json, generate, token_entry
+from entropy_sampler.settings import Settings
+from entropy_sampler.text.fitting import Fitted, PromptFitter
 
 router = APIRouter()
 
 _Pieces = Annotated[list[StrictInt | str], Field(fail_fast=True)]
 
 
-class LlamaFields(GenerationFields):
-    prompt: str | _Pieces | Annotated[list[str | _Pieces], Field(fail_fast=True)]
+class _NativeFields(GenerationFields):
     n_probs: int | None = Field(None, ge=0, le=MAX_N_PROBS)
     post_sampling_probs: bool | None = None
     image_data: Any = None
@@ -29,6 +30,14 @@ class LlamaFields(GenerationFields):
     def refuse_unsupported(self) -> None:
         if self.image_data:
             raise unsupported("image_data", "images are")
+
+    def fit_prompts(self, backend: Backend, settings: Settings) -> list[Fitted]:
+        raise NotImplementedError
+
+
+class LlamaFields(_NativeFields):
+    prompt: str | _Pieces | Annotated[list[str | _Pieces], Field(fail_fast=True)]
+    suffix: str | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -38,17 +47,40 @@ class LlamaFields(GenerationFields):
         is_one = not self.prompt or any(isinstance(item, int) for item in self.prompt)
         return [self.prompt] if is_one else list(self.prompt)
 
+    def fit_prompts(self, backend: Backend, settings: Settings) -> list[Fitted]:
+        backend.check_choices(self, len(self.prompts))
+        fitter = PromptFitter(backend.encoder, settings, self.suffix or "")
+        return [fitter.raw([p] if isinstance(p, str) else p) for p in self.prompts]
+
+
+class ExtraFile(Body):
+    filename: str = "file"
+    text: str
+
+
+class InfillFields(_NativeFields):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[ExtraFile] | None = Field(None, max_length=MAX_INFILL_FILES, fail_fast=True)
+    prompt: str | None = Field(None, description="The text between the prefix and the cursor.")
+    context_shift: bool | None = Field(True, description="Editors send more than fits.")
+
+    def fit_prompts(self, backend: Backend, settings: Settings) -> list[Fitted]:
+        files = [(file.filename, file.text) for file in self.input_extra or ()]
+        fitter = PromptFitter(backend.encoder, settings, self.input_suffix)
+        return [fitter.infill(self.input_prefix + (self.prompt or ""), files)]
+
 
 class LlamaFormat:
-    def __init__(self, backend: Backend, fields: LlamaFields) -> None:
-        given = fields.prompts
-        backend.check_choices(fields, len(given))
+    def __init__(self, backend: Backend, fields: _NativeFields) -> None:
         self._fields = fields
         self._vocab = backend.vocab
+        settings = backend.settings_for(fields)
         is_post = bool(fields.n_probs and fields.post_sampling_probs)
         self.generation = backend.prepare(
             fields,
-            [backend.encoder.encode_pieces([p] if isinstance(p, str) else p) for p in given],
+            settings,
+            fields.fit_prompts(backend, settings),
             top_logprobs=fields.n_probs if fields.n_probs and not is_post else None,
             lists_candidates=is_post or bool(fields.return_steps),
         )
@@ -93,17 +125,20 @@ class LlamaFormat:
         return reply
 
     def _probabilities(self, index: int, step: Step) -> Json:
+        job, position = self.generation.jobs[index], self._written[index]
+        healed = b"" if position else job.request.framing.healed
+
+        def entry(token: int, **values: Any) -> Json:
+            return token_entry(self._vocab, token, healed, id=token, **values)
+
         if not self._fields.post_sampling_probs:
-            scored = self.generation.jobs[index].output.logprobs[self._written[index]]
-            top = [self._entry(token, logprob=value) for token, value in scored.top]
-            return self._entry(step.token_id, logprob=scored.logprob, top_logprobs=top)
+            scored = job.output.logprobs[position]
+            top = [entry(token, logprob=value) for token, value in scored.top]
+            return entry(step.token_id, logprob=scored.logprob, top_logprobs=top)
         chances = _plain_chances(step, self.generation.settings.temperature)
         shown = list(chances.items())[: self._fields.n_probs]
-        top = [self._entry(token, prob=chance) for token, chance in shown]
-        return self._entry(step.token_id, prob=chances[step.token_id], top_probs=top)
-
-    def _entry(self, token: int, **values: Any) -> Json:
-        return token_entry(self._vocab, token, id=token, **values)
+        top = [entry(token, prob=chance) for token, chance in shown]
+        return entry(step.token_id, prob=chances[step.token_id], top_probs=top)
 
     def _ending(self, result: Result) -> Json:
         stats, written = result.stats, len(result.token_ids)
@@ -112,7 +147,8 @@ class LlamaFormat:
             "stop": True,
             "stop_type": "word" if result.stop_string else stop_type,
             "stopping_word": result.stop_string or "",
-            "truncated": False,
+            "finish_cause": result.finish_cause,
+            "truncated": stats.dropped_tokens > 0 or result.finish_cause == "context",
             "model": self.generation.model,
             "seed": result.seed,
             "generation_settings": dataclasses.asdict(result.settings),
@@ -144,3 +180,8 @@ def _plain_chances(step: Step, temperature: float) -> dict[int, float]:
 @router.post("/completions", include_in_schema=False)
 async def completion(request: Request) -> Response:
     return await generate(request, LlamaFields, LlamaFormat)
+
+
+@router.post("/infill", **documented(InfillFields))
+async def infill(request: Request) -> Response:
+    return await generate(request, InfillFields, LlamaFormat)

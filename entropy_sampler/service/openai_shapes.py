@@ -46,6 +46,7 @@ class OpenAiFormat:
         if isinstance(event, Finished):
             self._results[index] = event.result
             parts[-1]["finish_reason"] = event.result.finish_reason
+            parts[-1]["finish_cause"] = event.result.finish_cause
         if self._returns_steps:
             parts[-1]["steps"] = [event.step] if isinstance(event, Token) else []
         usage = {"usage": None} if self._includes_usage else {}

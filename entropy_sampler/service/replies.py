@@ -47,9 +47,10 @@ def backend_of(request: Request) -> Backend:
     return backend
 
 
-def token_entry(vocab: Vocab, token: int, **values: Any) -> Json:
-    """A token in a list of probabilities, with its raw bytes."""
-    return {"token": vocab.text(token), "bytes": list(vocab.piece(token, special=True)), **values}
+def token_entry(vocab: Vocab, token: int, healed: bytes, **values: Any) -> Json:
+    """A token in a list of probabilities, with its raw bytes, less those that the prompt had."""
+    piece = vocab.piece(token, special=True).removeprefix(healed)
+    return {"token": piece.decode(errors="replace"), "bytes": list(piece), **values}
 
 
 async def generate(

@@ -1,12 +1,13 @@
 """Turns a prompt or a conversation into tokens."""
 
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from entropy_sampler.errors import PromptError, PromptTooLongError
-from llama_capi import Model
+from llama_capi import Model, Vocab
 
 if TYPE_CHECKING:
     from entropy_sampler.text.template import ChatTemplate, Message
@@ -24,8 +25,8 @@ class PromptEncoder:
         if chat_template is not None and "messages" not in chat_template:
             raise PromptError("the chat template never uses `messages`. Give a Jinja template.")
         self.template_source = chat_template or model.chat_template
-        self._vocab = model.vocab
-        self._limit = limit
+        self.vocab = model.vocab
+        self.limit = limit
         if chat_template is not None:
             self._template  # noqa: B018 - a faulty one is reported now, not at the first chat
 
@@ -37,12 +38,10 @@ class PromptEncoder:
         """Raw text mixed with token ids. It gets a BOS only if it starts with text."""
         if all(piece == "" for piece in pieces):
             raise PromptError("the prompt is empty. Give some text to continue.")
-        self._refuse_hopeless(sum(len(piece) for piece in pieces if isinstance(piece, str)))
+        self.refuse_hopeless(sum(len(piece) for piece in pieces if isinstance(piece, str)))
         tokens: list[int] = []
         for piece in pieces:
-            tokens += (
-                self.tokenize(piece, parse_special=True) if isinstance(piece, str) else [piece]
-            )
+            tokens += self.tokenize_raw(piece) if isinstance(piece, str) else [piece]
         return self.with_one_bos(tokens) if isinstance(pieces[0], str) else tokens
 
     def encode_chat(self, messages: Sequence["Message"]) -> list[int]:
@@ -62,32 +61,38 @@ class PromptEncoder:
         return _HIDDEN.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), rendered)
 
     def encode_rendered(self, text: str) -> list[int]:
-        self._refuse_hopeless(len(_HIDDEN.sub("?", text)))
+        self.refuse_hopeless(len(_HIDDEN.sub("?", text)))
+        return self.with_one_bos(self.tokenize_rendered(text))
+
+    def tokenize_rendered(self, text: str) -> list[int]:
         if _OPEN not in text:
-            return self.with_one_bos(self.tokenize(text, parse_special=True))
+            return self.tokenize_raw(text)
         tokens: list[int] = []
         for part in self._control_text.split(text):
             if part in self._control_tokens:
                 tokens.append(self._control_tokens[part])
             else:
                 tokens += self.tokenize(self.revealed(part), parse_special=False)
-        return self.with_one_bos(tokens)
+        return tokens
+
+    def tokenize_raw(self, text: str) -> list[int]:
+        return self.tokenize(text, parse_special=True)
 
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
         try:
-            return self._vocab.tokenize(text, parse_special=parse_special)
+            return self.vocab.tokenize(text, parse_special=parse_special)
         except ValueError as error:
             raise PromptError(f"{error}. Give the prompt as UTF-8.") from error
 
     def decode(self, tokens: Sequence[int]) -> str:
         try:
-            pieces = [self._vocab.piece(token, special=True) for token in tokens]
+            pieces = [self.vocab.piece(token, special=True) for token in tokens]
         except ValueError as error:
             raise PromptError(f"{error}.") from error
         return b"".join(pieces).decode(errors="replace")
 
     def token_text(self, token: int | None) -> str:
-        return "" if token is None else self._vocab.text(token)
+        return "" if token is None else self.vocab.text(token)
 
     @cached_property
     def _template(self) -> "ChatTemplate":
@@ -98,12 +103,12 @@ class PromptEncoder:
                 "this model has no chat template, so it takes no messages or system prompt. "
                 "Give one with --chat-template, or use a raw prompt."
             )
-        bos, eos = self.token_text(self._vocab.bos), self.token_text(self._vocab.eos)
+        bos, eos = self.token_text(self.vocab.bos), self.token_text(self.vocab.eos)
         return ChatTemplate(self.template_source, bos_token=bos, eos_token=eos)
 
     @cached_property
     def _control_tokens(self) -> dict[str, int]:
-        return {text: t for t in self._vocab.control_tokens if (text := self.token_text(t))}
+        return {text: t for t in self.vocab.control_tokens if (text := self.token_text(t))}
 
     @cached_property
     def _control_text(self) -> re.Pattern[str]:
@@ -112,7 +117,7 @@ class PromptEncoder:
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(len(self._vocab.piece(t, special=True)) for t in range(len(self._vocab)))
+        return max(len(self.vocab.piece(t, special=True)) for t in range(len(self.vocab)))
 
     def _hide(self, text: str) -> str:
         if not isinstance(text, str):
@@ -120,19 +125,52 @@ class PromptEncoder:
         text = text.replace(_OPEN, _conceal(_OPEN))
         return self._control_text.sub(lambda match: _conceal(match[0]), text)
 
-    def _refuse_hopeless(self, characters: int) -> None:
+    def refuse_hopeless(self, characters: int) -> None:
         """Tokenizing megabytes takes seconds, so a text that cannot fit is refused first."""
-        if characters > max(self._limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
+        if characters > max(self.limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
             fewest = characters // self._longest_token
-            if fewest > self._limit:
-                raise PromptTooLongError(f"{characters} characters, at least {fewest}", self._limit)
+            if fewest > self.limit:
+                raise PromptTooLongError(f"{characters} characters, at least {fewest}", self.limit)
 
     def with_one_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._vocab.bos
-        if bos is None or not self._vocab.adds_bos:
+        bos = self.vocab.bos
+        if bos is None or not self.vocab.adds_bos:
             return tokens
         start = next((i for i, token in enumerate(tokens) if token != bos), len(tokens))
         return [bos, *tokens[start:]]
+
+
+def sort_prompt(
+    prompt: Any, encoder: PromptEncoder, system: str | None, raw: bool
+) -> tuple[list["Message"], Sequence[str | int]]:
+    """A caller's prompt as messages, or else as pieces to continue. The other one is empty."""
+    if isinstance(prompt, str):
+        if (system is not None or encoder.template_source is not None) and not raw:
+            prompt = [{"role": "user", "content": prompt}]
+    elif isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+        raise PromptError("a prompt is a string, a list of messages, or a list of token ids.")
+
+    if len(prompt) and all(isinstance(item, Mapping) for item in prompt):
+        if raw:
+            raise PromptError("messages need the chat template. Drop `raw`, or give a string.")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return [*opening, *prompt], []
+    if system is not None:
+        raise PromptError("a raw prompt has no place for a system prompt. Drop one of them.")
+    try:
+        return [], [prompt] if isinstance(prompt, str) else [*map(operator.index, prompt)]
+    except TypeError:
+        raise PromptError("a prompt that is a list holds messages, or token ids.") from None
+
+
+def check_prompt_tokens(tokens: Sequence[int], vocab: Vocab) -> None:
+    if not tokens:
+        raise PromptError("the prompt is empty. Give some text to continue.")
+    try:
+        vocab.check_token(min(tokens))
+        vocab.check_token(max(tokens))
+    except ValueError as error:
+        raise PromptError(f"in the prompt, {error}.") from error
 
 
 def _conceal(text: str) -> str:

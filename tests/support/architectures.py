@@ -57,9 +57,10 @@ def _layer_shapes(architecture, layer):
     return attention | forward | norms | dict.fromkeys(("attn_q_norm", "attn_k_norm"), (32,))
 
 
-def write_model(path, architecture):
+def write_model(path, architecture, layers=None):
     """gemma3 has a sliding window, mamba is recurrent, and jamba is a hybrid."""
-    writer, layers = gguf.GGUFWriter(path, architecture), 6 if architecture == "gemma3" else 2
+    writer = gguf.GGUFWriter(path, architecture)
+    layers = layers or (6 if architecture == "gemma3" else 2)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(2048)
     writer.add_embedding_length(_WIDTH)

@@ -153,6 +153,16 @@ def _writer_like(reader, target, fields, **writer_options):
     return writer
 
 
+def with_fim_tokens(source, target, ids):
+    reader = gguf.GGUFReader(source)
+    writer = _writer_like(reader, target, None)
+    for name, token in ids.items():
+        writer.add_uint32(f"tokenizer.ggml.fim_{name}_token_id", token)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    return finish_gguf(writer, target)
+
+
 def write_encoder_only(path):
     writer = gguf.GGUFWriter(path, "bert")
     writer.add_context_length(512)

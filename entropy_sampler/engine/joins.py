@@ -1,0 +1,106 @@
+"""Ends a text where a suffix follows it best, for models without fill-in-the-middle tokens."""
+
+import math
+import re
+from typing import NamedTuple
+
+from entropy_sampler.engine.cursor import Cursor
+from entropy_sampler.engine.transcript import Transcript
+from entropy_sampler.engine.work import Decoding, Round
+from entropy_sampler.sampling.logprobs import score_token
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.text.words import continues_word
+
+SCORED_TOKENS = 12
+_PATIENCE_TOKENS = 128
+_PATIENCE_TOKENS_IN_A_SENTENCE = 48
+_SENTENCE_END = re.compile(r"[.!?\u2026\u3002\uff01\uff1f][\"'\u201d\u2019\u00bb\u300d)\]*_]*\Z")
+_WORD_START = re.compile(r"[\"'\u201c\u2018\u00ab(*_]*([^\W_])")
+
+
+class _Join(NamedTuple):
+    logprob: float
+    written: int
+    glue: str
+
+
+class Joins:
+    """At each sentence end, a fork reads the suffix's first tokens and so scores that join.
+
+    The job holds back what follows the best join so far, and in the end takes it back.
+    """
+
+    def __init__(self, suffix: str, transcript: Transcript, cursor: Cursor, limit: int) -> None:
+        self._transcript = transcript
+        self._cursor = cursor
+        self._vocab = vocab = cursor.lane.model.vocab
+        count = max(1, min(SCORED_TOKENS, limit // 4))
+        self.max_length = limit - count + 1
+        """The longest transcript after which a fork has positions for the suffix."""
+        self._openings = {
+            glue: tokenize_continuation(vocab, glue + suffix)[:count] for glue in ("", " ")
+        }
+        first = suffix.lstrip(" ")[:1]
+        self._is_in_sentence = first.islower() or first in tuple(",;:.!?)\u2014")
+        self._follows_space = not suffix[0].isspace()
+        word = _WORD_START.match(suffix)
+        self._needs_space = bool(
+            word and (word[1].isdigit() or continues_word(b"a", word[1].encode()))
+        )
+        self._best: _Join | None = None
+        self._scored_draw = 0
+
+    @property
+    def has_join(self) -> bool:
+        return self._best is not None
+
+    @property
+    def glue(self) -> str:
+        """The space that the best join needs before the suffix, if it needs one."""
+        return self._best.glue if self._best else ""
+
+    @property
+    def tokens_since_best(self) -> int:
+        return self._transcript.written - self._best.written if self._best else 0
+
+    @property
+    def has_waited_enough(self) -> bool:
+        """Whether the text has gone on for so long that a better join is unlikely."""
+        patience = _PATIENCE_TOKENS_IN_A_SENTENCE if self._is_in_sentence else _PATIENCE_TOKENS
+        return self.tokens_since_best >= patience
+
+    def score_here(self, *, is_last: bool) -> Decoding[None]:
+        """Scores the join at the text's end, if it is a place for one or the model ends there."""
+        transcript = self._transcript
+        if self.tokens_since_best < 0:  # A ban took the best join back.
+            self._best = None
+        if not transcript.ends_in_last_draw or self._scored_draw == transcript.draws:
+            return
+        ending = b"".join(map(self._vocab.piece, transcript.tokens[-8:])).decode(errors="replace")
+        fits_grammar = transcript.constraint is None or transcript.constraint.is_satisfied
+        if not (fits_grammar and (is_last or self._is_place_to_join(ending))):
+            return
+        glue = " " if self._needs_space and not ending[-1:].isspace() else ""
+        logprob = yield from self._logprob_of(self._openings[glue])
+        self._scored_draw = transcript.draws
+        if logprob > (self._best.logprob if self._best else -math.inf):
+            self._best = _Join(logprob, transcript.written, glue)
+
+    def _is_place_to_join(self, ending: str) -> bool:
+        if ending.endswith("\n"):
+            return self._follows_space
+        if self._is_in_sentence:
+            return not ending.endswith((" ", "\ufffd"))
+        return bool(_SENTENCE_END.search(ending))
+
+    def _logprob_of(self, tokens: list[int]) -> Decoding[float]:
+        """The mean, for each token, of the log-probability that they come next."""
+        yield from self._cursor.sync()
+        rows, fork = [self._cursor.row], self._cursor.fork()
+        try:
+            if tokens[:-1]:
+                rows += yield Round([(fork, tokens[:-1])])
+        finally:
+            fork.release()
+        scored = (score_token(row, token, 0) for row, token in zip(rows, tokens, strict=True))
+        return sum(each.logprob for each in scored) / len(tokens)

@@ -1,0 +1,206 @@
+"""Fits a prompt to the engine: it cuts one that is too long, heals its end, and adds a suffix."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from entropy_sampler.errors import PromptError, PromptTooLongError
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.settings import Settings
+from entropy_sampler.text.breaks import next_break
+from entropy_sampler.text.framing import LEAST_ROOM, Framing
+from entropy_sampler.text.prompts import PromptEncoder, check_prompt_tokens
+
+if TYPE_CHECKING:
+    from entropy_sampler.text.template import Message
+
+_LEAST_SPAN_CHARACTERS = 16_384
+_CHARACTERS_PER_TOKEN = 8  # About twice what prose has.
+_SAMPLES, _SAMPLE_CHARACTERS = 16, 1024
+_JOINED_CHARACTERS = 512
+_MARKS = ("\ufdd3", "\ufdd4", "\ufdd5")  # Noncharacters, to find messages in a template's text.
+
+
+class Fitted(NamedTuple):
+    tokens: list[int]
+    framing: Framing
+
+
+class PromptFitter:
+    """A prompt that `is_scored` is left as it was sent. `suffix` follows the text to write."""
+
+    def __init__(
+        self, encoder: PromptEncoder, settings: Settings, suffix: str = "", is_scored: bool = False
+    ) -> None:
+        self._encoder = encoder
+        self._vocab = encoder.vocab
+        self._settings = settings
+        self._suffix = suffix
+        self._is_scored = is_scored
+        self._may_cut = settings.context_shift and not is_scored
+        encoder.tokenize(suffix[:_JOINED_CHARACTERS], parse_special=False)  # It must be Unicode.
+        end_of_turn = b"|".join(
+            re.escape(piece)
+            for token in (self._vocab.end_tokens if self._may_cut else ())
+            if (piece := self._vocab.piece(token, special=True))
+        )
+        self._framing = Framing(
+            turn_break=end_of_turn and b"(?:" + end_of_turn + rb")\s*",
+            suffix=suffix[:_JOINED_CHARACTERS],
+        )
+
+    def raw(self, pieces: Sequence[str | int]) -> Fitted:
+        """Text, token ids or both, to be continued as they are."""
+        if self._suffix and len(pieces) == 1 and isinstance(pieces[0], str):
+            return self.infill(pieces[0])
+        return self._continued(pieces)
+
+    def chat(self, messages: Sequence["Message"], rendered: str, **variables: object) -> Fitted:
+        """`rendered` is what the encoder's `render_chat` made of the other two."""
+        encoder = self._encoder
+        if not self._may_cut:
+            return self._fit(encoder.encode_rendered(rendered), self._framing)
+        tokens, unread = self._tokenize_ends(rendered, encoder.tokenize_rendered)
+        tokens = encoder.with_one_bos(tokens)
+        opening, turn_break = self._chat_layout(messages, rendered, variables)
+        opening_tokens = encoder.with_one_bos(encoder.tokenize_rendered(opening))
+        pairs = enumerate(zip(opening_tokens, tokens, strict=False))
+        shared = next((at for at, (one, other) in pairs if one != other), len(opening_tokens))
+        turn_break = turn_break or self._framing.turn_break
+        framing = replace(self._framing, opening=shared, turn_break=turn_break, dropped=unread)
+        return self._fit(tokens, framing)
+
+    def infill(self, prefix: str, files: Sequence[tuple[str, str]] = ()) -> Fitted:
+        """The text between `prefix` and the suffix. `files` has other texts, each with a name."""
+        fim, quarter = self._vocab.fim_tokens, self._encoder.limit // 4
+        if fim is None or self._is_scored:
+            return self._continued(["".join(f"{text}\n\n" for _, text in files) + prefix])
+        opening = [*self._file_tokens(files, quarter), fim.prefix]
+        opening = self._encoder.with_one_bos(opening)
+        after = self._plain(self._suffix[: quarter * _CHARACTERS_PER_TOKEN])[:quarter]
+        if not self._may_cut:
+            self._encoder.refuse_hopeless(len(prefix))
+        before, unread = self._tokenize_ends(prefix, self._plain)
+        tokens = [*opening, *before, fim.suffix, *after, fim.middle]
+        return self._cut(tokens, Framing(opening=len(opening), dropped=unread))
+
+    def _continued(self, pieces: Sequence[str | int]) -> Fitted:
+        encoder = self._encoder
+        if not (self._may_cut and len(pieces) == 1 and isinstance(pieces[0], str) and pieces[0]):
+            tokens = encoder.encode_pieces(pieces)
+            return self._fit(tokens, self._framing, ends_in_text=isinstance(pieces[-1], str))
+        tokens, unread = self._tokenize_ends(pieces[0], encoder.tokenize_raw)
+        return self._fit(encoder.with_one_bos(tokens), replace(self._framing, dropped=unread))
+
+    def _fit(self, tokens: list[int], framing: Framing, *, ends_in_text: bool = True) -> Fitted:
+        check_prompt_tokens(tokens, self._vocab)
+        tokens, healed = self._heal(tokens, ends_in_text)
+        return self._cut(tokens, replace(framing, healed=healed))
+
+    def _heal(self, tokens: list[int], ends_in_text: bool) -> tuple[list[int], bytes]:
+        """The tokens without the end that the first new token is to write again, and that end."""
+        settings, mode = self._settings, self._settings.token_healing
+        # Whoever sends token ids has chosen them, so those are healed only on request.
+        is_wanted = mode == "any" or (mode == "space" and ends_in_text)
+        if not is_wanted or self._is_scored or settings.max_tokens == 0 or len(tokens) < 2:
+            return tokens, b""
+        try:
+            last = self._vocab.piece(tokens[-1]).decode()
+        except UnicodeDecodeError:
+            return tokens, b""
+        if last.endswith(" "):
+            return tokens[:-1] + tokenize_continuation(self._vocab, last[:-1]), b" "
+        if mode == "any" and last and not (settings.grammar or settings.json_schema):
+            return tokens[:-1], last.encode()
+        return tokens, b""
+
+    def _cut(self, tokens: list[int], framing: Framing) -> Fitted:
+        limit = self._encoder.limit
+        if len(tokens) <= limit:
+            return Fitted(tokens, framing)
+        length = len(tokens) + framing.dropped
+        if self._is_scored:
+            cure = "A prompt that is scored is never cut. Shorten it, or raise --ctx-size."
+            raise PromptTooLongError(length, limit, cure)
+        if not self._may_cut:
+            raise PromptTooLongError(length, limit)
+        keep = framing.kept(self._settings, length, self._vocab)
+        if (room := limit - keep) < LEAST_ROOM:
+            cure = (
+                f"It cannot be cut, because its first {keep} tokens have to stay. "
+                "Give a lower --keep (n_keep in a request), or raise --ctx-size."
+            )
+            raise PromptTooLongError(length, limit, cure)
+        # The cut moves in steps, so that a prompt which has grown a little still finds its cache.
+        step, excess = room // 4, len(tokens) - limit + room // 16
+        first = keep + math.ceil(excess / step) * step
+        stop = next_break(tokens, range(first, first + room // 6), self._vocab, framing.turn_break)
+        dropped = framing.dropped + stop - keep
+        return Fitted(tokens[:keep] + tokens[stop:], replace(framing, dropped=dropped))
+
+    def _tokenize_ends(
+        self, text: str, tokenize: Callable[[str], list[int]]
+    ) -> tuple[list[int], int]:
+        """The tokens of a text, less a middle that is sure to be cut, and about how many that has.
+
+        Tokenizing a whole novel takes seconds, which is longer than reading the part that fits.
+        """
+        limit = self._encoder.limit
+        span = max(_LEAST_SPAN_CHARACTERS, limit * _CHARACTERS_PER_TOKEN)
+        while len(text) > 4 * span:
+            tail_from = (len(text) // span - 1) * span  # It moves in steps too.
+            head, tail = tokenize(text[:span]), tokenize(text[tail_from:])
+            if min(len(head), len(tail)) > limit + LEAST_ROOM:
+                starts = range(span, tail_from, (tail_from - span) // _SAMPLES)
+                sample = "".join(text[at : at + _SAMPLE_CHARACTERS] for at in starts)
+                return head + tail, len(tokenize(sample)) * (tail_from - span) // len(sample)
+            span *= 2
+        return tokenize(text), 0
+
+    def _chat_layout(
+        self, messages: Sequence["Message"], rendered: str, variables: dict[str, object]
+    ) -> tuple[str, bytes]:
+        """The text before the first turn's own words, and the pattern of a break between turns.
+
+        Templates do not say where their turns begin, so a short marked chat is rendered to see.
+        """
+        count = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+        roles = ("user", "assistant", "user")
+        marked = [{"role": r, "content": mark} for r, mark in zip(roles, _MARKS, strict=True)]
+        try:
+            probe = self._encoder.render_chat([*messages[:count], *marked], **variables)
+        except PromptError:
+            return "", b""
+        header = probe.partition(_MARKS[0])[0]
+        opening = os.path.commonprefix([header, rendered])  # noqa: RUF071 - these are not paths
+        between = probe.partition(_MARKS[1])[2].partition(_MARKS[2])[0].rstrip(" ")
+        # What the opening lacks of a turn's header has to stay with the turn.
+        lacking = header[len(opening) :].rstrip(" ")
+        before = re.escape(between.removesuffix(lacking).encode())
+        ahead = re.escape(lacking.encode()) if between.endswith(lacking) else b""
+        return opening[: self._encoder.limit * 32], before and before + b"(?=" + ahead + b")"
+
+    def _file_tokens(self, files: Sequence[tuple[str, str]], most: int) -> list[int]:
+        """The last `most` tokens of the other texts, laid out as code models were trained."""
+        fim = self._vocab.fim_tokens
+        assert fim is not None
+
+        def heading(name: str) -> list[int]:
+            if fim.file_separator is None:
+                return self._plain("\n\n")
+            return [fim.file_separator, *self._plain(f"{name[-256:]}\n")]
+
+        tokens = heading("current") if files else []
+        for name, text in reversed(files):
+            if len(tokens) >= most:
+                break
+            tokens[:0] = heading(name) + self._plain(text[-most * _CHARACTERS_PER_TOKEN :])
+        if tokens and fim.repository is not None:
+            tokens[:0] = [fim.repository, *self._plain("project\n")]
+        return tokens[max(0, len(tokens) - most) :]
+
+    def _plain(self, text: str) -> list[int]:
+        return self._encoder.tokenize(text, parse_special=False)

@@ -1,0 +1,29 @@
+"""What the engine needs to know of a prompt beside its tokens."""
+
+from dataclasses import dataclass
+
+from entropy_sampler.settings import KEEP_OPENING, Settings
+from llama_capi import Vocab
+
+LEAST_ROOM = 16
+"""A window that has fewer tokens than this after the kept ones does not move."""
+
+
+@dataclass(frozen=True, slots=True)
+class Framing:
+    opening: int = 0
+    """The tokens that stay unless `n_keep` says otherwise, such as a chat's system prompt."""
+    turn_break: bytes = b""
+    """A pattern that ends where a turn begins."""
+    dropped: int = 0
+    """The tokens that were cut from the prompt to make it fit."""
+    healed: bytes = b""
+    """What was taken from the prompt's end. The first token must start with it."""
+    suffix: str = ""
+    """The start of a text that this one has to lead into."""
+
+    def kept(self, settings: Settings, prompt_length: int, vocab: Vocab) -> int:
+        """How many tokens at the start always stay. As in llama.cpp, a BOS is not counted."""
+        if settings.n_keep == KEEP_OPENING:
+            return max(self.opening, vocab.adds_bos)
+        return prompt_length if settings.n_keep < 0 else settings.n_keep + vocab.adds_bos
