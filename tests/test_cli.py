@@ -182,3 +182,35 @@ def test_the_other_benchmarks_run(tiny):
 def test_a_closed_stream_is_no_fault(generate):
     assert generate("Hi", "-n", 2, preexec_fn=lambda: os.close(1)).returncode == 0
     assert json.loads(generate("Hi", "-n", 2, "--json", preexec_fn=lambda: os.close(2)).stdout)
+
+
+def test_the_benchmarks_of_long_texts_run(tiny, tmp_path):
+    def results(*arguments):
+        outcome = cli("bench", *arguments, "-m", tiny.path, "--json")
+        return json.loads(outcome.stdout)["results"]
+
+    assert len(results("manuscript", "-c", 256, "--repeats", 1)) == 2
+    assert [row["tokens"] for row in results("rolling", "-c", 256)] == [256, 512, 768, 1024, 1280]
+    plain, reusing = results("trimmed", "-c", 2048)
+    assert plain["reused"] < 0.5 < reusing["reused"]
+    (text := tmp_path / "text").write_text("".join(f"Day {n} was calm. " for n in range(200)))
+    assert len(results("joins", "--text", text)) == 4
+    assert_refused(cli("bench", "joins"), "--text")
+
+
+def test_a_manuscript_is_cut_and_the_text_goes_on(generate, tmp_path):
+    (novel := tmp_path / "novel.txt").write_text("It was late. She slept.\r\n\r\n" * 50_000)
+    flags = ("--raw", "-f", novel, "-c", 128, "--ignore-eos")
+    assert_refused(generate(*flags), "--context-shift")
+    outcome = generate(*flags, "--context-shift", "-n", 500)
+    assert "cut at --max-tokens 500" in outcome.stderr
+    assert "tokens left the window" in outcome.stderr
+    assert "context's end" in generate("Hi", "-c", 128, "--ignore-eos").stderr
+
+
+def test_a_suffix_comes_from_a_flag_or_a_file(generate, tmp_path):
+    (after := tmp_path / "after.txt").write_text("The end.\r\n", "utf-8-sig")
+    flags = ("Once", "--seed", 1, "-n", 40, "--grammar", 'root ::= ([a-z]{2,5} ".")+')
+    text = generate(*flags, "--suffix", "The end.\n").stdout
+    assert text.endswith(". \n")
+    assert generate(*flags, "--suffix-file", after).stdout == text

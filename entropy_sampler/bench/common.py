@@ -39,10 +39,13 @@ def long_text(model: Model, tokens: int) -> str:
     """Whole lines, with about this many tokens or a few more."""
     lines: list[str] = []
     while tokens > 0:
-        day = len(lines) + 1
-        lines.append(f"Day {day}: {_WEATHER[day % len(_WEATHER)]}; {day * 37 % 90} miles made.\n")
+        lines.append(log_entry(len(lines) + 1))
         tokens -= len(model.vocab.tokenize(lines[-1]))
     return "".join(lines)
+
+
+def log_entry(day: int) -> str:
+    return f"Day {day}: {_WEATHER[day % len(_WEATHER)]}; {day * 37 % 90} miles made.\n"
 
 
 def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:

@@ -28,6 +28,10 @@ _COLUMNS = {
     "all_clients": ("tok/s, all", "{:.1f}"),
     "gain": ("gain", "{:.2f}x"),
     "cached_tokens": ("cached", "{}"),
+    "reused": ("prompt reused", "{:.1%}"),
+    "join": ("log p, first 12", "{:.2f}"),
+    "later": ("next 24", "{:.2f}"),
+    "versus": ("best join wins-loses", "{0[0]}-{0[1]}"),
     "leaked_cells": ("leaked cells", "{:.0f}"),
     "leaked_ids": ("leaked ids", "{:.0f}"),
 }

@@ -1,17 +1,21 @@
 """`entropy-sampler bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.text.files import read_text_file
 
 Mode = Literal[
-    "overhead", "scout", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report"
-]
+    "overhead", "scout", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report",
+    "manuscript", "rolling", "trimmed", "joins",
+]  # fmt: skip
 
 
 @with_flags("options", LoadOptions)
@@ -55,6 +59,9 @@ def bench(
     clients: Annotated[int, typer.Option(min=2, max=64, help="For serve, soak and sweep.")] = 8,
     requests: Annotated[int, typer.Option(min=5, max=1_000_000, help="For soak.")] = 1000,
     samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="For report.")] = 10_000,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Prose, for joins and perhaps manuscript.")
+    ] = None,
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
@@ -62,16 +69,20 @@ def bench(
     """Measure what look-ahead costs on this machine.
 
     \b
-    overhead  time and memory for each method and top-k, beside a bare greedy loop
-    scout     how far --scout-model's draws are from the exact ones, and their cost
-    startup   time to --help, and to the first token
-    resume    time to the first token for a long prompt, with and without --prompt-cache
-    memory    peak memory along one long text
-    chain     time for each token in penalties, filters and bans, beside libllama's
-    serve     throughput with one client and several, and what a cached chat saves
-    soak      mixed, dropped and malformed requests: failures, leaks and memory
-    sweep     a tuning sweep's throughput, beside the server's
-    report    time and memory to report on a large tuning run
+    overhead    time and memory for each method and top-k, beside a bare greedy loop
+    scout       how far --scout-model's draws are from the exact ones, and their cost
+    startup     time to --help, and to the first token
+    resume      time to the first token for a long prompt, with and without --prompt-cache
+    memory      peak memory along one long text
+    manuscript  time to the first token for 500,000 words, beside the part that fits
+    rolling     time and memory over five contexts of text, beside texts within one
+    trimmed     what --cache-reuse saves in a chat that drops its oldest messages
+    joins       how well a --suffix follows the best join, beside a fixed length
+    chain       time for each token in penalties, filters and bans, beside libllama's
+    serve       throughput with one client and several, and what a cached chat saves
+    soak        mixed, dropped and malformed requests: failures, leaks and memory
+    sweep       a tuning sweep's throughput, beside the server's
+    report      time and memory to report on a large tuning run
 
     \b
     entropy-sampler bench
@@ -80,6 +91,7 @@ def bench(
     """
     load = LoadOptions().updated(options)
     Settings().updated(settings)  # A mistake is reported before the model loads.
+    prose = read_text_file(text) if text else None
 
     from entropy_sampler.bench import tables
 
@@ -107,6 +119,21 @@ def bench(
             report = footprint.resume(load, tokens or 2000, repeats)
         else:
             report = footprint.memory(load, tokens or 2000)
+    elif mode in ("manuscript", "rolling", "trimmed"):
+        from entropy_sampler.bench import long_texts
+
+        if mode == "manuscript":
+            report = long_texts.manuscript(load, prose, repeats)
+        elif mode == "rolling":
+            report = long_texts.rolling(load, settings)
+        else:
+            report = long_texts.trimmed_chat(load)
+    elif mode == "joins":
+        from entropy_sampler.bench import joins
+
+        if prose is None:
+            raise SettingsError("bench joins needs a --text to cut sentences from.")
+        report = joins.run(load, prose)
     elif mode == "chain":
         from entropy_sampler.bench import chain
 

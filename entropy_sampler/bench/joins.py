@@ -1,0 +1,120 @@
+"""Cuts sentences out of a text, writes into the gaps, and scores how well the rest follows."""
+
+import re
+import statistics
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from entropy_sampler.bench.common import describe_setup
+from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.joins import SCORED_TOKENS
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.scheduler import Engine
+from entropy_sampler.errors import GenerationError, PromptError
+from entropy_sampler.events import Event, Finished
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.settings import Settings
+from entropy_sampler.startup.assembly import open_engine
+from entropy_sampler.startup.loading import open_model
+from entropy_sampler.terminal import progress
+from entropy_sampler.text.fitting import PromptFitter
+from entropy_sampler.text.prompts import PromptEncoder
+
+_PASSAGES = 20
+_SENTENCES_BEFORE, _SENTENCES_AFTER = 4, 3
+_FIXED_TOKENS = 32
+_MOST_TOKENS = 160
+_LATER_TOKENS = 24
+_BETWEEN_SENTENCES = re.compile(r"(?<=[a-z]{3}[.!?]) (?=[A-Z])")
+_SENTENCE_END = re.compile(r"[.!?][\"\u201d]?(?=\s)")
+_JOIN = "the best join"
+
+
+class _Gap(NamedTuple):
+    before: str
+    sentence: str
+    after: str
+
+
+def run(options: LoadOptions, text: str) -> dict[str, Any]:
+    gaps = _cut_gaps(text)
+    scores: dict[str, list[tuple[float, float, int]]] = {}
+    with open_model(options) as model, progress("Writing into gaps") as show:
+        engine = open_engine(model, options, cached_prefixes=2)
+        encoder = PromptEncoder(model, engine.limits.max_length)
+        for seed, gap in enumerate(gaps):
+            for way, middle in _fill(engine, encoder, gap, seed).items():
+                scores.setdefault(way, []).append(_score(engine, encoder, gap, middle.rstrip(" ")))
+            show((seed + 1) / len(gaps))
+        setup = describe_setup(model, options) | {"passages": len(gaps)}
+    results = []
+    for way, rows in scores.items():
+        join, later, words = map(statistics.mean, zip(*rows, strict=True))
+        losses = [best[0] - own[0] for best, own in zip(scores[_JOIN], rows, strict=True)]
+        counts = (sum(loss > 1e-3 for loss in losses), sum(loss < -1e-3 for loss in losses))
+        results.append(
+            {"way": way, "words": round(words), "join": join, "later": later, "versus": counts}
+        )
+    return {"setup": setup, "results": results}
+
+
+def _cut_gaps(text: str) -> list[_Gap]:
+    """Evenly spread through the text. Line breaks are dropped, since many texts are wrapped."""
+    sentences = _BETWEEN_SENTENCES.split(" ".join(text.split()))
+    size = _SENTENCES_BEFORE + 1 + _SENTENCES_AFTER
+    if len(sentences) < _PASSAGES * size:
+        raise PromptError(f"the text needs at least {_PASSAGES * size} sentences of English prose.")
+    stride = len(sentences) // _PASSAGES
+    return [
+        _Gap(
+            " ".join(sentences[at - _SENTENCES_BEFORE : at])[-1500:],
+            f" {sentences[at][:1000]}",
+            " " + " ".join(sentences[at + 1 : at + 1 + _SENTENCES_AFTER]),
+        )
+        for at in range(stride // 2, _PASSAGES * stride, stride)
+    ]
+
+
+def _fill(engine: Engine, encoder: PromptEncoder, gap: _Gap, seed: int) -> dict[str, str]:
+    """Each way has the same seed, so they are one text that is ended in different places."""
+    settings = Settings(seed=seed, max_tokens=_MOST_TOKENS, ignore_eos=True)
+    tokens, framing = PromptFitter(encoder, settings, gap.after).raw([gap.before])
+    joined = _complete(engine, Request(tokens, settings, framing=framing)).output.token_ids
+    request = Request(
+        encoder.encode_raw(gap.before), replace(settings, max_tokens=3 * _FIXED_TOKENS)
+    )
+    unaware = _complete(engine, request).output.token_ids
+    text, fixed = encoder.decode(unaware), encoder.decode(unaware[:_FIXED_TOKENS])
+    next_end = _SENTENCE_END.search(text, max(0, len(fixed) - 1))
+    return {
+        _JOIN: encoder.decode(joined),
+        f"{_FIXED_TOKENS} tokens": fixed,
+        f"{_FIXED_TOKENS} tokens, and on to the sentence's end": text[
+            : next_end and next_end.end()
+        ],
+        "the author's sentence": gap.sentence,
+    }
+
+
+def _score(
+    engine: Engine, encoder: PromptEncoder, gap: _Gap, middle: str
+) -> tuple[float, float, int]:
+    """The mean log p of the tokens that choose a join, that of later ones, and the gap's words."""
+    before = encoder.encode_raw(gap.before + middle)
+    after = tokenize_continuation(encoder.vocab, gap.after)[: SCORED_TOKENS + _LATER_TOKENS]
+    request = Request(before + after, Settings(max_tokens=0), scores_from=len(before))
+    logprobs = [scored.logprob for scored in _complete(engine, request).output.prompt_logprobs]
+    first, later = logprobs[:SCORED_TOKENS], logprobs[SCORED_TOKENS:]
+    return statistics.mean(first), statistics.mean(later or first), len(middle.split())
+
+
+def _complete(engine: Engine, request: Request) -> Job:
+    events: list[Event | GenerationError] = []
+    job = engine.submit(engine.prepare(request, events.append))
+    while engine.has_work:
+        engine.step()
+    if isinstance(events[-1], GenerationError):
+        raise events[-1]
+    assert isinstance(events[-1], Finished)
+    return job
