@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 from support import tiny as tiny_models
 from support.architectures import write_model
-from support.driving import SMOL, feed
+from support.driving import SMOL, drain, feed
 
 from entropy_sampler import EntropySampler, Settings
 from entropy_sampler.text.fitting import PromptFitter
 from entropy_sampler.text.prompts import PromptEncoder
+from entropy_sampler.engine.request import Request
+from entropy_sampler.presets import build_settings
+from entropy_sampler.text.framing import Framing
 from llama_capi import Context, Model
 
 
@@ -109,6 +112,17 @@ def test_a_suffix_ends_a_text_that_would_roll_for_ever(tiny):
     assert result.text.endswith(".")
     assert not re.search(r"\.[abc]", result.text)
     assert result.stats.dropped_tokens > 800
+
+
+@pytest.mark.parametrize("preset", ["default", "plain"])
+def test_an_engine_for_one_text_has_an_id_for_joins(tiny, make_engine, preset):
+    engine, events = make_engine(tiny, parallel=1), []
+    settings = build_settings(preset, {"max_tokens": 20, "go_back": True, "seed": 1})
+    request = Request([97], settings, framing=Framing(suffix=" and so on"))
+    job = engine.submit(engine.prepare(request, events.append))
+    assert job.sequences <= engine.context.n_seq_max
+    drain(engine)
+    assert events[-1].result.finish_cause == "end"
 
 
 def test_without_a_sentence_end_the_text_is_kept(tiny):

@@ -63,8 +63,10 @@ def test_the_settings_page_is_current():
     assert script["updated"](page) == page, "run scripts/settings_table.py"
 
 
-def test_the_python_example_runs(smol, monkeypatch, capsys):
+def test_the_python_examples_run(smol, monkeypatch, capsys):
     monkeypatch.setenv("ENTROPY_SAMPLER_MODEL", SMOL)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S)
-    exec(code, {})
+    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S)
+    exec(first, {})
     assert capsys.readouterr().out.endswith(" rows\n")
+    exec(second, {})
+    assert len(capsys.readouterr().out.split()) > 5

@@ -47,7 +47,8 @@ class Job:
         )
         self.cursors = _cursors(request, lanes, self.transcript)
         self.writer = self.cursors[0]
-        self.sequences = bool(request.framing.suffix) + sequences_needed(
+        # A join's fork is over before look-ahead begins, so the two can use the same id.
+        self.sequences = bool(request.framing.suffix and not settings.forks) + sequences_needed(
             settings, width, any(cursor.takes_snapshots for cursor in self.cursors)
         )
         exact, *scouts = (LookAhead(cursor, settings, width, max_length) for cursor in self.cursors)

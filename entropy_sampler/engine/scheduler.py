@@ -122,7 +122,7 @@ class Engine:
         for job in list(self.waiting):
             ids_left = self._sequences - sum(other.sequences for other in self.running)
             is_full = len(self.running) >= self._parallel(job.request) or job.sequences > ids_left
-            if is_full or self._is_crowded:
+            if (is_full and self.running) or self._is_crowded:
                 return
             if self._can_share_prefill(job):
                 continue
