@@ -33,6 +33,11 @@ GGML_TYPES = {
     "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2,
     "iq4_nl": 20,
 }  # fmt: skip
+# llama_ftype, for the quantisations that need no importance matrix
+FILE_TYPES = {
+    "Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9, "Q2_K": 10, "Q3_K_S": 11, "Q3_K_M": 12,
+    "Q3_K_L": 13, "Q4_K_S": 14, "Q4_K_M": 15, "Q5_K_S": 16, "Q5_K_M": 17, "Q6_K": 18, "IQ4_NL": 25,
+}  # fmt: skip
 
 
 class ParamsBlock(Structure):
@@ -68,6 +73,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_model_default_params": (ParamsBlock,),
     "llama_model_load_from_file": (c_void_p, c_char_p, ParamsBlock),
     "llama_model_free": (None, c_void_p),
+    "llama_model_quantize_default_params": (ParamsBlock,),
+    "llama_model_quantize": (c_uint32, c_char_p, c_char_p, POINTER(ParamsBlock)),
     "llama_model_get_vocab": (c_void_p, c_void_p),
     "llama_model_n_ctx_train": (c_int32, c_void_p),
     "llama_model_meta_val_str": (c_int32, c_void_p, c_char_p, c_char_p, c_size_t),

@@ -11,6 +11,7 @@ from support.driving import alone, feed, nmse
 
 import llama_capi
 from llama_capi import Batch, CacheFullError, ClosedError, Context, DecodeError, Model, ModelError
+from llama_capi.quantize import quantize
 
 PROMPT = list(b"Once upon")
 
@@ -245,3 +246,20 @@ def test_a_state_that_does_not_fit_is_an_error(tiny, context):
             exact.restore_sequence(0, state)
         with pytest.raises(ValueError, match="is empty"):
             exact.save_sequence(1)
+
+
+def test_a_shift_of_one_layer_equals_a_fresh_prefill(library, make_tiny):
+    with Model(library, make_tiny(num_hidden_layers=1)) as model:
+        context = Context(model, n_seq_max=2, n_threads=1, flash_attn=False, cache_type="f32")
+        feed(context, list(range(40)))
+        with pytest.raises(ValueError, match="stop must be"):
+            context.remove_span(0, 5, 40)
+        context.remove_span(0, 5, 20)
+        fresh = feed(context, [*range(5), *range(20, 41)], sequence=1)
+        assert nmse(feed(context, [40]), fresh) < 1e-9
+
+
+def test_quantising(library, tiny, tmp_path):
+    quantize(library, tiny.path, tmp_path / "q.gguf", "Q4_0", threads=1)
+    with Model(library, tmp_path / "q.gguf") as model:
+        assert model.metadata("general.file_type") == "2"

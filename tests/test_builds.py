@@ -16,7 +16,7 @@ from entropy_sampler.provision import prebuilt
 from entropy_sampler.provision.cache import cache_home, make_once
 from entropy_sampler.provision.libraries import install_library
 from llama_capi import LibraryError
-from llama_capi.declarations import GGML_TYPES, SPLIT_MODES, RawBatch
+from llama_capi.declarations import FILE_TYPES, GGML_TYPES, SPLIT_MODES, RawBatch
 from llama_capi.layout import locate_context_fields, locate_model_fields
 
 LAYOUTS = """
@@ -56,6 +56,10 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
         "sizeof(struct llama_batch) == 56",
         *(f"GGML_TYPE_{name.upper()} == {value}" for name, value in GGML_TYPES.items()),
         *(f"LLAMA_SPLIT_MODE_{name.upper()} == {value}" for name, value in SPLIT_MODES.items()),
+        *(f"LLAMA_FTYPE_MOSTLY_{name} == {value}" for name, value in FILE_TYPES.items()),
+        "offsetof(struct llama_model_quantize_params, ftype) == 4",
+        "sizeof(struct llama_model_quantize_params) <= 512",
+        "LLAMA_ROPE_TYPE_NORM == 0 && LLAMA_ROPE_TYPE_NEOX == 2",
         "GGML_LOG_LEVEL_ERROR == 4 && GGML_LOG_LEVEL_CONT == 5",
         "GGML_BACKEND_DEVICE_TYPE_GPU == 1 && GGML_BACKEND_DEVICE_TYPE_IGPU == 2",
         "LLAMA_VOCAB_TYPE_NONE == 0 && LLAMA_VOCAB_TYPE_BPE == 2",

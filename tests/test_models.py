@@ -12,8 +12,10 @@ from support.driving import SMOL, assert_refused, cli, feed, nmse, start_cli
 from support.fake_hub import FakeHub
 
 from entropy_sampler import ModelError
+from entropy_sampler.provision.checkpoint import _LLAMA3_PATTERN
 from entropy_sampler.provision.filenames import choose_model, list_models
 from entropy_sampler.provision.models import resolve_model
+from entropy_sampler.provision.quantise import quantise
 from llama_capi import Context, Model
 
 TOKENS = list(b"A somewhat longer prompt, so that positions matter.")
@@ -78,6 +80,51 @@ def test_a_conversion_computes_what_the_checkpoint_does(
     with Model(library, make_tiny(**options)) as model:
         context = Context(model, n_ctx=256, n_threads=1, flash_attn=False, cache_type="f32")
         assert nmse(feed(context, TOKENS), expected) < tolerance
+
+
+def test_smollm3_has_no_rope_in_every_fourth_layer(library, make_tiny):
+    expected = tiny_models.forward(TOKENS, FREQUENCIES, tied=True, layers=4, without_rope=[3])
+    with Model(library, make_tiny(model_type="smollm3", num_hidden_layers=4)) as model:
+        context = Context(model, n_ctx=256, n_threads=1, flash_attn=False, cache_type="f32")
+        assert nmse(feed(context, TOKENS), expected) < 1e-9
+    for odd in (
+        {"no_rope_layers": [1, 0]},
+        {"no_rope_layer_interval": 2},
+        {"use_sliding_window": 1},
+    ):
+        with pytest.raises(ModelError, match="use a GGUF"):
+            make_tiny(model_type="smollm3", **odd)
+
+
+def test_a_llama_3_tokenizer_gets_no_bos_unless_it_asks_for_one(library, home, checkpoint):
+    tokenizer = json.loads((checkpoint / "tokenizer.json").read_text())
+    split = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": _LLAMA3_PATTERN}}
+    tokenizer["pre_tokenizer"] = {
+        "pretokenizers": [split, tokenizer["pre_tokenizer"] | {"use_regex": False}]
+    }
+    tokenizer["model"]["ignore_merges"] = True
+    (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for config in ({}, {"add_bos_token": True}):
+        (checkpoint / "tokenizer_config.json").write_text(json.dumps(config))
+        with Model(library, resolve_model(checkpoint)) as model:
+            assert model.metadata("tokenizer.ggml.pre") == "llama-bpe"
+            assert model.vocab.adds_bos == bool(config)
+
+
+@pytest.mark.parametrize(("quant", "file_type"), [("q4_k_m", "15"), ("Q5_0", "8")])
+def test_libllama_quantises_a_checkpoint(library, home, checkpoint, quant, file_type):
+    path = resolve_model(f"{checkpoint}:{quant}", str(library.path))
+    assert [each.name for each in path.parent.iterdir() if each.suffix != ".lock"] == [path.name]
+    with Model(library, path) as model:
+        assert model.metadata("general.file_type") == file_type
+        row = feed(Context(model, n_ctx=256, n_threads=1), TOKENS)
+    assert 1e-4 < nmse(row, tiny_models.forward(TOKENS, FREQUENCIES)) < 0.1
+
+
+def test_a_failed_quantisation_names_its_cause(library, tmp_path):
+    (source := tmp_path / "f16.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ModelError, match=r"cannot quantise it: .*(read|load)"):
+        quantise(library.path, source, tmp_path / "out.gguf", "Q4_0", "it")
 
 
 def test_the_converted_tokenizer_is_the_original(smol):
@@ -202,7 +249,7 @@ def test_an_absent_quantisation_lists_what_there_is(hub, tiny, checkpoint):
     hub.add("a/gguf", {"m-Q2_K.gguf": tiny.path})
     hub.add("a/weights", files_in(checkpoint))
     assert_refused(cli("pull", "a/gguf:Q8_0"), "m-Q2_K.gguf")
-    assert_refused(cli("pull", "a/weights:Q4_0"), "Q8_0, F16, F32", "use a GGUF")
+    assert_refused(cli("pull", "a/weights:IQ2_XS"), "Q8_0, F16, F32", "use a GGUF")
 
 
 def test_weights_that_cannot_be_converted_are_not_downloaded(hub, tmp_path):

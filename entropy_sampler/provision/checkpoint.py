@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -44,6 +44,7 @@ class Rope(BaseModel):
 class Config(BaseModel):
     """config.json, with Transformers' defaults for Llama."""
 
+    model_type: Literal["llama", "smollm3"]
     vocab_size: _Size
     hidden_size: _Size
     intermediate_size: _Size
@@ -76,7 +77,7 @@ class Config(BaseModel):
 
 
 class Checkpoint:
-    """A Llama model with a byte-level BPE tokenizer. Its weights need not be there yet."""
+    """A Llama or SmolLM3 with a byte-level BPE tokenizer. Its weights need not be there yet."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
@@ -93,8 +94,8 @@ class Checkpoint:
 
     def unsupported(self, reason: str) -> ModelError:
         return ModelError(
-            f"cannot convert {self.name}: {reason}. The converter takes Llama models with a "
-            "byte-level BPE tokenizer; use a GGUF of this model."
+            f"cannot convert {self.name}: {reason}. The converter takes Llama and SmolLM3 models "
+            "with a byte-level BPE tokenizer; use a GGUF of this model."
         )
 
     def damaged(self, reason: str) -> ModelError:
@@ -112,7 +113,10 @@ class Checkpoint:
 
     def _read_config(self) -> Config:
         fields = self._read_json("config.json")
-        if fields.get("model_type") != "llama":
+        if fields.get("model_type") == "smollm3":
+            fields = {"rope_theta": 2e6, "tie_word_embeddings": True} | fields
+            self._check_smollm3(fields)
+        elif fields.get("model_type") != "llama":
             raise self.unsupported(f"its architecture is {fields.get('model_type')}")
         if fields.get("hidden_act", "silu") != "silu":
             raise self.unsupported(f"its activation is {fields['hidden_act']}")
@@ -129,6 +133,18 @@ class Checkpoint:
         if config.num_attention_heads % config.kv_heads or config.head_size % 2:
             raise self.damaged("the head counts and sizes in config.json do not fit together")
         return config
+
+    def _check_smollm3(self, fields: dict[str, Any]) -> None:
+        """It is Llama without RoPE in every fourth layer. libllama knows no other pattern."""
+        has_rope = fields.get("no_rope_layers") or []
+        is_usual = all(bool(rope) == (layer % 4 != 3) for layer, rope in enumerate(has_rope))
+        if not is_usual or (not has_rope and fields.get("no_rope_layer_interval", 4) != 4):
+            raise self.unsupported("its layers without RoPE are not every fourth one")
+        if fields.get("use_sliding_window"):
+            raise self.unsupported("it uses a sliding window")
+        rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+        if "llama3" in (rope.get("rope_type"), rope.get("type")):
+            raise self.unsupported("its RoPE scaling is llama3")
 
     def _identify_pre_tokenizer(self) -> str:
         model, stage = self.tokenizer["model"], self.tokenizer.get("pre_tokenizer") or {}

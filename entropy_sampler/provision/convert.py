@@ -47,7 +47,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
     total = sum(tensor.stored_size(wanted) for tensor in tensors)
     require_space(path.parent, total)
 
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, checkpoint.config.model_type)
     writer.add_name(Path(checkpoint.name).name or "model")
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -125,6 +125,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
             if (source := checkpoint.folder / name).exists():
                 Path(folder, name).write_text(source.read_text("utf-8-sig"), "utf-8")
         special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=size)
+    if checkpoint.pre_tokenizer == "llama-bpe":
+        special.add_special_token.setdefault("bos", False)  # Unless told, libllama adds one here.
     special.add_to_gguf(writer, quiet=True)
 
 

@@ -142,12 +142,17 @@ def _system_folders() -> Iterator[Path]:
         yield from (Path("/usr/lib", triplet), Path("/usr/lib", triplet, "llama"))
 
 
+def child_environment() -> dict[str, str]:
+    """For `python -P -m llama_capi...`, which must find this binding and not the working folder."""
+    search_path = [str(Path(llama_capi.__file__).parents[1]), *filter(None, sys.path)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+
+
 def _fault(file: Path) -> str | None:
     """Why the binding cannot use this file, or None. A crash costs only the child process."""
-    search_path = [str(Path(llama_capi.__file__).parents[1]), *filter(None, sys.path)]
     probe = subprocess.run(
         [sys.executable, "-P", "-m", "llama_capi", str(file)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+        env=child_environment(),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",

@@ -16,14 +16,19 @@ from entropy_sampler.provision.filenames import (
     list_models,
     parts_of,
 )
+from llama_capi.declarations import FILE_TYPES
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CONVERTED_QUANTS = ("Q8_0", "F16", "F32")
+_WRITTEN_QUANTS = ("Q8_0", "F16", "F32")  # libllama makes the others from F16.
+_CONVERTED_QUANTS = tuple(dict.fromkeys([*_WRITTEN_QUANTS, *FILE_TYPES]))
 _CONVERTER_VERSION = 1
 
 
-def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
-    """`model` is a GGUF, a folder, or `owner/repo`; the last two may end in `:QUANT`."""
+def resolve_model(model: str | os.PathLike[str] | None = None, lib: str | None = None) -> Path:
+    """`model` is a GGUF, a folder, or `owner/repo`; the last two may end in `:QUANT`.
+
+    `lib` is the libllama to quantise with, if that is needed and the usual one will not do.
+    """
     name, location, quant = _parse(model)
     path = _as_path(location)
     if path.is_file():
@@ -31,9 +36,9 @@ def resolve_model(model: str | os.PathLike[str] | None = None) -> Path:
             raise ModelError(f"{location} is a file, so it takes no quantisation. Drop :{quant}.")
         return _from_file(path)
     if location and path.is_dir():
-        return _from_folder(path, quant or None)
+        return _from_folder(path, quant or None, lib)
     if _REPOSITORY.fullmatch(location) and not location.endswith((".gguf", ".safetensors")):
-        return _from_hub(location, quant or None)
+        return _from_hub(location, quant or None, lib)
     raise ModelError(
         f"there is no model at {name}. Give a GGUF file, a folder of safetensors, or owner/repo."
     )
@@ -74,7 +79,7 @@ def _from_file(path: Path) -> Path:
     return parts[0]
 
 
-def _from_folder(folder: Path, quant: str | None) -> Path:
+def _from_folder(folder: Path, quant: str | None, lib: str | None) -> Path:
     names = [path.name for path in folder.iterdir()]
     if chosen := _choose_gguf(names, quant, str(folder)):
         return _from_file(folder / chosen)
@@ -82,20 +87,20 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
     stamps = [(n, (stat := (folder / n).stat()).st_size, stat.st_mtime_ns) for n in sources]
     digest = hashlib.sha256(repr((str(folder.resolve()), stamps)).encode()).hexdigest()[:12]
     target = _converted_path(f"local--{folder.resolve().name}-{digest}", quant)
-    return _convert(folder, target, quant)
+    return _convert(folder, target, quant, str(folder), lib)
 
 
-def _from_hub(name: str, quant: str | None) -> Path:
+def _from_hub(name: str, quant: str | None, lib: str | None) -> Path:
     key = name.replace("/", "--")
     record = cache_home() / "models" / key / f"{quote((quant or 'default').upper(), safe='')}.json"
     files = read_record(record, "files")
     if not files or not all(Path(file).is_file() for file in files):
-        files = [str(path) for path in _download(name, quant, key)]
+        files = [str(path) for path in _download(name, quant, key, lib)]
         write_record(record, files=files)
     return Path(files[0])
 
 
-def _download(name: str, quant: str | None, key: str) -> list[Path]:
+def _download(name: str, quant: str | None, key: str, lib: str | None) -> list[Path]:
     from entropy_sampler.provision.checkpoint import Checkpoint
     from entropy_sampler.provision.hub import Repository
 
@@ -112,7 +117,7 @@ def _download(name: str, quant: str | None, key: str) -> list[Path]:
     small = [file for file in DESCRIPTION_FILES if file in repository.files]
     folder = repository.fetch(small or ["config.json"])
     repository.fetch(Checkpoint(folder, name).weight_files)
-    return [_convert(folder, target, quant, name)]
+    return [_convert(folder, target, quant, name, lib)]
 
 
 def _choose_gguf(names: list[str], quant: str | None, where: str) -> str | None:
@@ -144,12 +149,20 @@ def _converted_quant(quant: str | None) -> str:
     return (quant or _CONVERTED_QUANTS[0]).upper()
 
 
-def _convert(folder: Path, target: Path, quant: str | None, name: str | None = None) -> Path:
-    def make(draft: Path, _scratch: Path) -> None:
+def _convert(folder: Path, target: Path, quant: str | None, name: str, lib: str | None) -> Path:
+    def make(draft: Path, scratch: Path) -> None:
         from entropy_sampler.provision.checkpoint import Checkpoint
         from entropy_sampler.provision.convert import write_gguf
+        from entropy_sampler.provision.libraries import find_library, install_best_library
+        from entropy_sampler.provision.quantise import quantise
 
-        write_gguf(Checkpoint(folder, name or str(folder)), draft, _converted_quant(quant))
+        checkpoint, wanted = Checkpoint(folder, name), _converted_quant(quant)
+        if wanted in _WRITTEN_QUANTS:
+            write_gguf(checkpoint, draft, wanted)
+            return
+        library = find_library(lib) or install_best_library()
+        write_gguf(checkpoint, scratch / "f16.gguf", "F16")
+        quantise(library.path, scratch / "f16.gguf", draft, wanted, name)
 
     make_once(target, make)
     return target

@@ -35,11 +35,11 @@ def byte_alphabet():
     return [chr(256 + hidden.index(b) if b in hidden else b) for b in range(256)]
 
 
-def make_weights():
+def make_weights(layers=2):
     random = np.random.default_rng(0)
     shapes = {"model.embed_tokens": (VOCAB_SIZE, 64), "lm_head": (VOCAB_SIZE, 64)}
     shapes["model.norm"] = (64,)
-    for layer in range(2):
+    for layer in range(layers):
         parts = {
             "input_layernorm": (64,),
             "post_attention_layernorm": (64,),
@@ -90,7 +90,7 @@ def write_checkpoint(folder, *, template=TEMPLATE, add_bos=False, shards=1, dtyp
         },
         "tokenizer_config.json": {"chat_template": template, "add_bos_token": add_bos},
     }
-    weights = make_weights()
+    weights = make_weights(max(2, min(config.get("num_hidden_layers", 2), 4)))
     names = (
         [f"model-{i}.safetensors" for i in range(shards)] if shards > 1 else ["model.safetensors"]
     )
@@ -104,9 +104,9 @@ def write_checkpoint(folder, *, template=TEMPLATE, add_bos=False, shards=1, dtyp
     return folder
 
 
-def forward(tokens, frequencies, *, tied=False):
+def forward(tokens, frequencies, *, tied=False, layers=2, without_rope=()):
     """The last token's logits, as Transformers computes Llama's."""
-    w = {name.removesuffix(".weight"): v.astype("f8") for name, v in make_weights().items()}
+    w = {name.removesuffix(".weight"): v.astype("f8") for name, v in make_weights(layers).items()}
     count = len(tokens)
     angles = np.tile(np.outer(np.arange(count), frequencies), 2)
 
@@ -121,10 +121,12 @@ def forward(tokens, frequencies, *, tied=False):
         return x * np.cos(angles) + np.concatenate([-x[..., 8:], x[..., :8]], -1) * np.sin(angles)
 
     x = w["model.embed_tokens"][tokens]
-    for layer in ("model.layers.0", "model.layers.1"):
+    for index in range(layers):
+        layer = f"model.layers.{index}"
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (heads(h, f"{layer}.self_attn.{name}_proj") for name in "qkv")
-        attention = np.tril(np.exp(rotate(q) @ rotate(k).transpose(0, 2, 1) / 4))
+        q, k = (q, k) if index in without_rope else (rotate(q), rotate(k))
+        attention = np.tril(np.exp(q @ k.transpose(0, 2, 1) / 4))
         mixed = attention / attention.sum(-1, keepdims=True) @ v
         x = x + mixed.transpose(1, 0, 2).reshape(count, 64) @ w[f"{layer}.self_attn.o_proj"].T
         h = norm(x, f"{layer}.post_attention_layernorm")
