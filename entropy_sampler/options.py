@@ -1,12 +1,17 @@
 """What is fixed when a model is loaded."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from datetime import datetime
+from typing import Any, Literal, Self
 
 from entropy_sampler import machine
 from entropy_sampler.declared import Declared, declare
+from entropy_sampler.errors import SettingsError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M"
+FIRST_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # Stored tuning runs may be on it.
 MODEL_VARIABLE = "ENTROPY_SAMPLER_MODEL"
 LIBRARY_VARIABLE = "LLAMA_CPP_LIB"
 
@@ -25,6 +30,19 @@ class LoadOptions(Declared):
         None,
         "A small model with the same vocabulary, to measure H in the writer's place. "
         "Faster, but not exact.",
+    )
+    reasoning: Literal["auto", "on", "off"] = declare(
+        "auto",
+        "Whether a thinking model thinks before it answers; auto leaves that to its template, "
+        "but is off for the default model.",
+    )
+    date: str | None = declare(
+        None, "The date that a chat template is told, as 2026-01-31, so that a seed repeats."
+    )
+    profile: str | None = declare(
+        None,
+        "The file of over-used phrases for --profile-strength. Default: the one that `profile` "
+        "saved for this model, else a shipped one.",
     )
     lib: str | None = declare(
         None, f"libllama, or its folder. Default: ${LIBRARY_VARIABLE}, else one is found or set up."
@@ -76,6 +94,22 @@ class LoadOptions(Declared):
         "The same for its values. A quantised type turns flash attention on.",
         flags=("--cache-type-v", "-ctv"),
     )
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        checked = super().updated(changes)
+        try:
+            datetime.fromisoformat(checked.date or "2026-01-31")
+        except ValueError:
+            raise SettingsError(
+                f"date is written as 2026-01-31, not {checked.date!r:.40}."
+            ) from None
+        return checked
+
+    @property
+    def reasoning_in_force(self) -> Literal["auto", "on", "off"]:
+        """Whoever names no model wants a text, and not the model's notes for one."""
+        is_default = not (self.model or os.environ.get(MODEL_VARIABLE))
+        return "off" if is_default and self.reasoning == "auto" else self.reasoning
 
     @property
     def thread_count(self) -> int:

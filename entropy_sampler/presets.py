@@ -14,7 +14,7 @@ from entropy_sampler.terminal import notice
 from entropy_sampler.text.files import read_text_file
 
 CONFIG_VARIABLE = "ENTROPY_SAMPLER_CONFIG"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Preset = Mapping[str, Any]
 
@@ -26,7 +26,13 @@ def _defaults_of(names: str) -> dict[str, Any]:
 
 
 _LOOK_AHEAD = _defaults_of("alpha wave_period confidence_threshold entropy_ceiling word_depth")
-_PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0}
+_UNSTEERED = _defaults_of(
+    "profile_strength contrast_habit contrast_premise negative_prompt style divergence"
+)
+AS_IN_VERSION_1: Preset = _UNSTEERED | {"loop_guard": False}
+"""The settings that version 1 of a preset or a tuning run could not name, all off."""
+_GUARDED = _UNSTEERED | {"loop_guard": True}
+_PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0, **AS_IN_VERSION_1}
 _OWN_DRAW_OFF = _defaults_of("strategy mirostat adaptive_target")
 # A method that stands alone turns off whatever else the model or the server had on.
 _ALONE = {"temperature": 1.0, "min_p": 0.0, **_OWN_DRAW_OFF} | _defaults_of(
@@ -34,24 +40,42 @@ _ALONE = {"temperature": 1.0, "min_p": 0.0, **_OWN_DRAW_OFF} | _defaults_of(
     "repeat_penalty frequency_penalty presence_penalty dry_multiplier"
 )
 _RIVAL = {**_PLAIN, **_ALONE, "top_k": 0}
+_FRESH_STYLE = (
+    "Write in a plain, concrete style, with specific and surprising details. "
+    "Avoid clichés, stock phrases and sentimental morals."
+)
 
 BUILT_IN: Mapping[str, Preset] = {
-    "default": _LOOK_AHEAD | _OWN_DRAW_OFF,
+    "default": _LOOK_AHEAD | _OWN_DRAW_OFF | _GUARDED,
     "article": _LOOK_AHEAD
     | _ALONE
     | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0}
-    | {"use_scout": False},
+    | {"use_scout": False, **AS_IN_VERSION_1},
     "plain": _PLAIN,
-    "wave": _LOOK_AHEAD | _OWN_DRAW_OFF | _defaults_of("wave_amplitude") | {"wave_period": 40.0},
+    "wave": _LOOK_AHEAD
+    | _OWN_DRAW_OFF
+    | _defaults_of("wave_amplitude")
+    | {"wave_period": 40.0, **_GUARDED},
     "min-p": _RIVAL | {"min_p": 0.1},
     "top-p": _RIVAL | {"top_p": 0.9},
     "tail-free": _RIVAL | {"top_k": 1000, "tfs_z": 0.95},
     "top-h": _RIVAL | {"top_k": 100, "top_h": 0.4},
     "xtc": _RIVAL | {"min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1},
+    "xtc-dry": _RIVAL
+    | {"min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1, "dry_multiplier": 0.8},
+    "asked": _RIVAL | {"min_p": 0.1, "style": _FRESH_STYLE},
     "mirostat": _RIVAL | {"mirostat": 2},
     "entropix": _RIVAL | {"strategy": "entropix"},
 }
-_OF_A_RUN = ("seed", "max_tokens", "fork_width", "context_shift", "n_keep", "n_cache_reuse")
+_OF_A_RUN = (
+    "seed",
+    "max_tokens",
+    "fork_width",
+    "context_shift",
+    "n_keep",
+    "n_cache_reuse",
+    "earlier_texts",
+)
 
 # GGUF's keys after `general.sampling.`, where they are not our names.
 _MODEL_KEYS = {
@@ -156,14 +180,14 @@ def _read(path: Path) -> Preset:
         raise SettingsError(f"{path} has a key twice, in different spellings. Keep one.")
     if not values:
         raise SettingsError(f"{path} is empty. Give it lines such as `alpha = 0.5`.")
-    if str(version := values.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+    if str(version := values.pop("version", 1)) not in ("1", str(FORMAT_VERSION)):
         raise SettingsError(
-            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade entropy-sampler."
+            f"{path} has format version {version!r}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade entropy-sampler."
         )
     values.pop("description", None)
     try:
         _DEFAULTS.updated(values)
     except SettingsError as error:
         raise SettingsError(f"in {path}: {error}") from error
-    return values
+    return {**AS_IN_VERSION_1, **values} if str(version) == "1" else values

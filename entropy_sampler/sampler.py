@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -18,9 +18,10 @@ from entropy_sampler.events import Event, Finished, Result, Token
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.settings import Settings
-from entropy_sampler.startup.assembly import open_engine, warn_of_idle_veto
+from entropy_sampler.startup.assembly import open_engine, warn_of_idle_settings
 from entropy_sampler.startup.loading import open_model, uses_gpu
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.fitting import Fitted, PromptFitter
@@ -63,6 +64,7 @@ class EntropySampler:
                 cache_file := user_path(_as_text("prompt_cache", prompt_cache)).absolute()
             )
         named = {"model": model, "lib": lib, "scout_model": scout_model}
+        named["profile"] = loading.get("profile")
         paths = {name: _as_text(name, path) for name, path in named.items() if path is not None}
         options = LoadOptions().updated(loading | paths)
         self._lock = threading.RLock()
@@ -82,10 +84,10 @@ class EntropySampler:
                 # The last prompt, its text, and for a recurrent model its stem.
                 cached_prefixes=2 + needs_snapshots(self._model) if prompt_cache else 0,
             )
-            warn_of_idle_veto(self.settings, options)
+            warn_of_idle_settings(self.settings, options)
             self.max_length = self._engine.limits.max_length
             """The most tokens that a prompt and its text may have together."""
-            self._encoder = PromptEncoder(self._model, self.max_length, chat_template)
+            self._encoder = PromptEncoder(self._model, self.max_length, chat_template, options)
             if cache_file:
                 on_gpu = uses_gpu(self._model, options)
                 self._cache = PromptCache(cache_file, self._engine, on_gpu=on_gpu)
@@ -170,7 +172,7 @@ class EntropySampler:
             [], chosen, lists_candidates=False, future_score=future_score, parallel=parallel
         )
         requests: list[Request] = []
-        repeats: Counter[tuple[int, ...]] = Counter()
+        latest: dict[tuple[int, ...], Request] = {}
         with self._lock:
             self._check_open()
             check_settings(chosen, self._model.vocab)
@@ -179,9 +181,12 @@ class EntropySampler:
                     tokens, framing = self._fit(prompt, chosen, system, is_raw, suffix)
                 except PromptError as error:
                     raise PromptError(f"prompt {number} of {len(prompts)}: {error}") from error
-                choice = repeats[tuple(tokens)]
-                repeats[tuple(tokens)] += 1
-                requests.append(replace(shared, prompt=tokens, framing=framing, choice=choice))
+                if same := latest.get(tuple(tokens)):
+                    request = replace(same, framing=framing, choice=same.choice + 1)
+                else:
+                    request = replace(shared, prompt=tokens, framing=framing, siblings=Siblings())
+                requests.append(request)
+                latest[tuple(tokens)] = request
         return self._results_of(requests, parallel)
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
@@ -244,7 +249,7 @@ class EntropySampler:
         messages, pieces = sort_prompt(prompt, self._encoder, system, raw)
         fitter = PromptFitter(self._encoder, settings, suffix or "")
         if messages:
-            return fitter.chat(messages, self._encoder.render_chat(messages))
+            return fitter.chat(messages)
         return fitter.raw(pieces)
 
     def _events_of(self, job: Job, inbox: _Inbox) -> Generator[Event, None, None]:

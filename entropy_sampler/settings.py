@@ -66,6 +66,38 @@ class Settings(Declared):
         le=10,
     )
 
+    loop_guard: bool = declare(
+        True, "Go back and write something else when the text begins to repeat itself."
+    )
+    profile_strength: float = declare(
+        0.0,
+        "The chance that an over-used word or phrase of the profile is drawn again; 1 bans them.",
+        ge=0,
+        le=1,
+    )
+    contrast_habit: float = declare(
+        0.0, "Favour tokens that the whole text explains better than their sentence.", ge=0, le=10
+    )
+    contrast_premise: float = declare(
+        0.0, "Favour tokens that the prompt explains better than the text alone.", ge=0, le=10
+    )
+    negative_prompt: str = declare(
+        "", "Instructions for the kind of text to steer away from.", longest=65_536, from_file=True
+    )
+    contrast_negative: float = declare(
+        1.5, "How hard to steer away from the negative prompt.", ge=0, le=10
+    )
+    style: str = declare("", "Added to a chat's system prompt.", longest=65_536)
+    divergence: float = declare(
+        0.0,
+        "How hard the texts for one prompt steer away from each other; 0 is off, 2 a good start.",
+        ge=0,
+        le=10,
+    )
+    earlier_texts: tuple[str, ...] = declare(
+        (), "Earlier texts for this prompt, for `divergence`.", most=128, longest=65_536
+    )
+
     temperature: float = declare(
         1.0,
         "Higher flattens the scores; 0 takes the best.",
@@ -285,7 +317,20 @@ class Settings(Declared):
 
     @property
     def rewinds(self) -> bool:
-        return bool(self.banned_strings) or self.go_back
+        return bool(
+            self.banned_strings or self.go_back or self.guards_loops or self.profile_strength
+        )
+
+    @property
+    def guards_loops(self) -> bool:
+        is_greedy = self.temperature == self.dynatemp_range == 0 or self.top_k == 1
+        return self.loop_guard and not (is_greedy or self.grammar or self.json_schema)
+
+    @property
+    def contrasts(self) -> int:
+        """How many further sequences run beside the text."""
+        negative = self.contrast_negative * bool(self.negative_prompt)
+        return sum(map(bool, (self.contrast_habit, self.contrast_premise, negative)))
 
     @property
     def forks(self) -> bool:

@@ -148,3 +148,20 @@ def test_the_defaults_and_the_presets():
     assert core("article", top_k=12, alpha=None) == [0, 1, 12, 20, 0, 1, 1, 0]
     assert build_settings("wave", {}).has_wave
     assert not build_settings("plain", {}, build_settings("wave", {})).looks_ahead
+
+
+def test_the_template_is_told_the_date_and_whether_to_think(tiny, monkeypatch):
+    template = "{{ messages[0].content }}{{ enable_thinking }}{{ strftime_now('%Y%d') }}"
+
+    def rendered(model=tiny.path, **options):
+        with EntropySampler(model, chat_template=template, date="2001-02-03", **options) as sampler:
+            return bytes(sampler.encode("=")).decode()
+
+    assert rendered() == "=200103"
+    assert rendered(reasoning="on") == "=True200103"
+    assert rendered(reasoning="off") == "=False200103"
+    monkeypatch.delenv("ENTROPY_SAMPLER_MODEL", raising=False)
+    monkeypatch.setattr("entropy_sampler.provision.models.DEFAULT_MODEL", str(tiny.path))
+    assert rendered(None) == "=False200103"
+    with pytest.raises(SettingsError, match="date is written as"):
+        EntropySampler(tiny.path, date="tomorrow")

@@ -10,11 +10,11 @@ from support.architectures import write_model
 from support.driving import SMOL, drain, feed
 
 from entropy_sampler import EntropySampler, Settings
-from entropy_sampler.text.fitting import PromptFitter
-from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.engine.request import Request
 from entropy_sampler.presets import build_settings
+from entropy_sampler.text.fitting import PromptFitter
 from entropy_sampler.text.framing import Framing
+from entropy_sampler.text.prompts import PromptEncoder
 from llama_capi import Context, Model
 
 

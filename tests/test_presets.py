@@ -5,8 +5,9 @@ from support import tiny as tiny_models
 from support.driving import alone, cli
 from support.serving import serving
 
-from entropy_sampler import EntropySampler, SettingsError
-from entropy_sampler.presets import BUILT_IN, build_settings
+from entropy_sampler import EntropySampler, Settings, SettingsError
+from entropy_sampler.presets import AS_IN_VERSION_1, BUILT_IN, build_settings, dump_preset
+from entropy_sampler.tuning.grid import RIVALS
 
 MINE = """version = 1
 description = "Café"
@@ -47,7 +48,7 @@ def test_a_file_as_people_save_it(folder, encoding):
         ("temprature = 1", r"bad\.toml.*Did you mean temperature"),
         ("alpha = 3", r"bad\.toml.*-1 to 1"),
         ("\nalpha = 0,5", "line 2"),
-        ("version = 2\nalpha = 0", "version 2.*Upgrade"),
+        ("version = 3\nalpha = 0", "version 3.*Upgrade"),
         ("top_k = 1\ntop-k = 2", "twice"),
         ("", "empty"),
         ("stop = " + "[" * 9999, "not valid TOML"),
@@ -57,6 +58,18 @@ def test_a_faulty_file(folder, text, message):
     (folder / "bad.toml").write_text(text)
     with pytest.raises(SettingsError, match=message):
         build_settings("bad", {})
+
+
+def test_what_version_1_could_not_name_is_off_in_it(folder):
+    steered = Settings(profile_strength=1, contrast_habit=1, negative_prompt="x", divergence=1)
+    for name in ("mine", "plain", "article", *RIVALS.keys() - {"asked"}):
+        chosen = vars(build_settings(name, {}, steered))
+        assert {key: chosen[key] for key in AS_IN_VERSION_1} == AS_IN_VERSION_1
+    (folder / "new.toml").write_text(MINE.replace("version = 1", "version = 2"), "utf-8")
+    assert build_settings("new", {}).loop_guard
+    (folder / "dumped.toml").write_text(dump_preset(steered, ""), "utf-8")
+    assert "version = 2" in (folder / "dumped.toml").read_text("utf-8")
+    assert build_settings("dumped", {}) == steered
 
 
 def test_a_misspelt_name_and_an_absent_file(folder):

@@ -12,7 +12,7 @@ from support.driving import ROOT, SMOL
 
 FRONT_ENDS = [
     f"entropy_sampler.{name}"
-    for name in ("commands", "console", "bench", "sampler", "service", "tuning")
+    for name in ("commands", "console", "bench", "sampler", "profiling", "service", "tuning")
 ]
 
 
@@ -48,7 +48,8 @@ def test_every_imported_package_is_declared():
         return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    declared = {*map(normal, project["dependencies"] + project["optional-dependencies"]["cluster"])}
+    extras = project["optional-dependencies"]
+    declared = {*map(normal, project["dependencies"] + extras["cluster"] + extras["profile"])}
     ours = {"entropy_sampler", "llama_capi"}
     modules = {name.partition(".")[0] for folder in ours for name in imports_in(folder)}
     providers = packages_distributions()
@@ -65,7 +66,9 @@ def test_the_settings_page_is_current():
 
 def test_the_python_examples_run(smol, monkeypatch, capsys):
     monkeypatch.setenv("ENTROPY_SAMPLER_MODEL", SMOL)
-    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S)
+    first, second = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S
+    )
     exec(first, {})
     assert capsys.readouterr().out.endswith(" rows\n")
     exec(second, {})

@@ -142,7 +142,8 @@ def test_every_setting_is_a_request_field(server):
     given |= {"samplers": ["xtc"], "dry_sequence_breakers": ["!"], "strategy": "entropix"}
     given |= {"think_text": "Hm", "go_back": True, "banned_strings": ["b"], "json_schema": ""}
     given |= {"grammar": 'root ::= "a"', "use_scout": False}
-    given |= {"context_shift": True, "token_healing": "any"}
+    given |= {"context_shift": True, "token_healing": "any", "loop_guard": False}
+    given |= {"negative_prompt": "No", "style": "Plain", "earlier_texts": ["Once"]}
     assert settings_used(server, **given) == given
 
 

@@ -89,6 +89,7 @@ def test_the_figures_of_a_small_run(store):
         {"variety": (2 / 16 + 2 / 14 + 2 / 12) / 3, "similarity": 1, "coherence": -2, "loops": 1}
         | {"distinct_1": 2 / 16, "distinct_2": 2 / 14, "distinct_3": 2 / 12, "non_words": 0}
         | {"accuracy": 0, "length": 50, "rows_per_token": 1, "gated": 0.1, "overhead": 1}
+        | {"long_loops": 0, "sameness": 1, "slop": None}
     )
     assert [ours[n] for n in ("variety", "loops", "non_words", "accuracy", "overhead")] == (
         pytest.approx([0.5, 0, 1 / 8, 1, 2])

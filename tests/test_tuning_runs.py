@@ -17,6 +17,7 @@ from entropy_sampler.bench import sweeps
 from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import EntropySamplerError, TuningError
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import AS_IN_VERSION_1
 from entropy_sampler.provision.identity import model_fingerprint
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.prompts import PromptEncoder
@@ -37,7 +38,7 @@ PROMPTS = [Prompt("A tale."), Prompt("Once", raw=True), Prompt("2 + 2?", answers
 def sweep(model, folder, grid="alpha=0,1", prompts=PROMPTS, tokens=12, **tuning):
     with open_store(folder) as store:
         Sweep(
-            options=LoadOptions(model=str(model), n_ctx=256, threads=1),
+            options=LoadOptions(model=model and str(model), n_ctx=256, threads=1),
             tuning=TuneOptions().updated(tuning),
             prompts=prompts,
             preset=None,
@@ -151,6 +152,32 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
         assert store.number_settings(settings) == [1, 2, 3]
     assert (len(findings.samples), len(findings.scores), findings.unfinished_prompts) == (9, 6, 0)
     assert (settings[1].alpha, findings.plan.prompts) == (0.5, PROMPTS)
+
+
+def test_a_run_of_the_first_release_resumes_on_its_model_and_settings(tiny, tmp_path, monkeypatch):
+    _, before, _ = sweep(tiny.path, tmp_path)
+    with closing(sqlite3.connect(tmp_path / "run.sqlite")) as database, database:
+        for name in AS_IN_VERSION_1:
+            database.execute(f"UPDATE settings SET json = json_remove(json, '$.{name}')")
+        database.execute("DELETE FROM facts WHERE name IN ('date', 'reasoning')")
+    monkeypatch.delenv("ENTROPY_SAMPLER_MODEL", raising=False)
+    monkeypatch.setattr("entropy_sampler.tuning.sweep.FIRST_DEFAULT_MODEL", str(tiny.path))
+    monkeypatch.setattr("entropy_sampler.tuning.sweep._FIRST_DEFAULT_FILE", tiny.path.name)
+    monkeypatch.setattr("entropy_sampler.provision.models.DEFAULT_MODEL", "absent.gguf")
+    plan, after, _ = sweep(None, tmp_path)
+    assert after == before
+    assert not any(each.settings.loop_guard for each in plan.configurations)
+
+
+def test_a_run_keeps_to_its_date_and_reasoning(tiny, tmp_path):
+    (tmp_path / "p.txt").write_text("A tale.\nA poem.\n")
+    command = ["tune", "-m", tiny.path, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "run"]
+    command += ["--rivals", "asked", "--grid", "negative_prompt=Dull", "-n", 20, "--seeds", 1]
+    assert cli(*command, "--date", "2001-02-03").returncode == 0
+    assert len({row[4] for row in stored(tmp_path / "run")}) == 6
+    assert "6 stored" in cli(*command).stderr
+    assert_refused(cli(*command, "--date", "2001-02-04"), "another --date")
+    assert_refused(cli(*command, "--reasoning", "on"), "another --reasoning")
 
 
 def stored(folder):

@@ -43,7 +43,7 @@ def fit(model, limit, prompt, **settings):
     if isinstance(prompt, str):
         tokens, framing = fitter.raw([prompt])
     else:
-        tokens, framing = fitter.chat(prompt, encoder.render_chat(prompt))
+        tokens, framing = fitter.chat(prompt)
     return encoder.decode(tokens), tokens, framing
 
 

@@ -21,12 +21,15 @@ PROMPTS = (
     "Write a poem about the last tram of the night.",
     "Tell the story of a baker who finds a key inside a loaf.",
 )
+_USUAL_OPTIONS = LoadOptions(reasoning="off")
 _WEATHER = ("fog until noon", "a fresh wind from the west", "rain", "calm", "squalls after dark")
 
 
-def prompt_tokens(model: Model, index: int, filler: int = 0) -> list[int]:
+def prompt_tokens(
+    model: Model, index: int, filler: int = 0, *, options: LoadOptions = _USUAL_OPTIONS
+) -> list[int]:
     """After about `filler` tokens of other text."""
-    encoder = PromptEncoder(model, model.n_ctx_train)
+    encoder = PromptEncoder(model, model.n_ctx_train, options=options)
     text = PROMPTS[index % len(PROMPTS)]
     if filler:
         text = f"{long_text(model, filler)}\nSet that log aside. {text}"

@@ -16,6 +16,7 @@ from entropy_sampler.commands.chat import chat
 from entropy_sampler.commands.doctor import doctor
 from entropy_sampler.commands.fetch import pull, setup
 from entropy_sampler.commands.generate import generate
+from entropy_sampler.commands.profile import profile
 from entropy_sampler.commands.serve import serve
 from entropy_sampler.commands.tune import tune
 from entropy_sampler.errors import EntropySamplerError
@@ -103,6 +104,7 @@ def main() -> None:
         chat,
         serve,
         tune,
+        profile,
         bench,
         pull,
         setup,

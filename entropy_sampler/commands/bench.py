@@ -14,12 +14,12 @@ from entropy_sampler.text.files import read_text_file
 
 Mode = Literal[
     "overhead", "scout", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report",
-    "manuscript", "rolling", "trimmed", "joins",
+    "manuscript", "rolling", "trimmed", "joins", "choices", "loops",
 ]  # fmt: skip
 
 
 @with_flags("options", LoadOptions)
-@with_flags("settings", Settings, only=["alpha", "fork_width"])
+@with_flags("settings", Settings, only=["alpha", "fork_width", "loop_guard", "profile_strength"])
 def bench(
     mode: Annotated[Mode, typer.Argument(help="What to measure.")] = "overhead",
     *,
@@ -78,6 +78,8 @@ def bench(
     rolling     time and memory over five contexts of text, beside texts within one
     trimmed     what --cache-reuse saves in a chat that drops its oldest messages
     joins       how well a --suffix follows the best join, beside a fixed length
+    choices     the overlap of five texts for a prompt; --method is settings, as divergence=2
+    loops       how many long texts loop, and what the loop guard's going back costs
     chain       time for each token in penalties, filters and bans, beside libllama's
     serve       throughput with one client and several, and what a cached chat saves
     soak        mixed, dropped and malformed requests: failures, leaks and memory
@@ -134,6 +136,14 @@ def bench(
         if prose is None:
             raise SettingsError("bench joins needs a --text to cut sentences from.")
         report = joins.run(load, prose)
+    elif mode == "choices":
+        from entropy_sampler.bench import choices
+
+        report = choices.run(load, method or list(choices.METHODS), tokens or 100, repeats)
+    elif mode == "loops":
+        from entropy_sampler.bench import loops
+
+        report = loops.run(load, settings, tokens or 700, repeats)
     elif mode == "chain":
         from entropy_sampler.bench import chain
 

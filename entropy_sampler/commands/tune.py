@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,7 +17,7 @@ from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, TuneOptions
 
-_SWEEP_OPTIONS = {"rivals", "seeds", "scorer", "scored_seeds", "scheduler"}
+_SWEEP_OPTIONS = {"rivals", "seeds", "scorer", "scored_seeds", "scheduler", "slop_list"}
 
 
 @with_flags("options", LoadOptions)
@@ -46,6 +46,14 @@ def tune(
     report_only: Annotated[
         bool, typer.Option("--report-only", help="Report on what is stored, and load no model.")
     ] = False,
+    ballots: Annotated[
+        Literal["choosing", "reporting"] | None,
+        typer.Option(help="Write blind ballots for this half of the prompts."),
+    ] = None,
+    verdicts: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Read one judge's filled-in ballots. May be repeated."),
+    ] = None,
     preset: PresetFlag = None,
     as_json: JsonFlag = False,
     tuning: Given,
@@ -60,6 +68,7 @@ def tune(
     \b
     entropy-sampler tune --out run
     entropy-sampler tune --grid alpha=-0.5,0,0.5 --grid min_p=0.02,0.1 --rivals min-p,xtc
+    entropy-sampler tune --out run --report-only --ballots choosing
     """
     chosen, load = TuneOptions().updated(tuning), LoadOptions().updated(options)
     build_settings(preset, settings)  # A mistake is reported before the model loads.
@@ -69,6 +78,7 @@ def tune(
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
 
     from entropy_sampler.tuning import cluster, console, exports, reporting
+    from entropy_sampler.tuning.ballots import INSTRUCTIONS, read_verdicts, write_ballots
     from entropy_sampler.tuning.grid import DEFAULT_GRID, parse_axes, parse_rivals
     from entropy_sampler.tuning.judge_client import JudgeClient
     from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts
@@ -94,7 +104,12 @@ def tune(
         store = stack.enter_context(open_store(out, create=not report_only))
         if not report_only:
             sweep.run(store)
+        for path in verdicts or ():
+            notice(f"Read {read_verdicts(store, path):,} verdicts from {path}.")
         findings, judgement = reporting.report(store, tuning.get("max_loss"), judge)
+        if ballots:
+            path = write_ballots(findings, store, ballots)
+            notice(f"Ballots: {path}, and the same as .jsonl. {INSTRUCTIONS}")
     if as_json:
         print(json.dumps(exports.results(findings, judgement)))
     else:

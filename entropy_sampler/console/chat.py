@@ -42,6 +42,7 @@ _COMMANDS = {
 _KEYS = """\
 For several lines: Alt-Enter, a \\ at a line's end, or \"\"\" around them.
 Ctrl-C stops a reply. To begin a message with /, type //."""
+_MOST_REPLACED, _REPLACED_CHARACTERS = 16, 16_384
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
@@ -61,6 +62,7 @@ class Chat:
         self._conversation = Conversation(system)
         self._first_turn = 0  # The oldest that is still in the prompt.
         self._retries = 0
+        self._replaced: list[str] = []  # The replies that retries of this turn have replaced.
         self._file: Path | None = None
         self._saved: list[Message] = []
         self._rescue_file = rescue_file
@@ -95,7 +97,7 @@ class Chat:
                 raise PromptError(f"/{name} takes nothing after it.")
             getattr(self, f"_do_{name}")(*[argument] * bool(_COMMANDS[name][0]))
         elif entry:
-            self._retries = 0
+            self._retries, self._replaced = 0, []
             self._reply(self._conversation.turns, entry.removeprefix("/"))
 
     def _reply(self, earlier: list[list[Message]], message: str) -> None:
@@ -106,7 +108,13 @@ class Chat:
         # With a fixed seed, a retry would write the same reply.
         seed = (settings.seed + self._retries) % 2**63 if settings.seed >= 0 else None
         trace = self._trace and dataclasses.replace(self._trace, settings=settings)
-        stream = self._sampler.stream(prompt, candidates=bool(trace), seed=seed)
+        avoided = (*settings.earlier_texts, *self._replaced)[-_MOST_REPLACED:]
+        stream = self._sampler.stream(
+            prompt,
+            candidates=bool(trace),
+            seed=seed,
+            earlier_texts=avoided if self._replaced else None,
+        )
         with closing(stream), _catching_interrupts() as interrupted:
             events = takewhile(lambda _: not interrupted.is_set(), stream)
             for event in display.with_text(display.with_prompt_progress(events), trace):
@@ -194,6 +202,8 @@ class Chat:
         if not last or last[0]["role"] != "user":
             raise PromptError("there is no message to answer again.")
         self._retries += 1
+        if self._sampler.settings.divergence:
+            self._replaced += [message["content"][:_REPLACED_CHARACTERS] for message in last[1:]]
         self._reply(earlier, last[0]["content"])
 
     def _do_undo(self) -> None:
@@ -208,7 +218,7 @@ class Chat:
     def _switch_to(self, conversation: Conversation, file: Path | None) -> None:
         self._rescue()
         self._conversation, self._saved, self._file = conversation, conversation.messages(), file
-        self._first_turn = self._retries = 0
+        self._first_turn, self._retries, self._replaced = 0, 0, []
 
     def _rescue(self) -> None:
         conversation = self._conversation

@@ -1,15 +1,27 @@
 """One model's cached view of a transcript."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.lane import Lane
-from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding, Prefill, Round
 from entropy_sampler.sampling.rows import Row
 from llama_capi import Model
 
 _UNSTABLE_TOKENS = 8
+
+
+class Followed(Protocol):
+    """What a cursor needs of a transcript."""
+
+    can_rewind: bool
+
+    @property
+    def tokens(self) -> Sequence[int]: ...
+
+    @property
+    def settled(self) -> int: ...
 
 
 def needs_snapshots(model: Model) -> bool:
@@ -28,7 +40,7 @@ class Cursor:
     def __init__(
         self,
         lane: Lane,
-        transcript: Transcript,
+        transcript: Followed,
         *,
         reusable: int | None,
         shortest_run: int,

@@ -8,8 +8,9 @@ import numpy as np
 from entropy_sampler.engine.lookahead import Fork, LookAhead
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scout import ScoutedLookAhead
+from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript, Written
-from entropy_sampler.engine.work import Decoding
+from entropy_sampler.engine.work import Decoding, alongside
 from entropy_sampler.events import Candidate, Step
 from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
 from entropy_sampler.sampling.futures import entropy_score, own_score
@@ -59,12 +60,14 @@ class Decoder:
         transcript: Transcript,
         selector: Selector,
         look_ahead: LookAhead | ScoutedLookAhead,
+        steering: Steering,
     ) -> None:
         self.look_ahead = look_ahead
         self._request = request
         self._vocab = vocab
         self._transcript = transcript
         self._selector = selector
+        self._steering = steering
         function, settings = request.future_score, request.settings
         self._score = entropy_score(settings) if function is None else own_score(function, settings)
         self._go_back = GoBack()
@@ -75,7 +78,9 @@ class Decoder:
         """`row` has the writer's logits for the next token."""
         transcript, settings = self._transcript, self._request.settings
         noise = Noise(settings.seed, self._request.choice, transcript.draws)
-        pool = self._selector.prepare(row, transcript.allowed(), transcript.forbidden)
+        pool = self._selector.prepare(
+            row, transcript.allowed(), transcript.forbidden, self._steering.penalties()
+        )
         try:
             if settings.go_back and self._rejects_last_token(pool):
                 return Redraw()
@@ -90,8 +95,13 @@ class Decoder:
             return End(self._logprobs(row, next(ends)))
         preceding = self._score.measure(row) if self._request.lists_candidates else None
         alpha = alpha_at(settings, transcript.written)
-        search = Search(candidates, noise, settings, alpha, self._score)
-        forks = yield from self.look_ahead.find_winner(search)
+        search = Search(self._steering.steer(candidates, row), noise, settings, alpha, self._score)
+        # The other texts draw while this one waits for its look-ahead, so they are told now.
+        self._steering.record(candidates.tokens.item(search.winner))
+        likeliest = candidates.tokens[search.by_bound[:1]].tolist()
+        guesses = [each.guess(token) for each in self._steering.contrasts for token in likeliest]
+        finding = self.look_ahead.find_winner(search)
+        forks = yield from alongside(finding, guesses, finishes_others=False)
         try:
             step = self._describe(offer, search, alpha, preceding)
             token = step.token_id

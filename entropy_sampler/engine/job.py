@@ -1,34 +1,48 @@
 """The generation loop of one request: sync, propose, append, commit."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from entropy_sampler.engine.cursor import Cursor
 from entropy_sampler.engine.decoder import Append, BackOut, Decoder, End, Proposal, Redraw
-from entropy_sampler.engine.joins import Joins
+from entropy_sampler.engine.joins import SCORED_TOKENS, Joins
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.output import Listener, Output
 from entropy_sampler.engine.request import Request, check_prompt, sequences_needed
 from entropy_sampler.engine.scout import ScoutedLookAhead
+from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.window import Window
-from entropy_sampler.engine.work import Decoding
+from entropy_sampler.engine.work import Decoding, alongside
 from entropy_sampler.events import FinishCause, PromptProgress, Stats
+from entropy_sampler.profiles import Profile
+from entropy_sampler.sampling.cliches import ClicheFilter
+from entropy_sampler.sampling.editor import Editor
+from entropy_sampler.sampling.loops import LoopGuard
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import fresh_seed
+from llama_capi import Vocab
 
 
 class Job:
     """One generation request.
 
     Its tokens outlive `run()`, so the scheduler can free its KV cache and resume it later.
-    `lanes` has the writer's lane, and then the scout's if there is one.
+    `lanes` has the writer's lane, and then the scout's if there is one. `profile` is called only
+    if the settings use it.
     """
 
     def __init__(
-        self, request: Request, listener: Listener, lanes: list[Lane], max_length: int, width: int
+        self,
+        request: Request,
+        listener: Listener,
+        lanes: list[Lane],
+        max_length: int,
+        width: int,
+        profile: Callable[[], Profile],
     ) -> None:
         vocab, settings = lanes[0].model.vocab, request.settings
         check_prompt(request.prompt, vocab, max_length)
@@ -42,8 +56,9 @@ class Job:
         """The time since the prefill in its own sampling, and its share by rows of the decodes."""
 
         selector = Selector(settings, vocab, reports_p=request.lists_candidates)
+        editor = _editor(request, vocab, profile)
         self.transcript = Transcript(
-            request.prompt, settings, vocab, selector.start, request.framing.healed
+            request.prompt, settings, vocab, selector.start, request.framing.healed, editor
         )
         self.cursors = _cursors(request, lanes, self.transcript)
         self.writer = self.cursors[0]
@@ -53,10 +68,16 @@ class Job:
         )
         exact, *scouts = (LookAhead(cursor, settings, width, max_length) for cursor in self.cursors)
         look_ahead = ScoutedLookAhead(scouts[0], exact) if scouts else exact
-        self.decoder = Decoder(request, vocab, self.transcript, selector, look_ahead)
+        self._steering = Steering(request, lanes[0], self.transcript, max_length)
+        self.decoder = Decoder(
+            request, vocab, self.transcript, selector, look_ahead, self._steering
+        )
         suffix = request.framing.suffix
         self._joins = Joins(suffix, self.transcript, self.writer, max_length) if suffix else None
         size = self._joins.max_length if self._joins else max_length
+        if contrast_cells := sum(contrast.cells for contrast in self._steering.contrasts):
+            fork_cells = max(SCORED_TOKENS, width * (1 + settings.word_depth))
+            size = min(size, lanes[0].context.n_ctx - fork_cells - contrast_cells)
         self._window = Window(request, self.transcript, self.cursors, size)
         self._end: End | None = None
         self._clock = 0.0
@@ -72,7 +93,8 @@ class Job:
                 if cause := self._commit():
                     break
                 self.stats.dropped_tokens += self._window.make_room()
-                yield from self.writer.sync()
+                syncs = [contrast.sync() for contrast in self._steering.contrasts]
+                yield from alongside(self.writer.sync(), syncs, finishes_others=True)
                 self._apply((yield from self.decoder.propose(self.writer.row)))
             # At most one of a request's choices is likely to be continued.
             for cursor in self.cursors:
@@ -80,6 +102,8 @@ class Job:
         finally:
             for cursor in self.cursors:
                 cursor.close()
+            for contrast in self._steering.contrasts:
+                contrast.close()
         self._finish(cause)
 
     def _read_prompt(self) -> Decoding[None]:
@@ -103,6 +127,7 @@ class Job:
         match proposal:
             case Append(written, forks):
                 self.stats.gated_steps += written.step.is_gated
+                self._steering.record(written.step.token_id)
                 is_kept = False
                 try:
                     is_kept = self.transcript.append(written)
@@ -119,7 +144,10 @@ class Job:
     def _commit(self) -> FinishCause | None:
         """Sends the tokens that can no longer be taken back. If the text is over, it says why."""
         cause, joins = self._cause_to_end(), self._joins
-        if cause and joins and joins.has_join:
+        has_join = joins is not None and joins.has_join
+        if cause in ("end", "max_tokens") and not has_join and self.transcript.revise_ending():
+            cause = self._end = None
+        if cause and joins and has_join:
             if joins.tokens_since_best:
                 self.transcript.remove(joins.tokens_since_best)
                 self._end = None
@@ -156,6 +184,16 @@ class Job:
             self._end.scored if self._end else None,
             self._joins.glue if self._joins and cause == "end" else "",
         )
+
+
+def _editor(request: Request, vocab: Vocab, profile: Callable[[], Profile]) -> Editor | None:
+    settings, prompt, guard, cliches = request.settings, request.prompt, None, None
+    if settings.guards_loops and request.scores_from is None:
+        guard = LoopGuard(prompt, vocab)
+    if settings.profile_strength:
+        seed = f"{settings.seed}:{request.choice}"
+        cliches = ClicheFilter(profile(), settings.profile_strength, prompt, vocab, seed)
+    return Editor(vocab, guard, cliches) if guard or cliches else None
 
 
 def _cursors(request: Request, lanes: list[Lane], transcript: Transcript) -> list[Cursor]:

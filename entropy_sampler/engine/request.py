@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.errors import PromptTooLongError
+from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.settings import Settings
@@ -30,6 +31,8 @@ class Request:
     framing: Framing = field(default_factory=Framing)
     future_score: Callable[[Row], float] | None = None
     """The caller's own measure of a future, in place of H."""
+    siblings: Siblings | None = None
+    """The other texts for this prompt, for `divergence`."""
     parallel: int = 0
     """How many texts are to run together, if that is more than the engine was sized for."""
 
@@ -39,7 +42,7 @@ def sequences_needed(settings: Settings, width: int, takes_snapshots: bool) -> i
     count = 1 + (takes_snapshots and settings.rewinds)
     if settings.forks:  # The leader, a round's forks, and those that follow words.
         count += 1 + width * (2 if settings.word_depth else 1)
-    return count
+    return count + settings.contrasts * (1 + settings.forks)  # Each may hold a guess too.
 
 
 def check_settings(settings: Settings, vocab: Vocab) -> None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,7 +13,8 @@ from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.output import Listener
 from entropy_sampler.engine.request import Request, sequences_needed
 from entropy_sampler.engine.work import Chain, Decoding, Prefill, Round, Work
-from entropy_sampler.errors import GenerationError
+from entropy_sampler.errors import GenerationError, SettingsError
+from entropy_sampler.profiles import Profile
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.widths import WIDEST
 from llama_capi import Batch, CacheFullError, DecodeError
@@ -47,7 +48,10 @@ class Engine:
     The scout's context has as many cells and sequence ids as the writer's.
     """
 
-    def __init__(self, writer: Lane, scout: Lane | None, limits: Limits) -> None:
+    def __init__(
+        self, writer: Lane, scout: Lane | None, limits: Limits, profile: Callable[[], Profile]
+    ) -> None:
+        self.profile = profile
         self.writer = writer
         self.scout = scout
         self.context = context = writer.context
@@ -67,7 +71,13 @@ class Engine:
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
         width = self._width(request)
-        return Job(request, listener, self.lanes, self.limits.max_length, width)
+        job = Job(request, listener, self.lanes, self.limits.max_length, width, self.profile)
+        if job.sequences > self._sequences:
+            raise SettingsError(
+                f"these settings need {job.sequences} sequences, and the context has "
+                f"{self._sequences}. Use fewer contrasts, or raise --parallel."
+            )
+        return job
 
     def submit(self, job: Job) -> Job:
         self.waiting.append(job)
@@ -122,7 +132,7 @@ class Engine:
         for job in list(self.waiting):
             ids_left = self._sequences - sum(other.sequences for other in self.running)
             is_full = len(self.running) >= self._parallel(job.request) or job.sequences > ids_left
-            if (is_full and self.running) or self._is_crowded:
+            if is_full or self._is_crowded:
                 return
             if self._can_share_prefill(job):
                 continue

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from entropy_sampler.events import Step
+from entropy_sampler.sampling.editor import Editor
 from entropy_sampler.sampling.logprobs import Scored
 from entropy_sampler.sampling.selector import State
 from entropy_sampler.settings import Settings
@@ -34,10 +35,16 @@ class Written:
 
 
 class Transcript:
-    """The last few tokens are held, so that a ban can take them back before anyone sees them."""
+    """The last few tokens are held, so that a ban or the editor can take them back unseen."""
 
     def __init__(
-        self, prompt: list[int], settings: Settings, vocab: Vocab, start: State, healed: bytes = b""
+        self,
+        prompt: list[int],
+        settings: Settings,
+        vocab: Vocab,
+        start: State,
+        healed: bytes = b"",
+        editor: Editor | None = None,
     ) -> None:
         self.tokens = array("q", prompt)  # NumPy reads it far faster than a list.
         """What the model sees: the prompt and the text, less what the window has dropped."""
@@ -56,6 +63,7 @@ class Transcript:
             from entropy_sampler.grammar import constraint
 
             self.constraint = constraint.Constraint(settings, vocab, after_space=bool(healed))
+        self._editor = editor
         self._healed = healed
         self._vocab = vocab
         self._phrases = Phrases(settings.banned_strings)
@@ -80,6 +88,11 @@ class Transcript:
         return self._forbidden.get(self.written, set())
 
     @property
+    def discouraged(self) -> set[int]:
+        """The tokens that the editor wants next only if nothing else can come."""
+        return self._editor.discouraged() if self._editor else set()
+
+    @property
     def owed(self) -> bytes:
         """What token healing took from the prompt, if the next token has to start with it."""
         return b"" if self.written else self._healed
@@ -98,7 +111,7 @@ class Transcript:
         return self.healing_mask() if mask is None else mask & self.healing_mask()
 
     def append(self, written: Written) -> bool:
-        """Returns False if the token completed a banned phrase, which is then taken back."""
+        """Returns False if the token completed a phrase or a loop, which is then taken back."""
         scan, token = self._scan, written.step.token_id
         if self._phrases:
             scan = self._phrases.advance(scan, written.piece, self.written)
@@ -107,13 +120,18 @@ class Transcript:
         self.written, self.draws, self.ends_in_last_draw = self.written + 1, self.draws + 1, True
         if self.constraint is not None:
             self.constraint.accept(token)
+        unwanted = self._editor.read(token, written.piece, len(self._held)) if self._editor else 0
         if scan.found_at is None:
-            return True
+            return not self._revise(unwanted)
         # An earlier rewind can revive a phrase whose opening has been sent since.
         self._forbid(min(self.written - scan.found_at, len(self._held)))
         while len(self.forbidden) >= _TRIES_AT_A_PLACE and self._held:
             self._forbid(1)
         return False
+
+    def revise_ending(self) -> bool:
+        """Takes back a last word that the editor rejects, and returns whether it did."""
+        return self._revise(self._editor.read_end(len(self._held)) if self._editor else 0)
 
     def back_out(self) -> None:
         """Takes the last token back and forbids it there, since no token may follow it."""
@@ -135,6 +153,8 @@ class Transcript:
         self._forbidden = {at: ids for at, ids in self._forbidden.items() if at <= self.written}
         if self.constraint is not None:
             self.constraint.take_back(count)
+        if self._editor is not None:
+            self._editor.take_back(count)
 
     def commit(self, *, final: bool = False, hold: int = 0) -> Iterator[Written]:
         """Yields the tokens that can no longer be taken back. With `final`, that is all of them.
@@ -143,6 +163,7 @@ class Transcript:
         """
         open_from = self._scan.open_from
         at_risk = 0 if open_from is None else self.written - open_from
+        hold = max(hold, self._editor.at_risk if self._editor else 0)
         while len(self._held) > (0 if final else max(hold, at_risk + self._margin)):
             self._forbidden.pop(self.written - len(self._held), None)
             written, scan = self._held.pop(0)
@@ -153,6 +174,16 @@ class Transcript:
     @property
     def _scan(self) -> Scan:
         return self._held[-1][1] if self._held else self._committed[1]
+
+    def _revise(self, count: int) -> bool:
+        """Unlike a ban's rewinds, the editor's never leave the text stuck."""
+        if count:
+            self.remove(count)
+            self.rewinds, self._rewinds_at_progress = (
+                self.rewinds + 1,
+                self._rewinds_at_progress + 1,
+            )
+        return count > 0
 
     def _forbid(self, count: int) -> None:
         """Takes back `count` tokens, and forbids the first of them in its place."""

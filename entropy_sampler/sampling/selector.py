@@ -1,7 +1,7 @@
 """From a row of logits to a step's candidates, by one request's settings."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -70,16 +70,22 @@ class Selector:
             raise SettingsError("logit_bias bans every token. Leave at least one.")
 
     def prepare(
-        self, row: Row, allowed: NDArray[np.bool_] | None = None, forbidden: Collection[int] = ()
+        self,
+        row: Row,
+        allowed: NDArray[np.bool_] | None = None,
+        forbidden: Collection[int] = (),
+        penalties: Mapping[int, float] | None = None,
     ) -> Pool:
         """Applies the biases and masks, which come before every stage."""
         pool = Pool(row)
         if allowed is not None:
             pool.set_row(np.where(allowed, row, np.float32(-np.inf)))
-        elif forbidden or len(self._biased):
+        elif forbidden or penalties or len(self._biased):
             pool.set_row(row.copy())
         if len(self._biased):
             pool.row[self._biased] += self._biases
+        if penalties:
+            pool.row[list(penalties)] -= np.array(list(penalties.values()), dtype=np.float32)
         if forbidden:
             pool.row[list(forbidden)] = -np.inf
         return pool

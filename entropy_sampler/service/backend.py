@@ -15,6 +15,7 @@ from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, Finished, Token
 from entropy_sampler.presets import named_presets
+from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.metrics import Metrics
@@ -76,8 +77,8 @@ class Backend:
         if fields.cache_prompt is False:
             options |= {"reuses_prefix": False, "expendable": True}
         requests = [
-            Request(tokens, settings, choice=choice, framing=framing, **options)
-            for tokens, framing in prompts
+            Request(tokens, settings, choice=choice, framing=framing, siblings=siblings, **options)
+            for (tokens, framing), siblings in ((prompt, Siblings()) for prompt in prompts)
             for choice in range(fields.n or 1)
         ]
         return Generation(self, requests, preset or self.model_name)

@@ -18,7 +18,7 @@ from entropy_sampler.service.app import create_app
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
 from entropy_sampler.settings import Settings
-from entropy_sampler.startup.assembly import open_engine, warn_of_idle_veto
+from entropy_sampler.startup.assembly import open_engine, warn_of_idle_settings
 from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.prompts import PromptEncoder
@@ -53,8 +53,10 @@ def serve(
         )
         # Flags that every request would trip over are refused now.
         check_settings(defaults, model.vocab)
-        warn_of_idle_veto(defaults, load)
-        encoder = PromptEncoder(model, engine.limits.max_length, chat_template)
+        if defaults.profile_strength:
+            engine.profile()
+        warn_of_idle_settings(defaults, load)
+        encoder = PromptEncoder(model, engine.limits.max_length, chat_template, load)
         backend = Backend(engine, encoder, defaults, options.max_queue)
         config = uvicorn.Config(
             create_app(backend, options, is_loopback=is_loopback),

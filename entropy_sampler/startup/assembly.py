@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.lane import Lane
@@ -10,12 +10,14 @@ from entropy_sampler.engine.request import sequences_needed
 from entropy_sampler.engine.scheduler import Engine, Limits
 from entropy_sampler.errors import ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.profiles import find_profile
 from entropy_sampler.sampling.widths import WIDEST
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.calibration import round_costs
 from entropy_sampler.startup.loading import (
     BATCH_SIZE,
     max_length,
+    model_name,
     open_context,
     open_model,
     uses_gpu,
@@ -27,7 +29,7 @@ _FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
 _RECURRENT_WIDTH = 2
 _SPARE_TOKENS = 256  # The sizes of one family pad the same vocabulary differently.
 _NEEDS_MOST = Settings(alpha=0, word_depth=1, go_back=True)
-_NO_BEARING_ON_SPEED = ("model", "scout_model", "lib", "n_ctx")
+_NO_BEARING_ON_SPEED = ("model", "scout_model", "lib", "n_ctx", "reasoning", "date", "profile")
 
 
 def open_engine(
@@ -43,6 +45,9 @@ def open_engine(
 
     Closing its context, or the model, closes the scout too.
     """
+    profile = cache(partial(find_profile, options.profile, model_name(model)))
+    if options.profile:
+        profile()  # A faulty file is reported now, and not at the first request.
     with ExitStack() as on_failure:
         if scout := open_scout(model, options):
             on_failure.enter_context(scout)
@@ -66,7 +71,7 @@ def open_engine(
             parallel=parallel,
             prefill_slice=BATCH_SIZE if uses_gpu(model, options) else 128,
         )
-        engine = Engine(open_lane(model), open_lane(scout) if scout else None, limits)
+        engine = Engine(open_lane(model), open_lane(scout) if scout else None, limits, profile)
         if scout:
             engine.context.on_close(scout.close)
         on_failure.pop_all()
@@ -93,7 +98,9 @@ def open_scout(model: Model, options: LoadOptions) -> Model | None:
     return scout
 
 
-def warn_of_idle_veto(settings: Settings, options: LoadOptions) -> None:
+def warn_of_idle_settings(settings: Settings, options: LoadOptions) -> None:
+    if options.profile and not settings.profile_strength:
+        notice("warning: --profile has no effect while profile_strength is 0.")
     if settings.scout_veto and settings.use_scout and not options.scout_model:
         notice("warning: scout_veto has no effect without --scout-model.")
 

@@ -18,7 +18,7 @@ _ALL_F32 = "0"
 def open_model(options: LoadOptions, library: Library | None = None) -> Model:
     # A mistyped model or --lib should be reported before minutes of work on the other.
     library = library or (open_library(options.lib) if options.lib else None)
-    path = resolve_model(options.model)
+    path = resolve_model(options.model, options.lib)
     library = library or open_library()
     try:
         return Model(
@@ -50,6 +50,11 @@ def _gpu_choice(library: Library, options: LoadOptions) -> dict[str, Any]:
             "`entropy-sampler doctor` lists them"
         )
     return {"split_mode": options.split_mode, "main_gpu": options.main_gpu, "tensor_split": shares}
+
+
+def model_name(model: Model) -> str:
+    """The same for every quantisation, where the file has a name in it."""
+    return model.metadata("general.name") or model.path.stem
 
 
 def uses_gpu(model: Model, options: LoadOptions) -> bool:

@@ -12,6 +12,7 @@ from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.breaks import next_break
 from entropy_sampler.text.framing import LEAST_ROOM, Framing
+from entropy_sampler.text.prompt_files import Prompt
 from entropy_sampler.text.prompts import PromptEncoder, check_prompt_tokens
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ _LEAST_SPAN_CHARACTERS = 16_384
 _CHARACTERS_PER_TOKEN = 8  # About twice what prose has.
 _SAMPLES, _SAMPLE_CHARACTERS = 16, 1024
 _JOINED_CHARACTERS = 512
+_NEGATIVE_CONTEXT_TOKENS = 128
 _MARKS = ("\ufdd3", "\ufdd4", "\ufdd5")  # Noncharacters, to find messages in a template's text.
 
 
@@ -40,6 +42,7 @@ class PromptFitter:
         self._settings = settings
         self._suffix = suffix
         self._is_scored = is_scored
+        self._has_negative = bool(settings.negative_prompt and settings.contrast_negative)
         self._may_cut = settings.context_shift and not is_scored
         encoder.tokenize(suffix[:_JOINED_CHARACTERS], parse_special=False)  # It must be Unicode.
         end_of_turn = b"|".join(
@@ -58,11 +61,16 @@ class PromptFitter:
             return self.infill(pieces[0])
         return self._continued(pieces)
 
-    def chat(self, messages: Sequence["Message"], rendered: str, **variables: object) -> Fitted:
-        """`rendered` is what the encoder's `render_chat` made of the other two."""
+    def chat(self, messages: Sequence["Message"], **variables: object) -> Fitted:
+        """`variables` are for the chat template."""
         encoder = self._encoder
+        rendered = encoder.render_chat(messages, **variables)
+        if self._settings.style:
+            messages = _with_style(messages, self._settings.style)
+            rendered = encoder.render_chat(messages, **variables)
+        framing = replace(self._framing, negative=self._negative_chat(messages, variables))
         if not self._may_cut:
-            return self._fit(encoder.encode_rendered(rendered), self._framing)
+            return self._fit(encoder.encode_rendered(rendered), framing)
         tokens, unread = self._tokenize_ends(rendered, encoder.tokenize_rendered)
         tokens = encoder.with_one_bos(tokens)
         opening, turn_break = self._chat_layout(messages, rendered, variables)
@@ -70,8 +78,14 @@ class PromptFitter:
         pairs = enumerate(zip(opening_tokens, tokens, strict=False))
         shared = next((at for at, (one, other) in pairs if one != other), len(opening_tokens))
         turn_break = turn_break or self._framing.turn_break
-        framing = replace(self._framing, opening=shared, turn_break=turn_break, dropped=unread)
+        framing = replace(framing, opening=shared, turn_break=turn_break, dropped=unread)
         return self._fit(tokens, framing)
+
+    def listed(self, prompt: Prompt) -> Fitted:
+        """A prompt from a file."""
+        if prompt.raw or self._encoder.template_source is None:
+            return self.raw([prompt.text])
+        return self.chat([{"role": "user", "content": prompt.text}])
 
     def infill(self, prefix: str, files: Sequence[tuple[str, str]] = ()) -> Fitted:
         """The text between `prefix` and the suffix. `files` has other texts, each with a name."""
@@ -98,7 +112,33 @@ class PromptFitter:
     def _fit(self, tokens: list[int], framing: Framing, *, ends_in_text: bool = True) -> Fitted:
         check_prompt_tokens(tokens, self._vocab)
         tokens, healed = self._heal(tokens, ends_in_text)
+        if self._has_negative and not framing.negative:
+            opening = self._plain(f"{self._settings.negative_prompt}\n\n")
+            ending = tokens[-min(_NEGATIVE_CONTEXT_TOKENS, self._encoder.limit // 8 + 1) :]
+            ending = [token for token in ending if token != self._vocab.bos]
+            framing = replace(framing, negative=self._checked_negative(opening + ending))
         return self._cut(tokens, replace(framing, healed=healed))
+
+    def _negative_chat(
+        self, messages: Sequence["Message"], variables: dict[str, object]
+    ) -> tuple[int, ...]:
+        """The ends of the last turn's messages, under the negative prompt as the system prompt."""
+        if not self._has_negative:
+            return ()
+        last = messages[-2 if messages[-1]["role"] == "assistant" else -1 :]
+        most = min(_NEGATIVE_CONTEXT_TOKENS * 4, self._encoder.limit // 8 + 1)
+        turn = [{**m, "content": m["content"][-most:]} for m in last if m["role"] != "system"]
+        system = {"role": "system", "content": self._settings.negative_prompt}
+        rendered = self._encoder.render_chat([system, *turn], **variables)
+        return self._checked_negative(self._encoder.tokenize_rendered(rendered))
+
+    def _checked_negative(self, tokens: list[int]) -> tuple[int, ...]:
+        if len(tokens) > (most := self._encoder.limit // 2):
+            raise PromptError(
+                f"the negative prompt comes to {len(tokens)} tokens, and may take half of the "
+                f"context, which is {most}. Shorten it, or raise --ctx-size."
+            )
+        return tuple(self._encoder.with_one_bos(tokens))
 
     def _heal(self, tokens: list[int], ends_in_text: bool) -> tuple[list[int], bytes]:
         """The tokens without the end that the first new token is to write again, and that end."""
@@ -204,3 +244,10 @@ class PromptFitter:
 
     def _plain(self, text: str) -> list[int]:
         return self._encoder.tokenize(text, parse_special=False)
+
+
+def _with_style(messages: Sequence["Message"], style: str) -> list["Message"]:
+    first, *rest = messages
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{style}"}, *rest]
+    return [{"role": "system", "content": style}, *messages]

@@ -21,6 +21,8 @@ class Framing:
     """What was taken from the prompt's end. The first token must start with it."""
     suffix: str = ""
     """The start of a text that this one has to lead into."""
+    negative: tuple[int, ...] = ()
+    """The negative prompt, laid out to stand where the prompt does."""
 
     def kept(self, settings: Settings, prompt_length: int, vocab: Vocab) -> int:
         """How many tokens at the start always stay. As in llama.cpp, a BOS is not counted."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from entropy_sampler.errors import PromptError, PromptTooLongError
+from entropy_sampler.options import LoadOptions
 from llama_capi import Model, Vocab
 
 if TYPE_CHECKING:
@@ -16,17 +17,28 @@ if TYPE_CHECKING:
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
 _TYPICAL_TOKEN_CHARACTERS = 32
+_USUAL_OPTIONS = LoadOptions()
 
 
 class PromptEncoder:
-    """`chat_template` replaces the model's own. `limit` is the context's size."""
+    """`chat_template` replaces the model's own. `limit` is the context's size.
 
-    def __init__(self, model: Model, limit: int, chat_template: str | None = None) -> None:
+    `options` tell the template the date, and whether to let the model think.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        limit: int,
+        chat_template: str | None = None,
+        options: LoadOptions = _USUAL_OPTIONS,
+    ) -> None:
         if chat_template is not None and "messages" not in chat_template:
             raise PromptError("the chat template never uses `messages`. Give a Jinja template.")
         self.template_source = chat_template or model.chat_template
         self.vocab = model.vocab
         self.limit = limit
+        self._options = options
         if chat_template is not None:
             self._template  # noqa: B018 - a faulty one is reported now, not at the first chat
 
@@ -55,6 +67,8 @@ class PromptEncoder:
         if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
             raise PromptError("every message needs a `role` and a `content`, both strings.")
         hidden = [{key: self._hide(text) for key, text in m.items()} for m in messages]
+        if (reasoning := self._options.reasoning_in_force) != "auto":
+            variables.setdefault("enable_thinking", reasoning == "on")
         return self._template.render(hidden, **variables)
 
     def revealed(self, rendered: str) -> str:
@@ -104,7 +118,9 @@ class PromptEncoder:
                 "Give one with --chat-template, or use a raw prompt."
             )
         bos, eos = self.token_text(self.vocab.bos), self.token_text(self.vocab.eos)
-        return ChatTemplate(self.template_source, bos_token=bos, eos_token=eos)
+        return ChatTemplate(
+            self.template_source, bos_token=bos, eos_token=eos, date=self._options.date
+        )
 
     @cached_property
     def _control_tokens(self) -> dict[str, int]:

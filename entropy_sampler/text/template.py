@@ -19,14 +19,19 @@ _END_OF_CONTENT = "\ufdd2"  # A noncharacter, which no template holds.
 
 
 class ChatTemplate:
-    def __init__(self, source: str, *, bos_token: str = "", eos_token: str = "") -> None:
+    """`date`, in ISO's form, stands in for the present."""
+
+    def __init__(
+        self, source: str, *, bos_token: str = "", eos_token: str = "", date: str | None = None
+    ) -> None:
+        fixed = datetime.fromisoformat(date) if date else None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
             raise_exception=_refuse,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+            strftime_now=lambda pattern: (fixed or datetime.now()).strftime(pattern),
             bos_token=bos_token,
             eos_token=eos_token,
             tools=None,

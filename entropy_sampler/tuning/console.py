@@ -10,9 +10,21 @@ from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.measures import MEASURES
 
 _ESSENTIAL = ("variety", "coherence", "rows_per_token")
-_FURTHER = ("similarity", "loops", "non_words", "accuracy", "length", "gated", "overhead")
-_LABEL_ROOM = 44
-_PIPE_WIDTH = 200
+_FURTHER = (
+    "slop",
+    "sameness",
+    "similarity",
+    "loops",
+    "long_loops",
+    "non_words",
+    "accuracy",
+    "length",
+    "gated",
+    "overhead",
+)
+_DECIDING = ("variety", "coherence")
+_LABEL_ROOM = 66  # With the columns that decided.
+_PIPE_WIDTH = 240
 
 
 def print_findings(findings: Findings, judgement: Judgement | None) -> None:
@@ -21,9 +33,12 @@ def print_findings(findings: Findings, judgement: Judgement | None) -> None:
         console.width = _PIPE_WIDTH
     console.print(printable(summary.describe_run(findings)), end="\n\n")
     console.print(_table(findings, console.width))
-    console.print("\n* the family's best, + also on its frontier. Intervals are 95%.\n")
+    console.print("\nOn the reporting half, but for the two columns that decided.")
+    console.print("* the family's best, + also on its frontier.", end="")
+    console.print(summary.describe_intervals(findings), end="\n\n")
     lines = [summary.describe_comparison(findings.family, c) for c in findings.comparisons]
     lines += summary.describe_judgement(findings.family, judgement) if judgement else []
+    lines += map(summary.describe_preference, findings.preferences)
     for line in [*lines, summary.describe_recommendation(findings)]:
         console.print(printable(line))
 
@@ -38,6 +53,8 @@ def _table(findings: Findings, width: int) -> Table:
     table.add_column("configuration", overflow="fold")
     for name in names:
         table.add_column(MEASURES[name].heading, justify="right", no_wrap=True)
+    for name in _DECIDING:
+        table.add_column(f"chosen by {name}", justify="right", max_width=9)
     family = None
     for row in findings.rows:
         if family != (family := row.configuration.family):
@@ -46,5 +63,6 @@ def _table(findings: Findings, width: int) -> Table:
             "*" if row.is_best else "+" * row.on_frontier,
             printable(row.configuration.label),
             *(MEASURES[name].show(row.reporting[name].value) for name in names),
+            *(MEASURES[name].show(row.choosing[name]) for name in _DECIDING),
         )
     return table

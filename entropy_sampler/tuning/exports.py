@@ -35,6 +35,7 @@ def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
             {"verdict": each.verdict, **dataclasses.asdict(each)} for each in findings.comparisons
         ],
         "judgement": judgement and dataclasses.asdict(judgement),
+        "preferences": [dataclasses.asdict(each) for each in findings.preferences],
         "configurations": [
             _identity(row)
             | {

@@ -30,6 +30,10 @@ class Row:
     """Of its family."""
     is_within_loss: bool
 
+    @property
+    def name(self) -> str:
+        return f"{self.configuration.family} ({self.configuration.label})"
+
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
@@ -53,6 +57,22 @@ class Comparison:
 
 
 @dataclass(frozen=True, slots=True)
+class Preference:
+    """What blind ballots say of one configuration against another."""
+
+    half: str
+    ours: str
+    theirs: str
+    pairs: int
+    prompts: int
+    preferred: Estimate
+    """The share of pairs that went to ours. A pair's judges are averaged, and a tie is a half."""
+    sense_gap: Estimate
+    """Our rating of sense less theirs."""
+    judges: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Findings:
     model: str
     plan: Plan
@@ -68,6 +88,11 @@ class Findings:
     recommended: Row
     comparisons: Sequence[Comparison]
     scout: str | None = None
+    preferences: Sequence[Preference] = ()
+
+    @property
+    def has_intervals(self) -> bool:
+        return len(self.reporting) >= frontier.FEWEST_PROMPTS
 
     @property
     def writer(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from entropy_sampler.sampling.rows import Floats
 
 RESAMPLINGS = 2000
-_FEWEST_PROMPTS = 5
+FEWEST_PROMPTS = 5
 _MOST_UNDEFINED = 0.1
 
 
@@ -23,7 +23,7 @@ class Estimate:
 def resampling_weights(prompts: int) -> Floats:
     """The first row is the prompts as they are. Too few for an interval get that row alone."""
     weights = np.ones((1, prompts))
-    if prompts < _FEWEST_PROMPTS:
+    if prompts < FEWEST_PROMPTS:
         return weights
     # Drawing all n gives intervals that are too narrow. Three fewer gives the width of Student's.
     drawn = np.random.default_rng(0).multinomial(prompts - 3, weights[0] / prompts, RESAMPLINGS)

@@ -33,7 +33,15 @@ RIVALS: Mapping[str, Mapping[str, tuple[float, float]]] = {
     },
     "top-h": {"temperature": (0.7, 3.0), "top_h": (0.25, 0.8)},
     "entropix": {"entropix_entropy": (0.5, 6.0), "entropix_varentropy_high": (2.0, 12.0)},
+    "xtc-dry": {
+        "xtc_probability": (0.1, 1.0),
+        "temperature": (0.6, 1.4),
+        "xtc_threshold": (0.08, 0.3),
+        "dry_multiplier": (0.4, 1.6),
+    },
+    "asked": {"temperature": (0.6, 1.5), "min_p": (0.04, 0.2)},
 }
+_ONLY_BY_NAME = ("xtc-dry", "asked")  # A run that was begun with `all` must not grow.
 _HALTON_BASES = (2, 3, 5, 7)
 # These are no family's method, and on one side alone they would decide the contest.
 _SHARED_WITH_RIVALS = re.compile(
@@ -92,7 +100,7 @@ def parse_axes(grids: Sequence[str]) -> Axes:
 def parse_rivals(listed: str) -> list[str]:
     names = [name for text in listed.lower().split(",") if (name := text.strip().replace("_", "-"))]
     if names in (["all"], ["none"]):
-        return list(RIVALS) if names == ["all"] else []
+        return [name for name in RIVALS if name not in _ONLY_BY_NAME and names == ["all"]]
     if unknown := [name for name in names if name not in RIVALS]:
         raise SettingsError(
             f"there is no rival {unknown[0]!r}. Give all, none, or some of: {', '.join(RIVALS)}."

@@ -150,8 +150,9 @@ class _Panel:
 
     def points(self, label: str, pairs: Sequence[Pair]) -> Floats:
         """For each pair and order: 1 if ours won, 0 if not, NaN if the reply was unreadable."""
+        prompts = self._findings.plan.prompts
         questions = [
-            _QUESTION.format(task=self._task(pair.prompt), first=first, second=second)
+            _QUESTION.format(task=prompts[pair.prompt].task, first=first, second=second)
             for pair in pairs
             for first, second in ((pair.ours, pair.theirs), (pair.theirs, pair.ours))
         ]
@@ -160,10 +161,6 @@ class _Panel:
         self.letters += letters
         won = [np.nan if x is None else x == "AB"[index % 2] for index, x in enumerate(letters)]
         return np.array(won, dtype=float).reshape(-1, 2)
-
-    def _task(self, index: int) -> str:
-        prompt = self._findings.plan.prompts[index]
-        return f"Continue this text: {prompt.text}" if prompt.raw else prompt.text
 
     def _ask_missing(self, label: str, questions: Sequence[str]) -> None:
         if not (missing := {d: q for q in questions if (d := _digest(q)) not in self._replies}):

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from entropy_sampler.profiles import Profile
+from entropy_sampler.sampling.loops import RUN_WORDS
 from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.tuning import texts
 from entropy_sampler.tuning.plan import Plan
@@ -47,6 +49,13 @@ MEASURES: Mapping[str, Measure] = {
         "coherence", "{:.2f}", "The scorer's log-likelihood in nats a token. Higher is safer."
     ),
     "loops": Measure("loops", "{:.0%}", "Samples in which four words in a row come three times."),
+    "long_loops": Measure(
+        "long loops", "{:.0%}", "Samples in which twelve words in a row come three times."
+    ),
+    "sameness": Measure(
+        "sameness", "{:.1%}", "The word triples of a sample that another for its prompt has too."
+    ),
+    "slop": Measure("slop", "{:.1f}", "Entries of the slop list in 1,000 words."),
     "non_words": Measure(
         "non-words", "{:.2%}", "Words that are lower case, and in no dictionary or the prompt."
     ),
@@ -81,6 +90,9 @@ class Tally:
             ]
             scored = [[scores.get(s.key) for s in cell[: plan.scored_seeds]] for cell in cells]
             for row, ratios in enumerate(_measure(plan.prompts[prompt], cells, scored)):
+                slop = plan.slop_list_for(plan.configurations[row].settings)
+                if slop and not plan.prompts[prompt].answers:
+                    ratios["slop"] = _slop(plan.prompts[prompt], cells[row], slop)
                 for name, ratio in ratios.items():
                     self._tables[name][:, row, prompt] = ratio
 
@@ -116,6 +128,7 @@ def _measure(
         ratios: dict[str, _Ratio] = {
             "coherence": (sum(s.logprob for s in known), sum(s.tokens for s in known)),
             "loops": (sum(map(texts.has_loop, folded)), len(cell)),
+            "long_loops": (sum(texts.has_loop(each, RUN_WORDS) for each in folded), len(cell)),
             "length": (tokens, len(cell)),
             "rows_per_token": (sum(sample.rows for sample in cell), tokens),
             "gated": (sum(sample.gated_steps for sample in cell), tokens),
@@ -123,6 +136,8 @@ def _measure(
         }
         if (similarity := texts.mean_similarity(folded)) is not None:
             ratios["similarity"] = (similarity, 1)
+        if (shared := texts.overlap([s.text for s in cell], prompt.text).trigrams) is not None:
+            ratios["sameness"] = (shared, 1)
         if is_english:
             non_words = sum(texts.count_non_words(each, allowed) for each in words)
             ratios["non_words"] = (non_words, sum(map(len, words)))
@@ -135,6 +150,11 @@ def _measure(
             ratios |= {f"distinct_{n}": (s, 1) for n, s in zip(_NGRAM_SIZES, found, strict=True)}
             ratios["variety"] = (statistics.fmean(found), 1)
     return measured
+
+
+def _slop(prompt: Prompt, cell: list[Sample], listed: Profile) -> _Ratio:
+    found = sum(texts.count_listed(sample.text, prompt.text, listed) for sample in cell)
+    return 1000 * found, sum(len(texts.split_words(sample.text)) for sample in cell)
 
 
 def _distinct_shares(cells: list[list[list[str]]], size: int) -> list[float | None]:

@@ -10,12 +10,19 @@ JUDGE_KEY_VARIABLE = "ENTROPY_SAMPLER_JUDGE_KEY"
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions(Declared):
     rivals: str = declare(
-        "all", "all, none, or some of: min-p, top-p, tail-free, xtc, top-h, entropix."
+        "all",
+        "none, or some of: min-p, top-p, tail-free, xtc, top-h, entropix, xtc-dry, asked. "
+        "all is the first six.",
     )
     seeds: int = declare(2, "Samples for each prompt and configuration.", ge=1, le=1000)
     scorer: str | None = declare(None, "The model that scores the samples. Default: the writer.")
     scored_seeds: int = declare(
         0, "Score and judge only this many of the seeds; 0 is all.", ge=0, le=1000
+    )
+    slop_list: str | None = declare(
+        None,
+        "A profile, or one phrase to a line, to count slop by. Default: the model's profile, for "
+        "configurations that do not avoid it.",
     )
     max_loss: float = declare(
         0.3,

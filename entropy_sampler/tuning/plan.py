@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from entropy_sampler.errors import TuningError
+from entropy_sampler.profiles import Profile
+from entropy_sampler.settings import Settings
 from entropy_sampler.tuning.grid import Configuration
 from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import Key, Store
@@ -19,6 +21,13 @@ class Plan:
     scored_seeds: int
     scorer: str
     scorer_fingerprint: str
+    slop_list: Profile | None = None
+    is_slop_list_avoided: bool = False
+    """Whether it is the very profile that `profile_strength` avoids."""
+
+    def slop_list_for(self, settings: Settings) -> Profile | None:
+        """Avoiding the list that scores a sampler would prove nothing."""
+        return None if self.is_slop_list_avoided and settings.profile_strength else self.slop_list
 
     def keys_to_write(self) -> list[Key]:
         """By prompt, so that neighbours share a prefill, and a stopped run has whole prompts."""
@@ -41,14 +50,16 @@ class Plan:
         ]
         scorer = {"name": self.scorer, "fingerprint": self.scorer_fingerprint}
         seeds = {"seeds": self.seeds, "scored_seeds": self.scored_seeds}
-        store.set_fact("plan", {"configurations": listed, "scorer": scorer, **seeds})
+        entries = self.slop_list.entries if self.slop_list else []
+        slop = {"entries": entries, "is_avoided": self.is_slop_list_avoided}
+        store.set_fact("plan", {"configurations": listed, "scorer": scorer, "slop": slop, **seeds})
 
 
 def load_plan(store: Store) -> Plan:
     """That of the last sweep in this folder."""
     if not (saved := store.fact("plan")):
         raise TuningError(f"no sweep has started in {store.folder}.")
-    listed = saved["configurations"]
+    listed, slop = saved["configurations"], saved.get("slop", {})
     return Plan(
         [Configuration(c["family"], c["point"], store.settings(c["settings"])) for c in listed],
         [c["settings"] for c in listed],
@@ -57,4 +68,6 @@ def load_plan(store: Store) -> Plan:
         saved["scored_seeds"],
         saved["scorer"]["name"],
         saved["scorer"]["fingerprint"],
+        Profile(phrases=tuple(slop["entries"])) if slop.get("entries") else None,
+        slop.get("is_avoided", False),
     )

@@ -14,6 +14,7 @@ from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.page import render_page
 from entropy_sampler.tuning.plan import load_plan
 from entropy_sampler.tuning.plots import plot_frontiers
+from entropy_sampler.tuning.preferences import favourites, preferences
 from entropy_sampler.tuning.store import Store
 
 PAGE_NAME = "report.html"
@@ -31,6 +32,7 @@ def report(
     scores = store.scores(plan.scorer_fingerprint)
     findings = find(store.fact("model")["name"], plan, store.samples(), scores, max_loss)
     findings = replace(findings, scout=(store.fact("scout") or {}).get("name"))
+    findings = replace(findings, preferences=preferences(findings, store))
     try:
         if client:
             judge(findings, store, client.name, client.ask)
@@ -54,6 +56,8 @@ def _write_files(store: Store, findings: Findings, judgement: Judgement | None) 
     }
     for row in findings.best[1:]:
         files[f"best-{row.configuration.family}.toml"] = [exports.as_preset(findings, row)]
+    if any(each.half == "choosing" for each in findings.preferences):
+        files["preferred.toml"] = [exports.as_preset(findings, favourites(findings, store)[0])]
     for name, pieces in files.items():
         with write_atomically(store.folder / name) as file:
             file.write(b"\xef\xbb\xbf" * (name == "samples.csv"))  # Excel needs it to see UTF-8.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from entropy_sampler.errors import SettingsError, TuningError
+from entropy_sampler.presets import AS_IN_VERSION_1
 from entropy_sampler.settings import Settings
 from entropy_sampler.tuning.prompts import Prompt
 
@@ -104,6 +105,20 @@ class Store:
                 "differs. Use the same prompts, or another --out."
             )
 
+    def keep_to(self, name: str, value: str, flag: str) -> None:
+        """Records what the samples depend on, and refuses a change once there are some."""
+        stored = self.fact(name)
+        if stored not in (None, value) and self.keys():
+            raise TuningError(
+                f"{self.folder} was made with another {flag}. Keep to that, or use another --out."
+            )
+        self.set_fact(name, value)
+
+    @property
+    def predates_loop_guard(self) -> bool:
+        first = self._database.execute("SELECT json FROM settings ORDER BY id").fetchone()
+        return bool(first) and "loop_guard" not in json.loads(first[0])
+
     def number_settings(self, wanted: Sequence[Settings]) -> list[int]:
         """An id for each. Equal settings share one, in whichever grid or family they stand."""
         known = {
@@ -123,9 +138,9 @@ class Store:
         return self.load_settings(json.loads(found.fetchone()[0]))
 
     def load_settings(self, values: dict[str, Any]) -> Settings:
-        """A setting that is newer than the run takes its default."""
+        """A setting that is newer than the run is off."""
         try:
-            return Settings().updated(values)
+            return Settings().updated({**AS_IN_VERSION_1, **values})
         except SettingsError as error:
             raise TuningError(
                 f"{self.folder} holds settings that this release cannot read ({error}) "
@@ -155,6 +170,9 @@ class Store:
 
     def add_verdict(self, judge: str, question: str, reply: str) -> None:
         self._database.execute("REPLACE INTO verdicts VALUES (?,?,?)", [judge, question, reply])
+
+    def judges(self) -> list[str]:
+        return [name for (name,) in self._database.execute("SELECT DISTINCT judge FROM verdicts")]
 
     def verdicts(self, judge: str) -> dict[str, str]:
         query = "SELECT question, reply FROM verdicts WHERE judge = ?"

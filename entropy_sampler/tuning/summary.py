@@ -1,7 +1,7 @@
 """The findings in words, for the terminal and the page alike."""
 
-from entropy_sampler.tuning.findings import Comparison, Findings
-from entropy_sampler.tuning.frontier import Estimate
+from entropy_sampler.tuning.findings import Comparison, Findings, Preference
+from entropy_sampler.tuning.frontier import FEWEST_PROMPTS, Estimate
 from entropy_sampler.tuning.judging import PASS_MARK, Judgement
 
 
@@ -29,6 +29,24 @@ def describe_run(findings: Findings) -> str:
             "were too short to count towards its variety."
         )
     return text
+
+
+def describe_intervals(findings: Findings) -> str:
+    """A sentence to follow another."""
+    if findings.has_intervals:
+        return " Intervals are 95%, by bootstrap over prompts."
+    return f" There are no intervals, which take {FEWEST_PROMPTS} prompts in the reporting half."
+
+
+def describe_preference(found: Preference) -> str:
+    text = (
+        f"Blind ballots on the {found.half} half: {found.ours} was preferred to {found.theirs} in "
+        f"{with_interval(found.preferred, '{:.0%}')} of {_count(found.pairs, 'pair')}, for "
+        f"{_count(found.prompts, 'prompt')}."
+    )
+    if found.sense_gap.value is not None:
+        text += f" Its sense was rated {with_interval(found.sense_gap, '{:+.2f}')}."
+    return f"{text} Judged by {', '.join(found.judges)}."
 
 
 def describe_comparison(family: str, comparison: Comparison) -> str:

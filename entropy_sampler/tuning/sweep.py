@@ -1,21 +1,27 @@
 """Writes and scores the samples that a run still lacks."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import date
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from entropy_sampler.engine.request import Request, check_settings
-from entropy_sampler.errors import PromptError, SettingsError
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.errors import PromptError, PromptTooLongError, SettingsError
+from entropy_sampler.machine import user_path
+from entropy_sampler.options import FIRST_DEFAULT_MODEL, MODEL_VARIABLE, LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.profiles import Profile, find_profile, read_profile
 from entropy_sampler.provision.identity import model_fingerprint
 from entropy_sampler.provision.models import portable_name, resolve_model
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_scout
-from entropy_sampler.startup.loading import max_length, open_model
+from entropy_sampler.startup.loading import max_length, model_name, open_model
 from entropy_sampler.terminal import notice, progress
+from entropy_sampler.text.fitting import Fitted, PromptFitter
 from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
 from entropy_sampler.tuning.cluster import Assignment, run_on_cluster
@@ -29,6 +35,18 @@ from llama_capi import Model
 DEFAULT_TOKENS = 100
 MAX_SAMPLES = 1_000_000
 _SCORING_PARALLEL = 4
+_FIRST_DEFAULT_FILE = "SmolLM2-360M-Instruct-Q8_0.gguf"
+
+
+class _PromptSettings(NamedTuple):
+    """The settings that change a sweep's prompts."""
+
+    style: str
+    negative_prompt: str
+
+    @classmethod
+    def of(cls, settings: Settings) -> "_PromptSettings":
+        return cls(settings.style, settings.negative_prompt * bool(settings.contrast_negative))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +62,24 @@ class Sweep:
     """Dask's, to run on a cluster."""
 
     def run(self, store: Store) -> None:
+        """What the command leaves out stays as it was when the run began."""
+        options, began_on = self.options, (store.fact("model") or {}).get("name")
+        if began_on == _FIRST_DEFAULT_FILE and not (options.model or os.getenv(MODEL_VARIABLE)):
+            options = replace(options, model=FIRST_DEFAULT_MODEL)
+        options = replace(options, date=options.date or store.fact("date") or str(date.today()))
+        replace(self, options=options)._run_with(store)
+
+    def _run_with(self, store: Store) -> None:
         if not self.options.scout_model and {"use_scout", "scout_veto"} & self.axes.keys():
             raise SettingsError("the grid sweeps a scout, but there is none. Give --scout-model.")
         scorer_name = self.tuning.scorer or self.options.model
         scorer = replace(self.options, model=scorer_name, scout_model=None)
-        scorer_path = resolve_model(scorer.model)  # A mistyped one is reported before hours pass.
+        # A mistyped scorer is reported before hours pass.
+        scorer_path = resolve_model(scorer.model, scorer.lib)
         with self._open(self.options) as model:
             store.claim(_identify(model), self._identify_scout(model), self.prompts)
+            store.keep_to("date", self.options.date or "", "--date")
+            store.keep_to("reasoning", self.options.reasoning_in_force, "--reasoning")
             plan = self._plan(store, model, scorer_path.name, model_fingerprint(scorer_path))
             self._write(store, plan, model)
         with self._open(scorer) as model:
@@ -70,10 +99,17 @@ class Sweep:
         start = model_defaults(model.metadata).updated({"max_tokens": DEFAULT_TOKENS, "seed": 0})
         base = build_settings(self.preset, self.changes, start)
         configurations = plan_configurations(base, self.axes, self.rivals)
+        if store.predates_loop_guard and "loop_guard" not in {*self.changes, *self.axes}:
+            configurations = [
+                replace(each, settings=replace(each.settings, loop_guard=False))
+                for each in configurations
+            ]
         if (size := len(configurations) * len(self.prompts) * self.tuning.seeds) > MAX_SAMPLES:
             raise SettingsError(f"the sweep has {size:,} samples; the limit is {MAX_SAMPLES:,}.")
         if any(configuration.settings.max_tokens < 1 for configuration in configurations):
             raise SettingsError("a sweep needs a max_tokens of 1 or more.")
+        is_avoiding = any(each.settings.profile_strength for each in configurations)
+        slop_list, is_avoided = self._slop_list(store, model, is_avoiding)
         numbers = store.number_settings([each.settings for each in configurations])
         scored_seeds = min(self.tuning.scored_seeds or self.tuning.seeds, self.tuning.seeds)
         return Plan(
@@ -84,14 +120,27 @@ class Sweep:
             scored_seeds,
             scorer,
             fingerprint,
+            slop_list,
+            is_avoided,
         )
+
+    def _slop_list(self, store: Store, model: Model, is_avoiding: bool) -> tuple[Profile, bool]:
+        """The list to count slop by, and whether the sampler is given that same list."""
+        given = read_profile(user_path(self.tuning.slop_list)) if self.tuning.slop_list else None
+        if given and not is_avoiding:
+            return given, False
+        profile = find_profile(self.options.profile, model_name(model))
+        if is_avoiding:
+            store.keep_to("profile", profile.fingerprint, "profile")
+        return given or profile, given is None or given.entries == profile.entries
 
     def _write(self, store: Store, plan: Plan, model: Model) -> None:
         settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
         longest = max(each.max_tokens for each in settings.values())
-        prompts = _encode(model, self.options, plan.prompts, longest)
         for each in settings.values():
             check_settings(each, model.vocab)
+        fitted = cache(partial(_fit, model, self.options, plan.prompts, longest))
+        prompts = {n: fitted(_PromptSettings.of(each)) for n, each in settings.items()}
         plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
         stored, wanted = store.keys(), plan.keys_to_write()
         missing = [key for key in wanted if key not in stored]
@@ -104,7 +153,8 @@ class Sweep:
         def task(key: Key) -> Task:
             seed = sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
             seeded = replace(settings[key.settings], seed=seed)
-            return key, Request(prompts[key.prompt], seeded, lists_candidates=False)
+            tokens, framing = prompts[key.settings][key.prompt]
+            return key, Request(tokens, seeded, lists_candidates=False, framing=framing)
 
         outcomes = self._run(model, self.options, self.tuning.parallel, map(task, missing))
         for outcome in _with_progress("Writing", outcomes, len(missing)):
@@ -113,12 +163,12 @@ class Sweep:
     def _score(self, store: Store, plan: Plan, model: Model, options: LoadOptions) -> None:
         scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
         missing = [key for key in plan.keys_to_score() if key not in scored]
-        prompts = _encode(model, options, plan.prompts, 1)
+        prompts = _fit(model, options, plan.prompts, 1, _PromptSettings.of(Settings()))
         limit, no_text = max_length(model, options), Settings(alpha=-1, max_tokens=0, seed=0)
         cut: list[Key] = []
 
         def task(key: Key) -> Task:
-            prompt = prompts[key.prompt]
+            prompt = prompts[key.prompt].tokens
             tokens = prompt + tokenize_continuation(model.vocab, samples[key].text)
             if len(tokens) > limit:
                 cut.append(key)
@@ -137,6 +187,8 @@ class Sweep:
             yield from run_tasks(open_batch_engine(model, options, parallel), tasks)
             return
         scout = options.scout_model
+        profile = options.profile and str(user_path(options.profile).absolute())
+        options = replace(options, reasoning=options.reasoning_in_force, profile=profile)
         paths = [model.path, *([resolve_model(scout)] if scout else [])]
         options = replace(
             options, model=portable_name(options.model), scout_model=scout and portable_name(scout)
@@ -155,25 +207,27 @@ def sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
     return int.from_bytes(digest[:4]) >> 1
 
 
-def _encode(
-    model: Model, options: LoadOptions, prompts: Sequence[Prompt], room: int
-) -> list[list[int]]:
+def _fit(
+    model: Model, options: LoadOptions, prompts: Sequence[Prompt], room: int, given: _PromptSettings
+) -> list[Fitted]:
+    """Prompts are never cut or healed, so that every configuration continues the same text."""
     limit = max_length(model, options)
-    encoder = PromptEncoder(model, limit)
-    encoded = []
+    encoder = PromptEncoder(model, limit, options=options)
+    fitter = PromptFitter(encoder, Settings(token_healing="off").updated(given._asdict()))
+    fitted = []
     for prompt in prompts:
-        if prompt.raw or encoder.template_source is None:
-            tokens = encoder.encode_raw(prompt.text)
-        else:
-            tokens = encoder.encode_chat([{"role": "user", "content": prompt.text}])
-        if len(tokens) + room > limit:
+        needs = f"needs {room} more, but the context of {model.path.name} holds {limit}"
+        cure = "Shorten it, lower --max-tokens, or raise --ctx-size."
+        try:
+            fitted.append(fitter.listed(prompt))
+            length: int | str = len(fitted[-1].tokens)
+        except PromptTooLongError as error:
+            length = error.args[0]
+        if isinstance(length, str) or length + room > limit:
             raise PromptError(
-                f"the prompt {prompt.text[:40]!r} has {len(tokens)} tokens and needs {room} more, "
-                f"but the context of {model.path.name} holds {limit}. Shorten it, lower "
-                "--max-tokens, or raise --ctx-size."
+                f"the prompt {prompt.text[:40]!r} has {length} tokens and {needs}. {cure}"
             )
-        encoded.append(tokens)
-    return encoded
+    return fitted
 
 
 def _with_progress(verb: str, outcomes: Iterator[Outcome], count: int) -> Iterator[Outcome]:

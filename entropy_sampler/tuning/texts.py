@@ -3,16 +3,19 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import cache
+from typing import NamedTuple
+
+from entropy_sampler.profiles import Profile
+from entropy_sampler.text.trail import MARKS, UNSPACED, plain_words
 
 Words = Sequence[str]
 
-# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a character counts as a word.
-_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0981-\u0dff])"
-_WORD = re.compile(rf"[{_UNSPACED}]|{_LETTER}+(?:'{_LETTER}+)*")
+_LETTER = rf"(?:[^\W_{UNSPACED}]|[{MARKS}])"
+_WORD = re.compile(rf"[{UNSPACED}]|{_LETTER}+(?:'{_LETTER}+)*")
 _LOOP_WORDS, _LOOP_TIMES = 4, 3
+_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]+")
 _BRITISH = (
     ("our", "or"),
     ("(?<=[iy])s(?=e|ing|ation)", "z"),
@@ -63,8 +66,41 @@ def mean_similarity(texts: Sequence[Words]) -> float | None:
     return max(0.0, square - len(sets)) / (len(sets) * (len(sets) - 1))
 
 
-def has_loop(words: Words) -> bool:
-    return max(count_ngrams([words], _LOOP_WORDS).values(), default=0) >= _LOOP_TIMES
+def has_loop(words: Words, size: int = _LOOP_WORDS) -> bool:
+    return max(count_ngrams([words], size).values(), default=0) >= _LOOP_TIMES
+
+
+def count_listed(text: str, prompt: str, profile: Profile) -> int:
+    """How often the profile's entries stand in the text, but for those that the prompt has."""
+    words, given = plain_words(text).split(), plain_words(prompt)
+    sizes = range(1, profile.most_words + 1)
+    grams = (f" {' '.join(words[at : at + n])} " for n in sizes for at in range(len(words) - n + 1))
+    return sum(profile.holds(gram) and gram not in given for gram in grams)
+
+
+class Overlap(NamedTuple):
+    """The share of one text's items that another has too, averaged over pairs. None if none."""
+
+    trigrams: float | None
+    openings: float | None
+    names: float | None
+
+
+def overlap(texts: Sequence[str], prompt: str) -> Overlap:
+    """An opening is the first three words. A name has a capital in mid-sentence."""
+    given = {word.casefold() for word in split_words(prompt)} | {"i"}
+    words = [[word.casefold() for word in split_words(text)] for text in texts]
+    return Overlap(
+        _shared([set(count_ngrams([each], 3)) for each in words]),
+        _shared([{tuple(each[:3])} for each in words if each]),
+        _shared([{name.casefold() for name in _NAME.findall(text)} - given for text in texts]),
+    )
+
+
+def _shared(sets: Sequence[Collection[Hashable]]) -> float | None:
+    holders = Counter(item for each in sets for item in each)
+    chances = holders.total() * (len(sets) - 1)
+    return sum(count * (count - 1) for count in holders.values()) / chances if chances else None
 
 
 def count_non_words(words: Words, allowed: Collection[str]) -> int:

@@ -1,0 +1,127 @@
+"""`entropy-sampler profile`."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
+from entropy_sampler.errors import PromptError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.settings import Settings
+from entropy_sampler.storage import check_writable, write_atomically
+from entropy_sampler.terminal import notice, printable
+from entropy_sampler.text.files import read_text_file
+from entropy_sampler.text.prompt_files import read_prompt_file
+
+if TYPE_CHECKING:
+    from entropy_sampler.profiling.overuse import Entry
+
+_TOKENS = 200
+_SHOWN_ENTRIES = 40
+_NO_BEARING = ("scout_model", "profile")
+_LOADING = [
+    field.name for field in dataclasses.fields(LoadOptions) if field.name not in _NO_BEARING
+]
+
+
+@with_flags("options", LoadOptions, only=_LOADING)
+@with_flags("settings", Settings, only=["max_tokens", "seed", "temperature", "style"])
+def profile(
+    *,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="Default: where this model will find it."),
+    ] = None,
+    baseline: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A text of yours, or a folder of them. May be repeated."),
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your prompts, as for tune.")
+    ] = None,
+    texts: Annotated[
+        int | None, typer.Option(min=3, max=100_000, help="Texts to write. Default: one a prompt.")
+    ] = None,
+    ratio: Annotated[
+        float, typer.Option(min=1.5, help="List what is at least this many times too frequent.")
+    ] = 10,
+    language: Annotated[str, typer.Option(help="Of the general word frequencies.")] = "en",
+    as_json: JsonFlag = False,
+    settings: Given,
+    options: Given,
+) -> None:
+    """Find the words, names and phrases that a model over-uses.
+
+    --profile-strength then has it avoid them. After an interruption, the same command carries on.
+
+    \b
+    entropy-sampler profile -m story.gguf
+    entropy-sampler profile -m story.gguf --baseline my-novels/ --texts 500
+    """
+    from entropy_sampler.profiles import dump_profile, saved_profile_path
+    from entropy_sampler.profiling import overuse
+    from entropy_sampler.profiling.texts import built_in_prompts, write_texts
+    from entropy_sampler.startup.loading import model_name, open_model
+
+    load = LoadOptions(reasoning="off").updated(options)
+    settings = {"max_tokens": _TOKENS, "seed": 0} | settings
+    build_settings("plain", settings)  # Mistakes are reported before the model loads.
+    frequency = overuse.general_frequencies(language)
+    own = [read_text_file(file) for path in baseline or () for file in _text_files(path)]
+    asked = list(read_prompt_file(prompts).values()) if prompts else built_in_prompts()
+    if out:
+        check_writable(out)
+    with open_model(load) as model:
+        name, chosen = (
+            model_name(model),
+            build_settings("plain", settings, model_defaults(model.metadata)),
+        )
+        written = write_texts(model, load, chosen, asked, texts or len(asked))
+    entries = overuse.find_overuse([(p.text, text) for p, text in written], frequency, own, ratio)
+    if not entries:
+        raise PromptError(
+            "nothing was over-used for three prompts. Give more --texts or --prompts."
+        )
+
+    path = out or saved_profile_path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    description = f"What {name} over-used in {len(written):,} texts, the worst first."
+    content = dump_profile(overuse.as_profile(entries), description).encode()
+    if path.exists() and path.read_bytes() != content:  # It may have been edited.
+        copies = (path.with_name(f"{path.name}.{number}.old") for number in range(1, 10_000))
+        copy = shutil.copy(path, next(each for each in copies if not each.exists()))
+        notice(f"The earlier file is now {copy}.")
+    with write_atomically(path) as file:
+        file.write(content)
+    if as_json:
+        print(json.dumps({"path": str(path), "entries": [*map(dataclasses.asdict, entries)]}))
+    else:
+        _print_table(entries[:_SHOWN_ENTRIES], len({prompt for prompt, _ in written}))
+    flags = f"--profile {path} " * bool(out) + "--profile-strength 1"
+    notice(f"Saved {len(entries):,} entries to {path}. To avoid them, give {flags}.")
+
+
+def _text_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(
+        p for p in path.rglob("*") if p.suffix.lower() in (".txt", ".md") and p.is_file()
+    )
+    if not files:
+        raise PromptError(f"{path} holds no .txt or .md file. Save your texts as plain text.")
+    return files
+
+
+def _print_table(entries: Sequence["Entry"], prompts: int) -> None:
+    print(f"{'':>4}  {'entry':<32} {'kind':<7} {'prompts':>8} {'over-use':>9}")
+    for rank, entry in enumerate(entries, 1):
+        print(
+            f"{rank:>3}.  {printable(entry.text):<32} {entry.kind[:-1]:<7} "
+            f"{entry.prompts / prompts:>8.0%} {entry.ratio:>8,.0f}x"
+        )

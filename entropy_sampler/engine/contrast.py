@@ -1,0 +1,128 @@
+"""A second sequence that sees less than the text does, or something else.
+
+A candidate gains by how much better the real context explains it than that sequence does.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from entropy_sampler.engine.branches import Branch
+from entropy_sampler.engine.cursor import Cursor
+from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.transcript import Transcript
+from entropy_sampler.engine.work import Decoding, Round
+from entropy_sampler.sampling.rows import Floats, Row, Tokens, log_sum_exp
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
+
+_LARGEST_GAP = 3.0
+_SENTENCE_TOKENS = 64
+_STORY_TOKENS = 256
+_SENTENCE_END = re.compile(rb"[.!?\n]|\xe3\x80\x82")
+
+
+@dataclass(slots=True)
+class _View:
+    tokens: list[int]
+    settled: int
+    can_rewind: bool = False
+
+
+class Contrast:
+    """Its sequence holds `opening`, and then at most the text's last `span` tokens."""
+
+    def __init__(
+        self, lane: Lane, transcript: Transcript, weight: float, opening: Sequence[int], span: int
+    ) -> None:
+        self.cells = len(opening) + span + 1
+        self._transcript = transcript
+        self._weight = weight
+        self._opening = list(opening)
+        self._span = max(2, span)
+        self._view = _View(self._opening, len(opening))
+        self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, is_writer=True)
+        self._piece = lane.model.vocab.piece
+        self._skipped = 0
+        self._guess: tuple[int, Branch, Row] | None = None
+
+    def sync(self) -> Decoding[None]:
+        tokens = self._transcript.tokens
+        wanted = self._opening + tokens[max(0, len(tokens) - self._count_seen()) :].tolist()
+        if self._guess and wanted == [*self._view.tokens, self._guess[0]]:
+            self._cursor.adopt(*self._guess[1:])
+            self._guess = None
+        self._drop_guess()
+        self._view.tokens = wanted
+        yield from self._cursor.sync()
+
+    def guess(self, token: int) -> Decoding[None]:
+        """Decodes the likeliest winner beside the look-ahead, which saves a decode if it wins."""
+        fork = self._cursor.fork()
+        try:
+            (row,) = yield Round([(fork, [token])])
+            self._guess = (token, fork, row.copy())
+        except BaseException:
+            fork.release()
+            raise
+
+    def gains(self, candidates: Tokens, log_p: Floats) -> Floats:
+        """`log_p` has the candidates' log-probabilities in the real context."""
+        row = self._cursor.row
+        log_q = row[candidates].astype(np.float64) - log_sum_exp(row, float(row.max()))
+        return self._weight * np.clip(log_p - log_q, -_LARGEST_GAP, _LARGEST_GAP)
+
+    def close(self) -> None:
+        self._drop_guess()
+        self._cursor.close()
+
+    def _count_seen(self) -> int:
+        """How many of the transcript's last tokens it sees. When full, it drops the older half."""
+        if self._transcript.written - self._skipped > self._span:
+            start, half = len(self._opening), self._span // 2
+            self._drop_guess()
+            self._cursor.drop(start, start + half)
+            self._skipped += half
+        return max(0, self._transcript.written - self._skipped)
+
+    def _drop_guess(self) -> None:
+        if self._guess:
+            self._guess[1].release()
+        self._guess = None
+
+
+class Habit(Contrast):
+    """It sees only the current sentence, and the token that ended the one before."""
+
+    def _count_seen(self) -> int:
+        recent = self._transcript.tokens[-self._span :]
+        for count, token in enumerate(reversed(recent), 1):
+            if _SENTENCE_END.search(self._piece(token)):
+                return count
+        half = self._span // 2
+        return half + self._transcript.written % half
+
+
+def contrasts_for(
+    request: Request, lane: Lane, transcript: Transcript, limit: int
+) -> list[Contrast]:
+    """`limit` is the most tokens in a text. No contrast sees more than a quarter of that."""
+    settings, vocab = request.settings, lane.model.vocab
+    if not settings.contrasts:
+        return []
+    has_bos = vocab.bos is not None and vocab.adds_bos
+    blank = [vocab.bos or 0] if has_bos else tokenize_continuation(vocab, "\n")
+    sentence, story = (min(most, limit // 4) for most in (_SENTENCE_TOKENS, _STORY_TOKENS))
+    negative = request.framing.negative
+    wanted = [
+        (Habit, settings.contrast_habit, blank, sentence),
+        (Contrast, settings.contrast_premise, blank, story),
+        (Contrast, settings.contrast_negative * bool(negative), negative, story),
+    ]
+    return [
+        kind(lane, transcript, weight, opening, span)
+        for kind, weight, opening, span in wanted
+        if weight
+    ]

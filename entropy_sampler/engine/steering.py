@@ -1,0 +1,61 @@
+"""What moves a draw beside the stages: the editor, contrasts, and the prompt's other texts."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from entropy_sampler.engine.contrast import contrasts_for
+from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.transcript import Transcript
+from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.divergence import Divergence, Siblings
+from entropy_sampler.sampling.rows import Row, log_sum_exp
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from llama_capi import Vocab
+
+_DISCOURAGEMENT = 40.0  # In logits: far beyond the model's own range, but no mask.
+_TAKEN_PENALTY = 5.0
+
+
+class Steering:
+    def __init__(self, request: Request, lane: Lane, transcript: Transcript, limit: int) -> None:
+        self.contrasts = contrasts_for(request, lane, transcript, limit)
+        self._transcript = transcript
+        self._weight = request.settings.divergence
+        self._divergence = _divergence(request, lane.model.vocab) if self._weight else None
+
+    def penalties(self) -> dict[int, float]:
+        """What to take off tokens' logits before the stages, which then let others through."""
+        taken = self._divergence.taken(self._transcript.written) if self._divergence else ()
+        penalties = dict.fromkeys(taken, _TAKEN_PENALTY * self._weight)
+        return penalties | dict.fromkeys(self._transcript.discouraged, _DISCOURAGEMENT)
+
+    def steer(self, candidates: Candidates, row: Row) -> Candidates:
+        """Reweighs what the stages left, and so cannot bring in nonsense. `row` is the writer's."""
+        if len(candidates) < 2 or not (self.contrasts or self._divergence):
+            return candidates
+        tokens, logits = candidates.tokens, candidates.logits
+        if self.contrasts:
+            log_p = row[tokens].astype(np.float64) - log_sum_exp(row, float(row.max()))
+            logits = logits + sum(contrast.gains(tokens, log_p) for contrast in self.contrasts)
+        if self._divergence:
+            before, place = self._transcript.tokens[-1], self._transcript.written
+            logits = logits - self._weight * self._divergence.overlap(before, tokens, place)
+        return replace(candidates, logits=logits)
+
+    def record(self, token: int) -> None:
+        """Tells the other texts of a token that is about to be appended, or likely to be."""
+        if self._divergence:
+            self._divergence.record(self._transcript.tokens[-1], token, self._transcript.written)
+
+
+def _divergence(request: Request, vocab: Vocab) -> Divergence:
+    siblings = request.siblings or Siblings()
+    earlier = Divergence(siblings, -1, (), vocab)
+    # A request's choices share `siblings`, so the first reads the earlier texts for all.
+    for text in () if request.siblings and request.choice else request.settings.earlier_texts:
+        tokens = tokenize_continuation(vocab, request.framing.healed.decode() + text)
+        for place, pair in enumerate(zip([request.prompt[-1], *tokens], tokens, strict=False)):
+            earlier.record(*pair, place)
+    return Divergence(siblings, request.choice, request.prompt, vocab)

@@ -1,0 +1,132 @@
+"""A profile: the words, names and phrases that one model over-uses, as an editable file."""
+
+import hashlib
+import re
+import tomllib
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.machine import user_path
+from entropy_sampler.presets import config_folder
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.files import read_text_file
+from entropy_sampler.text.trail import plain_words
+
+FORMAT_VERSION = 1
+MAX_ENTRIES = 100_000
+MAX_ENTRY_WORDS = 8
+KINDS = ("names", "words", "phrases")
+_SHIPPED = Path(__file__).with_name("shipped_profiles")
+_GENERAL = _SHIPPED / "smollm3-3b.toml"
+
+
+@dataclass(frozen=True)
+class Profile:
+    names: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
+    phrases: tuple[str, ...] = ()
+
+    @cached_property
+    def entries(self) -> list[str]:
+        """All of them as `plain_words` gives them, sorted."""
+        return sorted({*map(plain_words, (*self.names, *self.words, *self.phrases))} - {" "})
+
+    @cached_property
+    def plain_names(self) -> frozenset[str]:
+        return frozenset(map(plain_words, self.names))
+
+    @cached_property
+    def most_words(self) -> int:
+        return max((entry.count(" ") - 1 for entry in self.entries), default=0)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr((self.entries, sorted(self.plain_names))).encode()).hexdigest()
+
+    def holds(self, entry: str) -> bool:
+        index = bisect_left(self.entries, entry)
+        return index < len(self.entries) and self.entries[index] == entry
+
+
+def saved_profile_path(model_name: str) -> Path:
+    """One for each model, whatever its quantisation."""
+    return config_folder() / "profiles" / f"{_key(model_name)}.toml"
+
+
+def find_profile(given: str | None, model_name: str) -> Profile:
+    """The given file, else the one saved for this model, else one that is shipped."""
+    if given:
+        return read_profile(user_path(given))
+    if (saved := saved_profile_path(model_name)).exists():
+        return read_profile(saved)
+    for shipped in sorted(_SHIPPED.glob("*.toml")):
+        if shipped.stem.replace("-", "") in _key(model_name).replace("-", ""):
+            return read_profile(shipped)
+    notice(
+        f"There is no profile of {model_name}, so that of SmolLM3-3B is used. "
+        "`entropy-sampler profile` makes one for this model."
+    )
+    return read_profile(_GENERAL)
+
+
+def read_profile(path: Path) -> Profile:
+    """A profile's TOML, or a text file with one word or phrase to a line."""
+    try:
+        text = read_text_file(path)
+    except PromptError as error:
+        raise SettingsError(str(error)) from error
+    if path.suffix.lower() == ".toml" or re.search(
+        r"(?mi)^\s*(version|names|words|phrases) *=", text
+    ):
+        profile = _parse(text, path)
+    elif text.lstrip().startswith(("[", "{")):
+        raise SettingsError(f"{path} looks like JSON. Give a profile, or one entry to a line.")
+    else:
+        profile = Profile(phrases=tuple(filter(None, map(str.strip, text.split("\n")))))
+    if sum(len(getattr(profile, kind)) for kind in KINDS) > MAX_ENTRIES:
+        raise SettingsError(f"{path} has more entries than the limit of {MAX_ENTRIES:,}.")
+    if not profile.entries:
+        raise SettingsError(f"{path} lists no words, names or phrases.")
+    if profile.most_words > MAX_ENTRY_WORDS:
+        longest = max(profile.entries, key=lambda entry: entry.count(" ")).strip()
+        raise SettingsError(
+            f"in {path}, {longest[:60]!r} has more than {MAX_ENTRY_WORDS} words. "
+            "Give one short phrase to an entry."
+        )
+    return profile
+
+
+def dump_profile(profile: Profile, description: str) -> str:
+    import tomli_w
+
+    lists = {kind: getattr(profile, kind) for kind in KINDS}
+    return tomli_w.dumps({"version": FORMAT_VERSION, "description": description, **lists})
+
+
+def _parse(text: str, path: Path) -> Profile:
+    try:
+        written = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}.") from error
+    table = {key.lower(): value for key, value in written.items()}
+    if len(table) < len(written):
+        raise SettingsError(f"{path} has a key twice, in different spellings. Keep one.")
+    if str(version := table.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise SettingsError(
+            f"{path} has format version {version!r}, and this release reads profiles of version "
+            f"{FORMAT_VERSION}. Check that it is a profile, or upgrade entropy-sampler."
+        )
+    table.pop("description", None)
+    for key, value in table.items():
+        if key not in KINDS:
+            raise SettingsError(f"{path} has the key {key!r}. A profile has: {', '.join(KINDS)}.")
+        if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
+            raise SettingsError(f'in {path}, {key} must be a list of texts, such as ["a", "b"].')
+    return Profile(**{kind: tuple(entries) for kind, entries in table.items()})
+
+
+def _key(model_name: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", model_name.lower()))[:100] or "model"

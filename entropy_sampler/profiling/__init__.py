@@ -1,0 +1,1 @@
+"""Finds the words, names and phrases that a model over-uses."""

@@ -1,0 +1,130 @@
+"""Compares a model's texts with people's, and ranks what it uses far more often."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from entropy_sampler.errors import SettingsError
+from entropy_sampler.profiles import KINDS, Profile
+from entropy_sampler.tuning.texts import split_words
+
+Gram = tuple[str, ...]
+
+_LONGEST_PHRASE = 5
+_FEWEST_PROMPTS = 3
+_COMMON_RATE = 4e-4  # Words this frequent are grammar, such as "the", "had" and "into".
+_RAREST_RATE = 1e-7
+_PHRASE_SHARE = 0.01  # With no count for a phrase, it is taken as this share of its rarest word.
+_CLAUSE_BREAK = re.compile(r"[.!?;:\n\"\u201c\u201d*#()\u2014]")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    kind: Literal["names", "words", "phrases"]
+    text: str
+    prompts: int
+    """For how many prompts the model used it unprompted."""
+    ratio: float
+    """A cautious estimate of how many times more often the model uses it than people do."""
+
+
+def general_frequencies(language: str) -> Callable[[str], float]:
+    try:
+        import wordfreq
+    except ImportError:
+        raise SettingsError(
+            "`profile` needs word frequencies. In the checkout, run: pip install '.[profile]' "
+            "(with scripts/run, .venv/bin/pip)."
+        ) from None
+    try:
+        wordfreq.word_frequency("a", language)
+    except (LookupError, ImportError, ValueError):
+        raise SettingsError(
+            f"there are no word frequencies for the language {language[:20]!r}. "
+            "Give a code such as en, de or fr."
+        ) from None
+    return cache(lambda word: wordfreq.word_frequency(word, language, minimum=_RAREST_RATE))
+
+
+def find_overuse(
+    texts: Sequence[tuple[str, str]],
+    frequency: Callable[[str], float],
+    baseline: Sequence[str],
+    least_ratio: float,
+) -> list[Entry]:
+    """The most over-used first. `texts` has pairs of a prompt and the model's text for it.
+
+    People's rate is the general one, or that in the `baseline` texts where that is higher.
+    """
+    users: defaultdict[Gram, set[str]] = defaultdict(set)
+    in_texts: Counter[Gram] = Counter()  # A text that harps on a word counts once.
+    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    total = 0
+    for prompt, text in texts:
+        given = {
+            w[:5] for w in map(str.casefold, split_words(prompt)) if frequency(w) < _COMMON_RATE
+        }
+        clauses = list(_clauses(text.rpartition("</think>")[2]))
+        total += sum(map(len, clauses))
+        for word in (word for clause in clauses for word in clause[1:]):
+            spellings[word.casefold()][word] += 1
+        for gram in {gram for clause in clauses for gram in _grams(clause)}:
+            if not any(word[:5] in given for word in gram):
+                users[gram].add(prompt)
+                in_texts[gram] += 1
+
+    def is_candidate(gram: Gram) -> bool:
+        """An entry starts and ends with a word of substance, so that going back changes one."""
+        is_plain = not any(character.isdigit() for character in "".join(gram))
+        has_substance = max(frequency(gram[0]), frequency(gram[-1])) < _COMMON_RATE
+        return len(users[gram]) >= _FEWEST_PROMPTS and is_plain and has_substance
+
+    candidates = set(filter(is_candidate, in_texts))
+    own_rates = _rates_in(baseline, candidates)
+    found: dict[Gram, Entry] = {}
+    for gram in sorted(candidates, key=lambda gram: (len(gram), gram)):
+        general = min(map(frequency, gram)) * (1 if len(gram) == 1 else _PHRASE_SHARE)
+        count = in_texts[gram]
+        ratio = (count - math.sqrt(count)) / total / max(general, own_rates.get(gram, 0))
+        if ratio >= least_ratio and not any(part in found for part in _grams(gram)):
+            found[gram] = _entry(gram, spellings[gram[0]], len(users[gram]), ratio)
+    return sorted(
+        found.values(), key=lambda entry: (-entry.prompts * math.log(entry.ratio), entry.text)
+    )
+
+
+def as_profile(entries: Sequence[Entry]) -> Profile:
+    return Profile(**{kind: tuple(e.text for e in entries if e.kind == kind) for kind in KINDS})
+
+
+def _entry(gram: Gram, spellings: Counter[str], prompts: int, ratio: float) -> Entry:
+    if len(gram) > 1:
+        return Entry("phrases", " ".join(gram), prompts, ratio)
+    usual = max(spellings, key=spellings.__getitem__, default=gram[0])
+    return Entry("names" if usual[0].isupper() else "words", usual, prompts, ratio)
+
+
+def _rates_in(texts: Sequence[str], wanted: set[Gram]) -> dict[Gram, float]:
+    counts: Counter[Gram] = Counter()
+    total = 0
+    for text in texts:
+        # People's files are often wrapped, so a single line break is only a space.
+        for clause in _clauses(re.sub(r"(?<!\n)\n(?!\n)", " ", text)):
+            total += len(clause)
+            counts.update(gram for gram in _grams(clause) if gram in wanted)
+    return {gram: count / total for gram, count in counts.items()}
+
+
+def _clauses(text: str) -> Iterator[list[str]]:
+    for clause in _CLAUSE_BREAK.split(text):
+        yield [word.removesuffix("'s") for word in split_words(clause)]
+
+
+def _grams(words: Sequence[str]) -> Iterator[Gram]:
+    folded = [word.casefold() for word in words]
+    for size in range(1, _LONGEST_PHRASE + 1):
+        yield from zip(*(folded[start:] for start in range(size)), strict=False)

@@ -1,0 +1,51 @@
+"""Notices the words, names and phrases of a profile as they are written."""
+
+import random
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+
+from entropy_sampler.profiles import Profile
+from entropy_sampler.sampling.vocabulary import Vocabulary
+from entropy_sampler.text.trail import Trail, plain_words
+
+
+class ClicheFilter:
+    """It rejects an entry with the chance `strength`, unless the prompt has it."""
+
+    def __init__(
+        self, profile: Profile, strength: float, prompt: Sequence[int], vocab: Vocabulary, seed: str
+    ) -> None:
+        self._profile = profile
+        self._strength = strength
+        self._prompt = prompt
+        self._vocab = vocab
+        self._random = random.Random(seed)
+
+    def review(self, trail: Trail) -> tuple[int | None, bool]:
+        """The offset from which the text's end may be an entry, if any, and whether to go back."""
+        words, entries, most = trail.words, self._profile.entries, self._profile.most_words
+        # An entry is complete once the space after it is there.
+        end = words.find(" ", trail.offset_of(len(trail) - 1)) + 1
+        while end:
+            for start in reversed(trail.word_starts(most, end)):
+                if self._rejects(words, start, end):
+                    return start, True
+            end = words.find(" ", end) + 1
+        for start in reversed(trail.word_starts(most)):
+            index = bisect_left(entries, words[start:])
+            if index < len(entries) and entries[index].startswith(words[start:]):
+                return start, False
+        return None, False
+
+    def _rejects(self, words: str, start: int, end: int) -> bool:
+        entry = words[start:end]
+        if not self._profile.holds(entry) or entry in self._prompt_words:
+            return False
+        if entry in self._profile.plain_names and words.find(entry, 0, start + 1) >= 0:
+            return False  # A character who has been given a name keeps it.
+        return self._random.random() < self._strength
+
+    @cached_property
+    def _prompt_words(self) -> str:
+        return plain_words(b"".join(map(self._vocab.piece, self._prompt)).decode(errors="replace"))

@@ -1,0 +1,103 @@
+"""The loop guard: it notices a text that has begun to repeat itself."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from entropy_sampler.sampling.vocabulary import Vocabulary
+from entropy_sampler.text.trail import Trail, plain_words
+from entropy_sampler.text.words import continues_word
+
+RUN_WORDS = 12
+_SEARCHED_CHARACTERS = 32_768
+_MOST_WANTED_REPEATS = 16
+_STRICT_CHARACTERS = 100
+_MOST_FAILURES = 7
+_RESTING_TOKENS = 256
+_REQUEST_CHARACTERS = 1000
+_LINE_BYTES = 80
+_END_OF_REASONING = "</think>"
+_ASKS_FOR_REPEATS = re.compile(
+    r" (refrains?|chorus\w*|repeat\w*|repetiti\w+|verbatim|word for word|cop(y|ies)|songs?|lyrics"
+    r"|villanelle|pantoum|triolet|chant|litany|(\d+|three|four|five|six|seven|eight|nine|ten) times"
+    r"|(each|every) (stanza|verse|line|paragraph|section)|same (line|sentence|words)) "
+)
+_CODE_OR_TABLE = re.compile(r"[{}=<>|\\\t\[\]]|\w[(_]\w|\w\(\)|(\d+\W+){6}|[;:]\n +\S")
+
+
+class LoopGuard:
+    """A run of `RUN_WORDS` words may stand once, and once more for each time the prompt has it.
+
+    Code, tables and what the prompt asks to be repeated may stand far more often.
+    """
+
+    def __init__(self, prompt: Sequence[int], vocab: Vocabulary) -> None:
+        self._prompt = prompt
+        self._vocab = vocab
+        self._broken_at: int | None = None
+        self._failures = 0
+        self._rests_until = 0
+        self._answer_from = 0
+
+    def review(self, trail: Trail) -> tuple[int | None, bool]:
+        """The offset from which the text's end is a repeat, if it is, and whether to go back."""
+        if len(trail) < self._rests_until:
+            return None, False
+        if trail.written.endswith(_END_OF_REASONING.encode()):
+            self._answer_from = len(trail.words) - 1  # An answer may repeat its own draft.
+        words, start = trail.words, None
+        since = max(self._answer_from, len(words) - _SEARCHED_CHARACTERS)
+        for count, offset in enumerate(trail.word_starts(RUN_WORDS), 1):
+            if words.find(words[offset:], since, len(words) - 1) < 0:
+                break
+            start = offset
+            if count == RUN_WORDS:
+                return start, self._is_unwanted(trail, start, since)
+        return start, False
+
+    def broke_loop_at(self, trail: Trail, place: int) -> None:
+        offset = trail.end_of_word_before(place)
+        # Going back to the same word again means that the last break did not hold.
+        has_failed = self._broken_at is not None and offset <= self._broken_at
+        self._failures, self._broken_at = (self._failures + 1) * has_failed, offset
+        if self._failures == _MOST_FAILURES:  # The masks seem to leave nothing else to write.
+            self._rests_until = place + _RESTING_TOKENS
+
+    def discouraged(self, trail: Trail) -> set[int]:
+        """For a while after a break, the tokens that began a word after the last two words before.
+
+        Without this, a model changes one word or adds a comma, and goes on with its loop.
+        """
+        words, starts = trail.words, trail.word_starts(2)
+        if self._broken_at is None or len(starts) < 2 or len(trail) < self._rests_until:
+            return set()
+        if not 0 <= len(words) - self._broken_at < _STRICT_CHARACTERS:
+            return set()
+        context = re.compile(f"(?=({re.escape(words[starts[-1] :].rstrip())}) .)")
+        found = context.finditer(words, max(0, len(words) - _SEARCHED_CHARACTERS))
+        tokens = {trail.tokens[trail.place_of(each.end(1))] for each in found}
+        ending = bytes(trail.written[-4:])
+        return {token for token in tokens if not continues_word(ending, self._vocab.piece(token))}
+
+    def _is_unwanted(self, trail: Trail, start: int, since: int) -> bool:
+        run = trail.words[start:]
+        earlier = max(1, trail.words.count(run, since) - 1)
+        first = trail.words.find(run, since)
+        is_wanted = (
+            self._is_asked_for
+            or _CODE_OR_TABLE.search(trail.text_around(first, first + len(run), _LINE_BYTES))
+            or (self._prompt_text.count("```") + trail.written.count(b"```")) % 2
+        )
+        return earlier > (_MOST_WANTED_REPEATS if is_wanted else self._prompt_words.count(run))
+
+    @cached_property
+    def _prompt_text(self) -> str:
+        return b"".join(map(self._vocab.piece, self._prompt)).decode(errors="replace")
+
+    @cached_property
+    def _prompt_words(self) -> str:
+        return plain_words(self._prompt_text)
+
+    @cached_property
+    def _is_asked_for(self) -> bool:
+        return bool(_ASKS_FOR_REPEATS.search(self._prompt_words[-_REQUEST_CHARACTERS:]))

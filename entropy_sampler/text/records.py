@@ -1,0 +1,110 @@
+"""Reads rows with named columns, as people save them: CSV, JSON Lines, or one to a line."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from entropy_sampler.errors import PromptError
+from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file
+
+_HEADER_SEARCH_ROWS = 20
+_FENCE = re.compile(r"\A```\w*$|^```\n{0,3}\Z", re.MULTILINE)  # As pasted from a chat.
+_QUOTED = re.compile(r'\s*"(?:[^"]|"")*+"\s*')
+
+_Records = Iterator[tuple[int, Mapping[str, Any]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    key: str
+    """The column that every file has. A plain line is its value."""
+    names: Mapping[str, str]
+    """Our name for each heading that is known, in lower case."""
+
+    def of(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Under our names. A name of ours wins over another word for it."""
+        named = [(name.strip().lower(), value) for name, value in pairs]
+        named.sort(key=lambda pair: self.names.get(pair[0]) == pair[0])
+        return {self.names[name]: value for name, value in named if name in self.names}
+
+    def among(self, cells: Sequence[str]) -> set[str]:
+        return set(self.of([(cell, None) for cell in cells]))
+
+
+def read_records(path: Path, columns: Columns) -> _Records:
+    """Each row with the line that it starts on."""
+    text, suffix = _FENCE.sub("", read_text_file(path)), path.suffix.lower()
+    first_cells = text.lstrip().partition("\n")[0].split("\t")
+    if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and columns.among(first_cells)):
+        return _table_records(text, path, columns)
+    if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith('{"'):
+        return _json_records(text, path, columns)
+    return ((number, {columns.key: line}) for number, line in _numbered_lines(text))
+
+
+def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_records(text: str, path: Path, columns: Columns) -> _Records:
+    for number, line in _numbered_lines(text):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            raise PromptError(
+                f"{path}, line {number} is not JSON ({reason}). Give one object to a line."
+            ) from None
+        if not isinstance(record, dict | str):
+            raise PromptError(
+                f'{path}, line {number}: give one {{"{columns.key}": ...}} to a line.'
+            )
+        pairs = record.items() if isinstance(record, dict) else [(columns.key, record)]
+        yield number, columns.of(list(pairs))
+
+
+def _table_records(text: str, path: Path, columns: Columns) -> _Records:
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    lines = text.split("\n")
+    delimiter, header_line, names = _find_header(text, path, columns)
+    body = (f"{line}\n" for line in lines[header_line:])
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    start = header_line + 1
+    for row in reader:
+        end = header_line + reader.line_num
+        if "\n".join(lines[start - 1 : end]).count('"') % 2 and "\n" in "".join(row):
+            raise PromptError(f"{path}, line {start} is not valid CSV: a quote is never closed.")
+        if len(names) == 1 and start == end and not _QUOTED.fullmatch(lines[start - 1]):
+            row = [lines[start - 1]]  # With one column, people do not quote their commas.
+        if "".join(row[len(names) :]).strip():
+            raise PromptError(
+                f"{path}, line {start} is not valid CSV: it has more cells than the header. "
+                f"Put quotes around a cell that holds {delimiter!r}."
+            )
+        if "".join(row).strip():
+            yield start, columns.of(list(zip(names, row, strict=False)))
+        start = end + 1
+
+
+def _find_header(text: str, path: Path, columns: Columns) -> tuple[str, int, list[str]]:
+    """The separator, the header's line and its cells. A title may stand above it."""
+    found = []
+    for rank, (number, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            # Further down, `text` or `question` may be a cell of data.
+            is_named = rank == 0 or columns.key in (cell.strip().lower() for cell in cells)
+            if is_named and columns.key in columns.among(cells):
+                found.append((delimiter, number, cells))
+    if not found:
+        raise PromptError(
+            f"{path} needs a header row with a column named `{columns.key}`, then its rows."
+        )
+    return max(
+        found, key=lambda header: (len(columns.among(header[2])), -header[1], len(header[2]))
+    )

@@ -1,0 +1,131 @@
+"""Blind ballots for outside judges: writing them, and reading their verdicts back."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from entropy_sampler.errors import TuningError
+from entropy_sampler.storage import write_atomically
+from entropy_sampler.text.records import Columns, read_records
+from entropy_sampler.tuning import exports
+from entropy_sampler.tuning.findings import Findings, Row
+from entropy_sampler.tuning.preferences import (
+    BALLOTS_FACT,
+    JUDGE_PREFIX,
+    Ballot,
+    Verdict,
+    favourites,
+    stored_ballots,
+)
+from entropy_sampler.tuning.store import Key, Store
+
+Half = Literal["choosing", "reporting"]
+
+_COLUMNS = Columns("id", {name: name for name in ("id", "better", "sense_a", "sense_b")})
+_POINTS = {"a": 1.0, "b": 0.0, "tie": 0.5}
+INSTRUCTIONS = (
+    "For each ballot, put A, B or tie under `better`: the text that you would rather go on "
+    "reading. Either may be cut off. `sense_a` and `sense_b` are optional ratings, from 1 to 10, "
+    "of how well each holds its premise and makes sense."
+)
+
+
+class _Written(NamedTuple):
+    ballot: Ballot
+    record: dict[str, Any]
+
+
+def write_ballots(findings: Findings, store: Store, half: Half) -> Path:
+    """Writes them as CSV and as JSON Lines, and returns the path of the first."""
+    written = {each.record["id"]: each for each in _ballots(findings, store, half)}
+    if not written:
+        raise TuningError("every pair of texts is the same, so there is nothing to judge.")
+    known = stored_ballots(store) | {name: each.ballot for name, each in written.items()}
+    store.set_fact(BALLOTS_FACT, known)
+    records = [written[name].record for name in sorted(written)]  # The ids are hashes.
+    path = store.folder / f"ballots-{half}.csv"
+    files = {
+        path: ["\ufeff", *exports.as_csv(records)],
+        path.with_suffix(".jsonl"): [*exports.as_json_lines(records)],
+    }
+    for target, pieces in files.items():
+        if target.exists() and _holds_verdicts(target):
+            raise TuningError(f"{target} has verdicts in it. Rename it, so that they are not lost.")
+        with write_atomically(target) as file:
+            file.writelines(piece.encode(errors="replace") for piece in pieces)
+    return path
+
+
+def read_verdicts(store: Store, path: Path) -> int:
+    """Stores them under the file's name, as one judge's, and returns how many there were."""
+    known, verdicts = stored_ballots(store), dict[str, Verdict]()
+    for line, record in read_records(path, _COLUMNS):
+        name = str(record.get("id") or "").strip().lower()
+        try:
+            if name not in known:
+                raise ValueError(f"{name[:20]!r} is not the id of a ballot of {store.folder}")
+            if (verdict := _verdict(record)) and verdicts.setdefault(name, verdict) != verdict:
+                raise ValueError(f"ballot {name} has another verdict further up")
+        except ValueError as error:
+            raise TuningError(f"{path}, line {line}: {error}.") from None
+    if not verdicts:
+        raise TuningError(f"{path} has no verdict. {INSTRUCTIONS}")
+    with store.transaction():
+        for name, verdict in verdicts.items():
+            store.add_verdict(JUDGE_PREFIX + path.stem, name, json.dumps(verdict))
+    return len(verdicts)
+
+
+def _ballots(findings: Findings, store: Store, half: Half) -> Iterator[_Written]:
+    for ours, theirs in _pairings(findings, store, half):
+        places = [
+            (prompt, repeat)
+            for prompt in getattr(findings, half)
+            for repeat in range(findings.plan.seeds)
+        ]
+        # Each side comes first equally often, so that a judge's bias for a place cancels.
+        random.Random(f"{half}:{ours.number}:{theirs.number}").shuffle(places)
+        for turn, (prompt, repeat) in enumerate(places):
+            first, second = (ours, theirs) if turn % 2 else (theirs, ours)
+            ballot = Ballot(ours.number, theirs.number, prompt, repeat, first is ours)
+            a, b = (findings.samples[Key(r.number, prompt, repeat)].text for r in (first, second))
+            if a != b:
+                task = findings.plan.prompts[prompt].task
+                # The letter keeps a spreadsheet from taking it for a number.
+                name = "b" + hashlib.sha256(repr((ballot, a, b)).encode()).hexdigest()[:10]
+                record = {"id": name, "prompt": task, "text_a": a, "text_b": b}
+                yield _Written(ballot, record | {"better": "", "sense_a": "", "sense_b": ""})
+
+
+def _pairings(findings: Findings, store: Store, half: Half) -> list[tuple[Row, Row]]:
+    """To choose: all against the reference. To report: our favourite against each other one."""
+    reference, *others = findings.rows
+    if half == "choosing":
+        return [(row, reference) for row in others]
+    ours, *rivals = favourites(findings, store)
+    return [(ours, rival) for rival in (reference, *rivals)]
+
+
+def _verdict(record: Mapping[str, Any]) -> Verdict | None:
+    better = str(record.get("better") or "").strip().lower().removeprefix("text").strip(" _")
+    ratings = [_rating(record.get(name), name) for name in ("sense_a", "sense_b")]
+    if not better and ratings == [None, None]:
+        return None
+    if better not in _POINTS:
+        raise ValueError(f"`better` must be A, B or tie, not {better[:20]!r}")
+    return Verdict(_POINTS[better], *ratings)
+
+
+def _rating(given: object, name: str) -> float | None:
+    if not (text := "" if given is None else str(given).strip().replace(",", ".")):
+        return None
+    if not (text.replace(".", "", 1).isdecimal() and 1 <= float(text) <= 10):
+        raise ValueError(f"`{name}` must be a number from 1 to 10, not {text[:20]!r}")
+    return float(text)
+
+
+def _holds_verdicts(path: Path) -> bool:
+    return any(record.get("better") for _, record in read_records(path, _COLUMNS))

@@ -1,0 +1,98 @@
+"""What the verdicts on blind ballots show."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from entropy_sampler.tuning.findings import Findings, Preference, Row
+from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
+from entropy_sampler.tuning.store import Store
+
+BALLOTS_FACT = "ballots"
+JUDGE_PREFIX = "ballots:"
+
+
+class Ballot(NamedTuple):
+    """The key to one ballot. `ours` and `theirs` are the store's numbers for two settings."""
+
+    ours: int
+    theirs: int
+    prompt: int
+    repeat: int
+    is_ours_first: bool
+
+
+class Verdict(NamedTuple):
+    first_points: float
+    """1 if the first text is better, 0 if the second is, and a half for a tie."""
+    first_sense: float | None
+    second_sense: float | None
+
+
+def stored_ballots(store: Store) -> dict[str, Ballot]:
+    return {name: Ballot(*key) for name, key in (store.fact(BALLOTS_FACT) or {}).items()}
+
+
+def preferences(findings: Findings, store: Store) -> list[Preference]:
+    """For each two configurations of the present sweep that have been judged against each other."""
+    names = {row.number: row.name for row in reversed(findings.rows)}
+    found = []
+    for half in ("choosing", "reporting"):
+        for (ours, theirs), judged in _judged(store, getattr(findings, half)).items():
+            if ours in names and theirs in names:
+                found.append(_preference(half, names[ours], names[theirs], judged))
+    return found
+
+
+def favourites(findings: Findings, store: Store) -> list[Row]:
+    """Ours, and then each rival's: its most preferred on the choosing half, else its best."""
+    shares = {
+        ours: _preference("", "", "", judged).preferred.value or 0
+        for (ours, _), judged in _judged(store, findings.choosing).items()
+    }
+
+    def favourite(best: Row) -> Row:
+        family = best.configuration.family
+        rows = [r for r in findings.rows if r.configuration.family == family and r.number in shares]
+        return max(rows, key=lambda row: shares[row.number], default=best)
+
+    return [favourite(best) for best in findings.best[1:]]
+
+
+_Judged = dict[Ballot, dict[str, Verdict]]
+
+
+def _judged(store: Store, prompts: Sequence[int]) -> dict[tuple[int, int], _Judged]:
+    """By the two settings, then by ballot and judge."""
+    ballots, wanted = stored_ballots(store), set(prompts)
+    found: defaultdict[tuple[int, int], _Judged] = defaultdict(dict)
+    for judge in store.judges():
+        for name, reply in store.verdicts(judge).items() if judge.startswith(JUDGE_PREFIX) else ():
+            if (ballot := ballots[name]).prompt in wanted:
+                by_judge = found[ballot.ours, ballot.theirs].setdefault(ballot, {})
+                by_judge[judge.removeprefix(JUDGE_PREFIX)] = Verdict(*json.loads(reply))
+    return dict(sorted(found.items()))
+
+
+def _preference(half: str, ours: str, theirs: str, judged: _Judged) -> Preference:
+    points: defaultdict[int, list[float]] = defaultdict(list)
+    gaps: defaultdict[int, list[float]] = defaultdict(list)
+    for ballot, by_judge in judged.items():
+        sign, verdicts = 1 if ballot.is_ours_first else -1, by_judge.values()
+        points[ballot.prompt].append(0.5 + sign * (np.mean([v[0] for v in verdicts]).item() - 0.5))
+        if rated := [a - b for _, a, b in verdicts if a is not None and b is not None]:
+            gaps[ballot.prompt].append(sign * np.mean(rated).item())
+    judges = sorted({judge for by_judge in judged.values() for judge in by_judge})
+    means = _mean_over_prompts(points), _mean_over_prompts(gaps)
+    return Preference(half, ours, theirs, len(judged), len(points), *means, judges)
+
+
+def _mean_over_prompts(values: dict[int, list[float]]) -> Estimate:
+    if not values:
+        return Estimate(None, None, None)
+    by_prompt = [values[prompt] for prompt in sorted(values)]
+    weights = resampling_weights(len(by_prompt))
+    return estimate((weights @ [*map(sum, by_prompt)]) / (weights @ [*map(len, by_prompt)]))
