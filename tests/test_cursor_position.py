@@ -66,6 +66,11 @@ def test_a_grammar_describes_the_reply_and_not_the_healed_space(sampler, smol):
     assert text == json.dumps(json.loads(text))
 
 
+def test_one_token_is_still_one_token_of_reply(sampler, smol):
+    assert write(sampler, "Score: ", 1, grammar="root ::= [0-9]").text.isdigit()
+    assert write(sampler, "Answer: ", 1, logit_bias={smol.vocab.tokenize("A")[0]: 100}).text == "A"
+
+
 def test_a_ban_on_the_first_word_keeps_the_healing(sampler, smol):
     result = write(sampler, "The capital of France is ", 3, banned_strings=["Paris"], temperature=0)
     assert "Paris" not in result.text
@@ -123,6 +128,14 @@ def test_an_engine_for_one_text_has_an_id_for_joins(tiny, make_engine, preset):
     assert job.sequences <= engine.context.n_seq_max
     drain(engine)
     assert events[-1].result.finish_cause == "end"
+
+
+def test_the_search_for_a_join_ends_at_a_stop_string(tiny):
+    grammar = 'root ::= "ab." (" cd#" ([a-z]{2} ".")+)?'
+    with EntropySampler(tiny.path, ignore_eos=True, grammar=grammar, seed=1) as sampler:
+        assert "#" in write(sampler, "x", 99, suffix="\nThe end.").text
+        result = write(sampler, "x", 99, suffix="\nThe end.", stop="#")
+    assert (result.text, result.finish_cause) == ("ab.", "end")
 
 
 def test_without_a_sentence_end_the_text_is_kept(tiny):

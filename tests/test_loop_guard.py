@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.architectures import write_model
 from support.driving import SMOL, Run, alone, drain
+from support.scripted import END_THINK, write_scripted
 
 from entropy_sampler import EntropySampler, Settings, Token
 from entropy_sampler.engine.request import Request
@@ -32,7 +33,7 @@ def first_objection(vocab, prompt, text):
     tokens, held = vocab.tokenize(text), 0
     for length, token in enumerate(tokens, 1):
         if count := editor.read(token, vocab.piece(token), held + 1):
-            return b"".join(map(vocab.piece, tokens[: length - count])).decode()
+            return b"".join(map(vocab.piece, tokens[: length - count])).decode(errors="replace")
         held = editor.at_risk
     return None
 
@@ -55,7 +56,6 @@ def test_a_trail_does_not_depend_on_the_tokens(text, data):
         (f"{LINE} So it goes. {LINE}", f"{LINE} So it goes."),
         (f"{LINE}\n{LINE.upper().replace(',', ' -')}", f"{LINE}\n"),
         ("It was" + " very," * 30, "It was very,"),
-        ("他走进了那间没有人住的老房子。" * 3, "他走进了那间没有人住的老房子。"),
     ],
 )
 def test_it_goes_back_to_where_the_repeat_began(smol, text, left):
@@ -73,6 +73,7 @@ def test_it_goes_back_to_where_the_repeat_began(smol, text, left):
         ("Write a function.", CODE * 5),
         ("Write a query.", f"```\n{VERSES}"),
         ("Make a table.", ROW * 6),
+        ("書いて。", "行かなければなりませんでした。そして食べなければなりませんでした"),
         ("Count.", "0 " * 100),
         ("Write a story.", f"<think>{LINE}</think>{LINE}"),
     ],
@@ -88,10 +89,18 @@ def test_repetition_that_was_asked_for_stands(smol, prompt, text):
         (LINE, VERSES),
         ("Write a song.", VERSES * 9),
         ("Code.", CODE * 40),
+        ("写", "他走进了那间没有人住的老房子。" * 6),
     ],
 )
 def test_it_does_not_stand_without_end(smol, prompt, text):
     assert first_objection(smol.vocab, prompt, text) is not None
+
+
+def test_an_answer_may_repeat_reasoning_that_a_control_token_ends(library, tmp_path):
+    with Model(library, write_scripted(tmp_path)) as model:
+        editor = Editor(model.vocab, LoopGuard([], model.vocab), None)
+        tokens = [*LINE.encode(), END_THINK, *LINE.encode()]
+        assert not any(editor.read(token, model.vocab.piece(token), 32) for token in tokens)
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ from entropy_sampler.profiles import (
 )
 from entropy_sampler.profiling.overuse import find_overuse, general_frequencies
 from entropy_sampler.profiling.texts import built_in_prompts
+from entropy_sampler.sampling.cliches import ClicheFilter
+from entropy_sampler.sampling.editor import Editor
 from entropy_sampler.tuning.texts import count_listed
 
 MINE = Profile(
@@ -122,6 +124,16 @@ def test_whole_words_count_at_the_very_end_too_but_not_those_of_the_prompt(sampl
     assert sampler.generate(OPENING, 1, profile_strength=1, **greedy) == " young"
     prompt = f"{OPENING} young woman.\n{OPENING}"
     assert sampler.generate(prompt, 2, profile_strength=1, **greedy) == " young woman"
+
+
+def test_an_entry_is_not_found_in_a_contraction(smol):
+    def rejects(text):
+        cliches = ClicheFilter(Profile(words=("won",)), 1, [], smol.vocab, "")
+        editor = Editor(smol.vocab, None, cliches)
+        return any(editor.read(t, smol.vocab.piece(t), 9) for t in smol.vocab.tokenize(text))
+
+    assert rejects("I won it.")
+    assert not rejects("I won't, and won’t wonder.")
 
 
 def test_a_name_that_was_let_through_stays(tiny, tmp_path):

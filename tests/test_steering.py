@@ -101,6 +101,8 @@ def test_a_full_context_leaves_room_for_the_contrasts(tiny):
         assert result.finish_cause == "context"
         assert len(result.token_ids) > 400
         assert len(result_of(sampler, "x" * 2000, 900, context_shift=True).token_ids) == 900
+        with pytest.raises(PromptError, match="The contrasts take the rest"):
+            sampler.stream("x" * 800)
         with pytest.raises(PromptError, match="negative prompt comes to"):
             sampler.stream("Hi", negative_prompt="x" * 600)
 

@@ -85,6 +85,7 @@ def test_faulty_verdicts_are_refused_and_filled_in_ballots_are_not_overwritten(r
     ]:
         file.write_text(f"id,better,sense_a\n{rows}")
         assert_refused(tune(run, "--verdicts", file), message)
+    assert_refused(tune(run, "--verdicts", "a/v.csv", "--verdicts", "b/v.csv"), "Rename one")
     (run / "ballots-choosing.csv").write_text(filled := f"id,better\n{name},tie")
     assert_refused(tune(run, "--ballots", "choosing"), "has verdicts in it")
     assert (run / "ballots-choosing.csv").read_text() == filled

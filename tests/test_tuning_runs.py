@@ -35,13 +35,13 @@ from llama_capi import Context, Model
 PROMPTS = [Prompt("A tale."), Prompt("Once", raw=True), Prompt("2 + 2?", answers=("4",))]
 
 
-def sweep(model, folder, grid="alpha=0,1", prompts=PROMPTS, tokens=12, **tuning):
+def sweep(model, folder, grid="alpha=0,1", prompts=PROMPTS, tokens=12, preset=None, **tuning):
     with open_store(folder) as store:
         Sweep(
             options=LoadOptions(model=model and str(model), n_ctx=256, threads=1),
             tuning=TuneOptions().updated(tuning),
             prompts=prompts,
-            preset=None,
+            preset=preset,
             changes={"max_tokens": tokens, "fork_width": 1},  # So that rows can be compared.
             axes=parse_axes([grid]),
             rivals=["xtc"],
@@ -164,7 +164,7 @@ def test_a_run_of_the_first_release_resumes_on_its_model_and_settings(tiny, tmp_
     monkeypatch.setattr("entropy_sampler.tuning.sweep.FIRST_DEFAULT_MODEL", str(tiny.path))
     monkeypatch.setattr("entropy_sampler.tuning.sweep._FIRST_DEFAULT_FILE", tiny.path.name)
     monkeypatch.setattr("entropy_sampler.provision.models.DEFAULT_MODEL", "absent.gguf")
-    plan, after, _ = sweep(None, tmp_path)
+    plan, after, _ = sweep(None, tmp_path, preset="default")
     assert after == before
     assert not any(each.settings.loop_guard for each in plan.configurations)
 
@@ -177,6 +177,7 @@ def test_a_run_keeps_to_its_date_and_reasoning(tiny, tmp_path):
     assert len({row[4] for row in stored(tmp_path / "run")}) == 6
     assert "6 stored" in cli(*command).stderr
     assert_refused(cli(*command, "--date", "2001-02-04"), "another --date")
+    assert_refused(cli(*command, "--divergence", 1), "bench choices")
     assert_refused(cli(*command, "--reasoning", "on"), "another --reasoning")
 
 

@@ -196,9 +196,9 @@ def test_the_prompt_cache_is_saved_before_the_window_moves(tiny, tmp_path):
         assert last.result.stats.cached_tokens == cached
 
 
-@given(st.lists(st.integers(0, 3), max_size=60), st.data(), st.integers(1, 6))
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.data(), st.integers(1, 6))
 def test_planned_removals_leave_a_start_of_the_prompt(cached, data, shortest):
-    start, stop = sorted(data.draw(st.integers(0, len(cached))) for _ in range(2))
+    start, stop = sorted(data.draw(st.integers(1, len(cached))) for _ in range(2))
     wanted = [*cached[:start], *cached[stop:], 9]
     plan = plan_removals(np.array(cached, np.int32), np.array(wanted, np.int32), shortest)
     assert plan.matched >= start
@@ -207,6 +207,11 @@ def test_planned_removals_leave_a_start_of_the_prompt(cached, data, shortest):
         assert first < last < len(cached)
         del cached[first:last]
     assert cached[: plan.matched] == wanted[: plan.matched]
+
+
+def test_the_first_cell_is_never_removed():
+    cached = np.arange(200, dtype=np.int32)
+    assert plan_removals(cached, cached[100:], 32) == ([], 0)
 
 
 @pytest.mark.parametrize("kind", ["shallow", "sliding", "mamba"])

@@ -74,6 +74,8 @@ def tune(
     build_settings(preset, settings)  # A mistake is reported before the model loads.
     if report_only and (grid or prompts or raw or preset or settings or _SWEEP_OPTIONS & {*tuning}):
         raise SettingsError("--report-only takes the last sweep as it was. Drop the sweep's flags.")
+    if len({path.stem for path in verdicts or ()}) < len(verdicts or ()):
+        raise SettingsError("a file's name stands for its judge, and two are the same. Rename one.")
     if chosen.judge_model and not chosen.judge:
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
 

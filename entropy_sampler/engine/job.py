@@ -17,6 +17,7 @@ from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.window import Window
 from entropy_sampler.engine.work import Decoding, alongside
+from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.events import FinishCause, PromptProgress, Stats
 from entropy_sampler.profiles import Profile
 from entropy_sampler.sampling.cliches import ClicheFilter
@@ -73,12 +74,17 @@ class Job:
             request, vocab, self.transcript, selector, look_ahead, self._steering
         )
         suffix = request.framing.suffix
-        self._joins = Joins(suffix, self.transcript, self.writer, max_length) if suffix else None
+        self._joins = Joins(request, self.transcript, self.writer, max_length) if suffix else None
         size = self._joins.max_length if self._joins else max_length
         if contrast_cells := sum(contrast.cells for contrast in self._steering.contrasts):
             fork_cells = max(SCORED_TOKENS, width * (1 + settings.word_depth))
             size = min(size, lanes[0].context.n_ctx - fork_cells - contrast_cells)
         self._window = Window(request, self.transcript, self.cursors, size)
+        if contrast_cells and not self._window.can_go_on:
+            cure = (
+                "The contrasts take the rest. Use fewer, raise --ctx-size or give --context-shift."
+            )
+            raise PromptTooLongError(f"{len(request.prompt)} + 1", size, cure)
         self._end: End | None = None
         self._clock = 0.0
 
@@ -167,7 +173,7 @@ class Job:
             return "end"
         if transcript.constraint and transcript.constraint.is_complete:
             return "grammar"
-        if 0 <= self.request.settings.max_tokens <= transcript.written:
+        if 0 <= self.request.settings.max_tokens <= transcript.new_tokens:
             return "max_tokens"
         return None if self._window.can_go_on else "context"
 

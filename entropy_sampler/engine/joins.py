@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from entropy_sampler.engine.cursor import Cursor
+from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding, Round
 from entropy_sampler.sampling.logprobs import score_token
@@ -30,7 +31,12 @@ class Joins:
     The job holds back what follows the best join so far, and in the end takes it back.
     """
 
-    def __init__(self, suffix: str, transcript: Transcript, cursor: Cursor, limit: int) -> None:
+    def __init__(
+        self, request: Request, transcript: Transcript, cursor: Cursor, limit: int
+    ) -> None:
+        suffix = request.framing.suffix
+        self._stops = [stop.encode(errors="replace") for stop in request.settings.stop if stop]
+        self._has_met_stop = False
         self._transcript = transcript
         self._cursor = cursor
         self._vocab = vocab = cursor.lane.model.vocab
@@ -65,9 +71,9 @@ class Joins:
 
     @property
     def has_waited_enough(self) -> bool:
-        """Whether the text has gone on for so long that a better join is unlikely."""
+        """Whether a better join has become unlikely, or lies beyond a stop string."""
         patience = _PATIENCE_TOKENS_IN_A_SENTENCE if self._is_in_sentence else _PATIENCE_TOKENS
-        return self.tokens_since_best >= patience
+        return self.tokens_since_best >= patience or (self.has_join and self._has_met_stop)
 
     def score_here(self, *, is_last: bool) -> Decoding[None]:
         """Scores the join at the text's end, if it is a place for one or the model ends there."""
@@ -76,6 +82,12 @@ class Joins:
             self._best = None
         if not transcript.ends_in_last_draw or self._scored_draw == transcript.draws:
             return
+        if self._stops:  # The job looks for them only in what is sent.
+            reach = min(transcript.written, max(map(len, self._stops)))
+            recent = b"".join(map(self._vocab.piece, transcript.tokens[-reach:]))
+            self._has_met_stop = any(stop in recent for stop in self._stops)
+            if self._has_met_stop:
+                return
         ending = b"".join(map(self._vocab.piece, transcript.tokens[-8:])).decode(errors="replace")
         fits_grammar = transcript.constraint is None or transcript.constraint.is_satisfied
         if not (fits_grammar and (is_last or self._is_place_to_join(ending))):

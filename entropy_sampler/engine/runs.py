@@ -27,7 +27,8 @@ def plan_removals(cached: NDArray[np.int32], wanted: NDArray[np.int32], shortest
     matched = read = shared_length(cached, wanted)
     haystack, needle = _as_text(cached), _as_text(wanted)
     spans: list[tuple[int, int]] = []
-    while len(spans) < _MOST_SPANS:
+    # The first cell has to stay, since models rest their attention on it.
+    while matched and len(spans) < _MOST_SPANS:
         found, length = _longest_start(needle[matched:], haystack[read:])
         if length < shortest:
             break

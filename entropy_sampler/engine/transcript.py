@@ -65,6 +65,7 @@ class Transcript:
             self.constraint = constraint.Constraint(settings, vocab, after_space=bool(healed))
         self._editor = editor
         self._healed = healed
+        self._starts_blank = False
         self._vocab = vocab
         self._phrases = Phrases(settings.banned_strings)
         self._margin = _FURTHER_TOKENS if self._phrases else int(settings.go_back)
@@ -93,6 +94,11 @@ class Transcript:
         return self._editor.discouraged() if self._editor else set()
 
     @property
+    def new_tokens(self) -> int:
+        """`written`, less a first token that only wrote the healed end of the prompt again."""
+        return self.written - (self.written > 0 and self._starts_blank)
+
+    @property
     def owed(self) -> bytes:
         """What token healing took from the prompt, if the next token has to start with it."""
         return b"" if self.written else self._healed
@@ -115,6 +121,8 @@ class Transcript:
         scan, token = self._scan, written.step.token_id
         if self._phrases:
             scan = self._phrases.advance(scan, written.piece, self.written)
+        if self.owed:
+            self._starts_blank = not written.piece
         self.tokens.append(token)
         self._held.append((written, scan))
         self.written, self.draws, self.ends_in_last_draw = self.written + 1, self.draws + 1, True

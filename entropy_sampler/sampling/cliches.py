@@ -1,13 +1,17 @@
 """Notices the words, names and phrases of a profile as they are written."""
 
 import random
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 
 from entropy_sampler.profiles import Profile
 from entropy_sampler.sampling.vocabulary import Vocabulary
 from entropy_sampler.text.trail import Trail, plain_words
+
+_CONTRACTION = re.compile(rb"n(?:'t?|\xe2\x80\x99t?)\Z")  # "won't" does not hold the word "won".
 
 
 class ClicheFilter:
@@ -27,12 +31,12 @@ class ClicheFilter:
         words, entries, most = trail.words, self._profile.entries, self._profile.most_words
         # An entry is complete once the space after it is there.
         end = words.find(" ", trail.offset_of(len(trail) - 1)) + 1
-        while end:
-            for start in reversed(trail.word_starts(most, end)):
+        while end and not _CONTRACTION.search(trail.written[-8:]):
+            for start in reversed([*islice(trail.word_starts(end), most)]):
                 if self._rejects(words, start, end):
                     return start, True
             end = words.find(" ", end) + 1
-        for start in reversed(trail.word_starts(most)):
+        for start in reversed([*islice(trail.word_starts(), most)]):
             index = bisect_left(entries, words[start:])
             if index < len(entries) and entries[index].startswith(words[start:]):
                 return start, False

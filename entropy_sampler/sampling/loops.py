@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 
 from entropy_sampler.sampling.vocabulary import Vocabulary
 from entropy_sampler.text.trail import Trail, plain_words
 from entropy_sampler.text.words import continues_word
 
 RUN_WORDS = 12
+_WORDS_IN_A_CHARACTER = 0.25  # In Thai or Japanese, one name or ending can be 12 characters.
 _SEARCHED_CHARACTERS = 32_768
 _MOST_WANTED_REPEATS = 16
 _STRICT_CHARACTERS = 100
@@ -16,7 +18,7 @@ _MOST_FAILURES = 7
 _RESTING_TOKENS = 256
 _REQUEST_CHARACTERS = 1000
 _LINE_BYTES = 80
-_END_OF_REASONING = "</think>"
+_END_OF_REASONING = b"</think>"
 _ASKS_FOR_REPEATS = re.compile(
     r" (refrains?|chorus\w*|repeat\w*|repetiti\w+|verbatim|word for word|cop(y|ies)|songs?|lyrics"
     r"|villanelle|pantoum|triolet|chant|litany|(\d+|three|four|five|six|seven|eight|nine|ten) times"
@@ -43,15 +45,18 @@ class LoopGuard:
         """The offset from which the text's end is a repeat, if it is, and whether to go back."""
         if len(trail) < self._rests_until:
             return None, False
-        if trail.written.endswith(_END_OF_REASONING.encode()):
+        is_tag = self._vocab.piece(trail.tokens[-1], special=True) == _END_OF_REASONING
+        if is_tag or trail.written.endswith(_END_OF_REASONING):
             self._answer_from = len(trail.words) - 1  # An answer may repeat its own draft.
         words, start = trail.words, None
         since = max(self._answer_from, len(words) - _SEARCHED_CHARACTERS)
-        for count, offset in enumerate(trail.word_starts(RUN_WORDS), 1):
+        count = 0.0
+        for offset in trail.word_starts():
             if words.find(words[offset:], since, len(words) - 1) < 0:
                 break
             start = offset
-            if count == RUN_WORDS:
+            count += _WORDS_IN_A_CHARACTER if trail.is_unspaced(offset) else 1
+            if count >= RUN_WORDS:
                 return start, self._is_unwanted(trail, start, since)
         return start, False
 
@@ -68,10 +73,12 @@ class LoopGuard:
 
         Without this, a model changes one word or adds a comma, and goes on with its loop.
         """
-        words, starts = trail.words, trail.word_starts(2)
+        words, starts = trail.words, list(islice(trail.word_starts(), 2))
         if self._broken_at is None or len(starts) < 2 or len(trail) < self._rests_until:
             return set()
         if not 0 <= len(words) - self._broken_at < _STRICT_CHARACTERS:
+            return set()
+        if trail.is_unspaced(starts[0]):  # Two characters are too little to tell a repeat by.
             return set()
         context = re.compile(f"(?=({re.escape(words[starts[-1] :].rstrip())}) .)")
         found = context.finditer(words, max(0, len(words) - _SEARCHED_CHARACTERS))

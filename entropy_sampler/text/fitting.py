@@ -92,6 +92,11 @@ class PromptFitter:
         fim, quarter = self._vocab.fim_tokens, self._encoder.limit // 4
         if fim is None or self._is_scored:
             return self._continued(["".join(f"{text}\n\n" for _, text in files) + prefix])
+        if self._has_negative:
+            raise PromptError(
+                "this model fills a gap by its own tokens, which leave no place for a negative "
+                "prompt. Drop that, or the suffix."
+            )
         opening = [*self._file_tokens(files, quarter), fim.prefix]
         opening = self._encoder.with_one_bos(opening)
         after = self._plain(self._suffix[: quarter * _CHARACTERS_PER_TOKEN])[:quarter]
@@ -143,8 +148,9 @@ class PromptFitter:
     def _heal(self, tokens: list[int], ends_in_text: bool) -> tuple[list[int], bytes]:
         """The tokens without the end that the first new token is to write again, and that end."""
         settings, mode = self._settings, self._settings.token_healing
-        # Whoever sends token ids has chosen them, so those are healed only on request.
-        is_wanted = mode == "any" or (mode == "space" and ends_in_text)
+        # Whoever sends or favours token ids has chosen them, and gets healing only on request.
+        has_chosen = not ends_in_text or max(settings.logit_bias.values(), default=0) > 0
+        is_wanted = mode == "any" or (mode == "space" and not has_chosen)
         if not is_wanted or self._is_scored or settings.max_tokens == 0 or len(tokens) < 2:
             return tokens, b""
         try:

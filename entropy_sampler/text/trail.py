@@ -3,6 +3,7 @@
 import codecs
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 
 # Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a character counts as a word.
 UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
@@ -71,13 +72,15 @@ class Trail:
             place -= 1
         return place
 
-    def word_starts(self, most: int, end: int | None = None) -> list[int]:
-        """The offsets of the spaces before the last `most` words up to `end`, nearest first."""
-        starts: list[int] = []
+    def word_starts(self, end: int | None = None) -> Iterator[int]:
+        """The offsets of the spaces before the words up to `end`, nearest first."""
         offset = (len(self.words) if end is None else end) - 1
-        while len(starts) < most and offset > 0:
-            starts.append(offset := self.words.rfind(" ", 0, offset))
-        return starts
+        while offset > 0:
+            yield (offset := self.words.rfind(" ", 0, offset))
+
+    def is_unspaced(self, start: int) -> bool:
+        """Whether the word after `start` is one character of a script without spaces."""
+        return bool(_UNSPACED_CHARACTER.match(self.words, start + 1))
 
     def text_around(self, start: int, end: int, margin: int) -> str:
         """The text of the words between two offsets, and up to `margin` more bytes of its lines."""

@@ -96,7 +96,9 @@ class Sweep:
             return _identify(scout)
 
     def _plan(self, store: Store, model: Model, scorer: str, fingerprint: str) -> Plan:
-        start = model_defaults(model.metadata).updated({"max_tokens": DEFAULT_TOKENS, "seed": 0})
+        # The rivals have no loop guard, and look-ahead must not get the credit for one.
+        usual = {"max_tokens": DEFAULT_TOKENS, "seed": 0, "loop_guard": False}
+        start = model_defaults(model.metadata).updated(usual)
         base = build_settings(self.preset, self.changes, start)
         configurations = plan_configurations(base, self.axes, self.rivals)
         if store.predates_loop_guard and "loop_guard" not in {*self.changes, *self.axes}:
@@ -108,6 +110,11 @@ class Sweep:
             raise SettingsError(f"the sweep has {size:,} samples; the limit is {MAX_SAMPLES:,}.")
         if any(configuration.settings.max_tokens < 1 for configuration in configurations):
             raise SettingsError("a sweep needs a max_tokens of 1 or more.")
+        if any(each.settings.divergence for each in configurations):
+            raise SettingsError(
+                "a sweep writes each sample alone, so divergence would do nothing. "
+                "`bench choices` measures it."
+            )
         is_avoiding = any(each.settings.profile_strength for each in configurations)
         slop_list, is_avoided = self._slop_list(store, model, is_avoiding)
         numbers = store.number_settings([each.settings for each in configurations])
