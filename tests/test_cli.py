@@ -174,7 +174,7 @@ def test_the_other_benchmarks_run(tiny):
         return json.loads(cli("bench", *arguments, "-m", tiny.path, "--json").stdout)["results"]
 
     assert [row["tokens"] for row in results("memory", "-n", 10)] == [1, 2, 4, 6, 8, 10]
-    assert [row["milliseconds"] > 0 for row in results("chain", "-n", 5)] == [True] * 5
+    assert [row["milliseconds"] > 0 for row in results("chain", "-n", 5)] == [True] * 7
     assert [row["gain"] > 0 for row in results("resume", "-n", 30, "--repeats", 1)] == [True] * 3
     assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"
 
@@ -196,6 +196,9 @@ def test_the_benchmarks_of_long_texts_run(tiny, tmp_path):
     (text := tmp_path / "text").write_text("".join(f"Day {n} was calm. " for n in range(200)))
     assert len(results("joins", "--text", text)) == 4
     assert_refused(cli("bench", "joins"), "--text")
+    assert [row["texts"] for row in results("loops", "-n", 20, "--repeats", 2)] == [2, 2]
+    same, apart = results("choices", "-n", 10, "--repeats", 1)
+    assert same["coherence"] != apart["coherence"]
 
 
 def test_a_manuscript_is_cut_and_the_text_goes_on(generate, tmp_path):

@@ -12,6 +12,7 @@ from support.driving import ROOT
 from entropy_sampler.provision.cache import cache_home
 
 UV = [sys.executable, "-m", "uv", "--quiet"]
+DATA_FOLDERS = ("service/static", "tuning", "profiling", "shipped_profiles")
 
 
 def run(*command, **options):
@@ -47,7 +48,7 @@ def test_a_wheel(source, tiny, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"entropy_sampler/py.typed", "llama_capi/py.typed"} <= set(names)
-    for folder in ("entropy_sampler/service/static", "entropy_sampler/tuning"):
+    for folder in (f"entropy_sampler/{name}" for name in DATA_FOLDERS):
         assert {f"{folder}/{path.name}" for path in (source / folder).iterdir()} <= set(names)
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert packages == {"entropy_sampler", "llama_capi"}

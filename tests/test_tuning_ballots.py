@@ -63,7 +63,7 @@ def test_ballots_choose_on_one_half_and_report_on_the_other(run, tmp_path):
     with (second := tmp_path / "second.csv").open("w", encoding="utf-16", newline="") as file:
         rows = [judged(ballot, "look-ahead").values() for ballot in reporting]
         csv.writer(file, delimiter=";").writerows(
-            [["Mine"], ["ID", "Better", "Sense_A", "sense_b"], *rows]
+            [["Mine"], ["ID", "Better", "Sense A", "sense_b"], *rows]
         )
     found = json.loads(tune(run, "--verdicts", second, "--json").stdout)["preferences"]
     shares = [(each["half"], each["preferred"]["value"]) for each in found]

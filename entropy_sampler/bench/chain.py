@@ -12,7 +12,11 @@ import numpy as np
 from entropy_sampler.bench.common import PROMPTS, describe_setup
 from entropy_sampler.bench.llama_samplers import LlamaChain
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.profiles import Profile
+from entropy_sampler.sampling.cliches import ClicheFilter
+from entropy_sampler.sampling.editor import Editor
 from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.loops import LoopGuard
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
@@ -71,12 +75,22 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
             nonlocal scan
             scan = banned.advance(scan, vocab.piece(history[-1]), len(history))
 
+        def edits(guard: LoopGuard | None, cliches: ClicheFilter | None) -> Callable[[], object]:
+            editor = Editor(vocab, guard, cliches)
+            for token in history:
+                editor.read(token, vocab.piece(token), 0)
+            return lambda: editor.read(history[-1], vocab.piece(history[-1]), 0)
+
+        listed = (" ".join(choose.choices(words, k=choose.randint(2, 5))) for _ in range(_PHRASES))
+        cliches = ClicheFilter(Profile(phrases=tuple(listed)), 1, [], vocab, "")
         steps = {
             "ours: penalties, DRY, top-k, min-p, XTC": ours(usual),
             "ours: the same, reporting p": ours(usual, reports_p=True),
             "libllama: the same": theirs.apply,
             "ours: top-k and min-p alone": ours(Settings(top_k=usual.top_k)),
             f"ours: {_PHRASES} banned phrases": scan_text,
+            f"ours: a profile of {_PHRASES} entries": edits(None, cliches),
+            "ours: the loop guard": edits(LoopGuard([], vocab), None),
         }
         times: dict[str, list[float]] = {name: [] for name in steps}
         rows = np.random.default_rng(0)

@@ -81,7 +81,7 @@ def memory(options: LoadOptions, tokens: int) -> dict[str, Any]:
     results = []
     with open_model(options) as model, progress("Writing") as show:
         settings = Settings(seed=0, ignore_eos=True, max_tokens=tokens)
-        prompt = prompt_tokens(model, 0)
+        prompt = prompt_tokens(model, 0, options=options)
         with closing(
             methods.start("default", model, options, methods.Text(prompt, settings))
         ) as writer:

@@ -99,7 +99,10 @@ def _too_long(model: Model) -> SettingsError:
 def _shared_opening(model: Model, plan: Plan) -> methods.Opening | None:
     if not plan.context:
         return None
-    prompts = [prompt_tokens(model, index, plan.context) for index in range(len(PROMPTS))]
+    prompts = [
+        prompt_tokens(model, index, plan.context, options=plan.options)
+        for index in range(len(PROMPTS))
+    ]
     agreeing = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))
     return methods.Opening([tokens[0] for tokens in agreeing])
 
@@ -113,7 +116,7 @@ def _time_one_text(
     costs: dict[str, _Cost],
 ) -> Iterator[int]:
     """Fills in `costs`, and yields the number of tokens in each turn."""
-    prompt = prompt_tokens(model, repeat, plan.context)
+    prompt = prompt_tokens(model, repeat, plan.context, options=plan.options)
     length = len(prompt) + plan.tokens + 2  # A text's very last token needs no row.
     if length > model.n_ctx_train:
         raise _too_long(model)
@@ -177,7 +180,7 @@ def _peak_memory(name: str, options: LoadOptions, settings: Settings) -> float |
     """Runs in a fresh process, at the full context size."""
     with open_model(options) as model:
         options = replace(options, n_ctx=options.n_ctx or model.n_ctx_train)
-        text = methods.Text(prompt_tokens(model, 0), settings)
+        text = methods.Text(prompt_tokens(model, 0, options=options), settings)
         with closing(methods.start(name, model, options, text)) as writer:
             list(islice(writer, _MEMORY_TOKENS))
             return peak_megabytes()

@@ -90,7 +90,7 @@ def run(plan: overhead.Plan) -> dict[str, Any]:
         with progress("Measuring H with both models") as show:
             for repeat in range(plan.repeats):
                 text = replace(exact, seed=repeat, max_tokens=plan.tokens)
-                steps += record(engine, prompt_tokens(model, repeat), text)
+                steps += record(engine, prompt_tokens(model, repeat, options=plan.options), text)
                 show((repeat + 1) / plan.repeats)
     figures = compare(steps, plan.repeats * plan.tokens, exact, chosen)
     report = overhead.run(replace(plan, measures_memory=False))

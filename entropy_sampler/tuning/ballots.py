@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,8 @@ from entropy_sampler.tuning.store import Key, Store
 
 Half = Literal["choosing", "reporting"]
 
-_COLUMNS = Columns("id", {name: name for name in ("id", "better", "sense_a", "sense_b")})
+_NAMES = ("id", "better", "sense_a", "sense_b")
+_COLUMNS = Columns("id", {name.replace("_", gap): name for name in _NAMES for gap in "_- "})
 _POINTS = {"a": 1.0, "b": 0.0, "tie": 0.5}
 INSTRUCTIONS = (
     "For each ballot, put A, B or tie under `better`: the text that you would rather go on "
@@ -122,9 +124,10 @@ def _verdict(record: Mapping[str, Any]) -> Verdict | None:
 def _rating(given: object, name: str) -> float | None:
     if not (text := "" if given is None else str(given).strip().replace(",", ".")):
         return None
-    if not (text.replace(".", "", 1).isdecimal() and 1 <= float(text) <= 10):
-        raise ValueError(f"`{name}` must be a number from 1 to 10, not {text[:20]!r}")
-    return float(text)
+    with suppress(ValueError):
+        if 1 <= float(text) <= 10:
+            return float(text)
+    raise ValueError(f"`{name}` must be a number from 1 to 10, not {text[:20]!r}")
 
 
 def _holds_verdicts(path: Path) -> bool:
