@@ -79,8 +79,10 @@ def find_overuse(
 
     def is_candidate(gram: Gram) -> bool:
         """An entry starts and ends with a word of substance, so that going back changes one."""
-        is_plain = not any(character.isdigit() for character in "".join(gram))
+        has_digit = any(character.isdigit() for character in "".join(gram))
         has_substance = max(frequency(gram[0]), frequency(gram[-1])) < _COMMON_RATE
+        is_contraction = len(gram) == 1 and "'" in gram[0]
+        is_plain = not (has_digit or is_contraction)
         return len(users[gram]) >= _FEWEST_PROMPTS and is_plain and has_substance
 
     candidates = set(filter(is_candidate, in_texts))
