@@ -70,7 +70,7 @@ def test_ballots_choose_on_one_half_and_report_on_the_other(run, tmp_path):
     assert shares == [("choosing", s) for s in (0.5, 1, 0.5, 1)] + [("reporting", 1)] * 2
     assert found[-1]["sense_gap"] == {"value": 2, "low": 2, "high": 2}
     assert (found[-1]["pairs"], found[-1]["prompts"], found[-1]["judges"]) == (12, 6, ["second"])
-    assert "in 100% (100% to 100%) of 12 pairs" in tune(run).stdout
+    assert "in 100% (76% to 100%) of 12 pairs" in tune(run).stdout
     assert "Blind ballots on the reporting half" in (run / "report.html").read_text()
 
 

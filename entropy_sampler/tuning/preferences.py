@@ -1,6 +1,7 @@
 """What the verdicts on blind ballots show."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from entropy_sampler.tuning.store import Store
 
 BALLOTS_FACT = "ballots"
 JUDGE_PREFIX = "ballots:"
+_Z_95 = 1.96
 
 
 class Ballot(NamedTuple):
@@ -86,8 +88,19 @@ def _preference(half: str, ours: str, theirs: str, judged: _Judged) -> Preferenc
         if rated := [a - b for _, a, b in verdicts if a is not None and b is not None]:
             gaps[ballot.prompt].append(sign * np.mean(rated).item())
     judges = sorted({judge for by_judge in judged.values() for judge in by_judge})
-    means = _mean_over_prompts(points), _mean_over_prompts(gaps)
+    means = _widened(_mean_over_prompts(points), len(judged)), _mean_over_prompts(gaps)
     return Preference(half, ours, theirs, len(judged), len(points), *means, judges)
+
+
+def _widened(share: Estimate, pairs: int) -> Estimate:
+    """At least as wide as Wilson's interval, since resampling equal verdicts gives no width."""
+    if share.value is None or share.low is None or share.high is None:
+        return share
+    spread = _Z_95**2 / pairs
+    centre = (share.value + spread / 2) / (1 + spread)
+    reach = math.sqrt(spread * share.value * (1 - share.value) + spread**2 / 4) / (1 + spread)
+    low, high = min(share.low, centre - reach), max(share.high, centre + reach)
+    return Estimate(share.value, max(0.0, low), min(1.0, high))
 
 
 def _mean_over_prompts(values: dict[int, list[float]]) -> Estimate:
