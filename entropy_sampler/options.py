@@ -106,10 +106,13 @@ class LoadOptions(Declared):
         return checked
 
     @property
+    def names_model(self) -> bool:
+        return bool(self.model or os.environ.get(MODEL_VARIABLE))
+
+    @property
     def reasoning_in_force(self) -> Literal["auto", "on", "off"]:
         """Whoever names no model wants a text, and not the model's notes for one."""
-        is_default = not (self.model or os.environ.get(MODEL_VARIABLE))
-        return "off" if is_default and self.reasoning == "auto" else self.reasoning
+        return "off" if self.reasoning == "auto" and not self.names_model else self.reasoning
 
     @property
     def thread_count(self) -> int:

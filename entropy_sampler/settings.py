@@ -327,10 +327,13 @@ class Settings(Declared):
         return self.loop_guard and not (is_greedy or self.grammar or self.json_schema)
 
     @property
+    def has_negative(self) -> bool:
+        return bool(self.negative_prompt and self.contrast_negative)
+
+    @property
     def contrasts(self) -> int:
         """How many further sequences run beside the text."""
-        negative = self.contrast_negative * bool(self.negative_prompt)
-        return sum(map(bool, (self.contrast_habit, self.contrast_premise, negative)))
+        return sum(map(bool, (self.contrast_habit, self.contrast_premise, self.has_negative)))
 
     @property
     def forks(self) -> bool:

@@ -9,7 +9,7 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding, Round
 from entropy_sampler.sampling.logprobs import score_token
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.sampling.vocabulary import text_of, tokenize_continuation
 from entropy_sampler.text.words import continues_word
 
 SCORED_TOKENS = 12
@@ -88,7 +88,7 @@ class Joins:
             self._has_met_stop = any(stop in recent for stop in self._stops)
             if self._has_met_stop:
                 return
-        ending = b"".join(map(self._vocab.piece, transcript.tokens[-8:])).decode(errors="replace")
+        ending = text_of(self._vocab, transcript.tokens[-8:])
         fits_grammar = transcript.constraint is None or transcript.constraint.is_satisfied
         if not (fits_grammar and (is_last or self._is_place_to_join(ending))):
             return

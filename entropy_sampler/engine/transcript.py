@@ -187,10 +187,8 @@ class Transcript:
         """Unlike a ban's rewinds, the editor's never leave the text stuck."""
         if count:
             self.remove(count)
-            self.rewinds, self._rewinds_at_progress = (
-                self.rewinds + 1,
-                self._rewinds_at_progress + 1,
-            )
+            self.rewinds += 1
+            self._rewinds_at_progress += 1
         return count > 0
 
     def _forbid(self, count: int) -> None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 from entropy_sampler.profiles import Profile
-from entropy_sampler.sampling.vocabulary import Vocabulary
+from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
 from entropy_sampler.text.trail import Trail, plain_words
 
 _CONTRACTION = re.compile(rb"n(?:'t?|\xe2\x80\x99t?)\Z")  # "won't" does not hold the word "won".
@@ -52,4 +52,4 @@ class ClicheFilter:
 
     @cached_property
     def _prompt_words(self) -> str:
-        return plain_words(b"".join(map(self._vocab.piece, self._prompt)).decode(errors="replace"))
+        return plain_words(text_of(self._vocab, self._prompt))

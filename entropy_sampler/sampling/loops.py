@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 
-from entropy_sampler.sampling.vocabulary import Vocabulary
+from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
+from entropy_sampler.text.reasoning import TAGS
 from entropy_sampler.text.trail import Trail, plain_words
 from entropy_sampler.text.words import continues_word
 
@@ -18,7 +19,7 @@ _MOST_FAILURES = 7
 _RESTING_TOKENS = 256
 _REQUEST_CHARACTERS = 1000
 _LINE_BYTES = 80
-_END_OF_REASONING = b"</think>"
+_END_OF_REASONING = TAGS[1].encode()
 _ASKS_FOR_REPEATS = re.compile(
     r" (refrains?|chorus\w*|repeat\w*|repetiti\w+|verbatim|word for word|cop(y|ies)|songs?|lyrics"
     r"|villanelle|pantoum|triolet|chant|litany|(\d+|three|four|five|six|seven|eight|nine|ten) times"
@@ -99,7 +100,7 @@ class LoopGuard:
 
     @cached_property
     def _prompt_text(self) -> str:
-        return b"".join(map(self._vocab.piece, self._prompt)).decode(errors="replace")
+        return text_of(self._vocab, self._prompt)
 
     @cached_property
     def _prompt_words(self) -> str:

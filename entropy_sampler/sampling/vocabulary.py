@@ -1,5 +1,6 @@
 """What sampling needs to know of a model's vocabulary."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 
@@ -12,6 +13,11 @@ class Vocabulary(Protocol):
     def piece(self, token: int, *, special: bool = False) -> bytes: ...
 
     def tokenize(self, text: str) -> list[int]: ...
+
+
+def text_of(vocab: Vocabulary, tokens: Iterable[int]) -> str:
+    """Control tokens add nothing, and part of a character is U+FFFD."""
+    return b"".join(map(vocab.piece, tokens)).decode(errors="replace")
 
 
 def tokenize_continuation(vocab: Vocabulary, text: str) -> list[int]:

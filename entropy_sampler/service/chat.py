@@ -95,7 +95,7 @@ class ChatFormat(OpenAiFormat):
         generation = backend.prepare(
             fields,
             settings,
-            [PromptFitter(backend.encoder, settings).chat(messages, **switches)],
+            [PromptFitter(backend.encoder, settings).chat(messages, text, **switches)],
             top_logprobs=fields.top_logprobs or 0 if fields.logprobs else None,
             expendable=len(messages) == 1 and messages[0]["content"].startswith(_BACKGROUND_TASK),
         )

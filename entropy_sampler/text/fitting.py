@@ -42,7 +42,6 @@ class PromptFitter:
         self._settings = settings
         self._suffix = suffix
         self._is_scored = is_scored
-        self._has_negative = bool(settings.negative_prompt and settings.contrast_negative)
         self._may_cut = settings.context_shift and not is_scored
         encoder.tokenize(suffix[:_JOINED_CHARACTERS], parse_special=False)  # It must be Unicode.
         end_of_turn = b"|".join(
@@ -61,10 +60,13 @@ class PromptFitter:
             return self.infill(pieces[0])
         return self._continued(pieces)
 
-    def chat(self, messages: Sequence["Message"], **variables: object) -> Fitted:
-        """`variables` are for the chat template."""
+    def chat(
+        self, messages: Sequence["Message"], rendered: str | None = None, **variables: object
+    ) -> Fitted:
+        """`variables` are for the template. `rendered` is its text, if the caller has that."""
         encoder = self._encoder
-        rendered = encoder.render_chat(messages, **variables)
+        if rendered is None:
+            rendered = encoder.render_chat(messages, **variables)
         if self._settings.style:
             messages = _with_style(messages, self._settings.style)
             rendered = encoder.render_chat(messages, **variables)
@@ -92,7 +94,7 @@ class PromptFitter:
         fim, quarter = self._vocab.fim_tokens, self._encoder.limit // 4
         if fim is None or self._is_scored:
             return self._continued(["".join(f"{text}\n\n" for _, text in files) + prefix])
-        if self._has_negative:
+        if self._settings.has_negative:
             raise PromptError(
                 "this model fills a gap by its own tokens, which leave no place for a negative "
                 "prompt. Drop that, or the suffix."
@@ -117,7 +119,7 @@ class PromptFitter:
     def _fit(self, tokens: list[int], framing: Framing, *, ends_in_text: bool = True) -> Fitted:
         check_prompt_tokens(tokens, self._vocab)
         tokens, healed = self._heal(tokens, ends_in_text)
-        if self._has_negative and not framing.negative:
+        if self._settings.has_negative and not framing.negative:
             opening = self._plain(f"{self._settings.negative_prompt}\n\n")
             ending = tokens[-min(_NEGATIVE_CONTEXT_TOKENS, self._encoder.limit // 8 + 1) :]
             ending = [token for token in ending if token != self._vocab.bos]
@@ -128,7 +130,7 @@ class PromptFitter:
         self, messages: Sequence["Message"], variables: dict[str, object]
     ) -> tuple[int, ...]:
         """The ends of the last turn's messages, under the negative prompt as the system prompt."""
-        if not self._has_negative:
+        if not self._settings.has_negative:
             return ()
         last = messages[-2 if messages[-1]["role"] == "assistant" else -1 :]
         most = min(_NEGATIVE_CONTEXT_TOKENS * 4, self._encoder.limit // 8 + 1)

@@ -1,7 +1,6 @@
 """Writes and scores the samples that a run still lacks."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from entropy_sampler.engine.request import Request, check_settings
 from entropy_sampler.errors import PromptError, PromptTooLongError, SettingsError
 from entropy_sampler.machine import user_path
-from entropy_sampler.options import FIRST_DEFAULT_MODEL, MODEL_VARIABLE, LoadOptions
+from entropy_sampler.options import FIRST_DEFAULT_MODEL, LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
 from entropy_sampler.profiles import Profile, find_profile, read_profile
 from entropy_sampler.provision.identity import model_fingerprint
@@ -46,7 +45,7 @@ class _PromptSettings(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "_PromptSettings":
-        return cls(settings.style, settings.negative_prompt * bool(settings.contrast_negative))
+        return cls(settings.style, settings.negative_prompt if settings.has_negative else "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +63,7 @@ class Sweep:
     def run(self, store: Store) -> None:
         """What the command leaves out stays as it was when the run began."""
         options, began_on = self.options, (store.fact("model") or {}).get("name")
-        if began_on == _FIRST_DEFAULT_FILE and not (options.model or os.getenv(MODEL_VARIABLE)):
+        if began_on == _FIRST_DEFAULT_FILE and not options.names_model:
             options = replace(options, model=FIRST_DEFAULT_MODEL)
         options = replace(options, date=options.date or store.fact("date") or str(date.today()))
         replace(self, options=options)._run_with(store)
