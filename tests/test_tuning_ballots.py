@@ -74,6 +74,19 @@ def test_ballots_choose_on_one_half_and_report_on_the_other(run, tmp_path):
     assert "Blind ballots on the reporting half" in (run / "report.html").read_text()
 
 
+@pytest.mark.parametrize(("kind", "common"), [("all", "reference0"), ("first", "look-ahead0")])
+def test_ballots_for_both_halves_are_counted_together(run, tmp_path, kind, common):
+    written = ballots(run, kind)
+    assert len(written) == 4 * 12 * 2
+    assert all(common in (b["text_a"].split()[0], b["text_b"].split()[0]) for b in written)
+    lines = [json.dumps(judged(ballot, "look-ahead0")) for ballot in written]
+    (file := tmp_path / "judge.jsonl").write_text("\n".join(lines))
+    found = json.loads(tune(run, "--verdicts", file, "--json").stdout)["preferences"]
+    assert [(each["half"], each["pairs"]) for each in found] == [("both", 24)] * 4
+    assert found[0]["preferred"]["value"] == 1
+    assert not (run / "preferred.toml").exists()
+
+
 def test_faulty_verdicts_are_refused_and_filled_in_ballots_are_not_overwritten(run, tmp_path):
     name, file = ballots(run, "choosing")[0]["id"], tmp_path / "v.csv"
     for rows, message in [

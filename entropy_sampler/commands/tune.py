@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -15,7 +15,7 @@ from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
-from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, TuneOptions
+from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, BallotKind, TuneOptions
 
 _SWEEP_OPTIONS = {"rivals", "seeds", "scorer", "scored_seeds", "scheduler", "slop_list"}
 
@@ -47,8 +47,11 @@ def tune(
         bool, typer.Option("--report-only", help="Report on what is stored, and load no model.")
     ] = False,
     ballots: Annotated[
-        Literal["choosing", "reporting"] | None,
-        typer.Option(help="Write blind ballots for this half of the prompts."),
+        BallotKind | None,
+        typer.Option(
+            help="Write blind ballots for this half of the prompts. Or, for both halves: all "
+            "against the reference, or the grid's first against each other one."
+        ),
     ] = None,
     verdicts: Annotated[
         list[Path] | None,

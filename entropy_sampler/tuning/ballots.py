@@ -6,13 +6,14 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from entropy_sampler.errors import TuningError
 from entropy_sampler.storage import write_atomically
 from entropy_sampler.text.records import Columns, read_records
 from entropy_sampler.tuning import exports
 from entropy_sampler.tuning.findings import Findings, Row
+from entropy_sampler.tuning.options import BallotKind
 from entropy_sampler.tuning.preferences import (
     BALLOTS_FACT,
     JUDGE_PREFIX,
@@ -22,8 +23,6 @@ from entropy_sampler.tuning.preferences import (
     stored_ballots,
 )
 from entropy_sampler.tuning.store import Key, Store
-
-Half = Literal["choosing", "reporting"]
 
 _NAMES = ("id", "better", "sense_a", "sense_b")
 _COLUMNS = Columns("id", {name.replace("_", gap): name for name in _NAMES for gap in "_- "})
@@ -40,15 +39,15 @@ class _Written(NamedTuple):
     record: dict[str, Any]
 
 
-def write_ballots(findings: Findings, store: Store, half: Half) -> Path:
+def write_ballots(findings: Findings, store: Store, kind: BallotKind) -> Path:
     """Writes them as CSV and as JSON Lines, and returns the path of the first."""
-    written = {each.record["id"]: each for each in _ballots(findings, store, half)}
+    written = {each.record["id"]: each for each in _ballots(findings, store, kind)}
     if not written:
         raise TuningError("every pair of texts is the same, so there is nothing to judge.")
     known = stored_ballots(store) | {name: each.ballot for name, each in written.items()}
     store.set_fact(BALLOTS_FACT, known)
     records = [written[name].record for name in sorted(written)]  # The ids are hashes.
-    path = store.folder / f"ballots-{half}.csv"
+    path = store.folder / f"ballots-{kind}.csv"
     files = {
         path: ["\ufeff", *exports.as_csv(records)],
         path.with_suffix(".jsonl"): [*exports.as_json_lines(records)],
@@ -81,18 +80,16 @@ def read_verdicts(store: Store, path: Path) -> int:
     return len(verdicts)
 
 
-def _ballots(findings: Findings, store: Store, half: Half) -> Iterator[_Written]:
-    for ours, theirs in _pairings(findings, store, half):
-        places = [
-            (prompt, repeat)
-            for prompt in getattr(findings, half)
-            for repeat in range(findings.plan.seeds)
-        ]
+def _ballots(findings: Findings, store: Store, kind: BallotKind) -> Iterator[_Written]:
+    is_for_both = kind in ("all", "first")
+    prompts = findings.both if is_for_both else getattr(findings, kind)
+    for ours, theirs in _pairings(findings, store, kind):
+        places = [(prompt, repeat) for prompt in prompts for repeat in range(findings.plan.seeds)]
         # Each side comes first equally often, so that a judge's bias for a place cancels.
-        random.Random(f"{half}:{ours.number}:{theirs.number}").shuffle(places)
+        random.Random(f"{kind}:{ours.number}:{theirs.number}").shuffle(places)
         for turn, (prompt, repeat) in enumerate(places):
             first, second = (ours, theirs) if turn % 2 else (theirs, ours)
-            ballot = Ballot(ours.number, theirs.number, prompt, repeat, first is ours)
+            ballot = Ballot(ours.number, theirs.number, prompt, repeat, first is ours, is_for_both)
             a, b = (findings.samples[Key(r.number, prompt, repeat)].text for r in (first, second))
             if a != b:
                 task = findings.plan.prompts[prompt].task
@@ -102,12 +99,12 @@ def _ballots(findings: Findings, store: Store, half: Half) -> Iterator[_Written]
                 yield _Written(ballot, record | {"better": "", "sense_a": "", "sense_b": ""})
 
 
-def _pairings(findings: Findings, store: Store, half: Half) -> list[tuple[Row, Row]]:
-    """To choose: all against the reference. To report: our favourite against each other one."""
+def _pairings(findings: Findings, store: Store, kind: BallotKind) -> list[tuple[Row, Row]]:
+    """To choose, all meet the reference. To report, one of ours meets it and each opponent."""
     reference, *others = findings.rows
-    if half == "choosing":
+    if kind in ("choosing", "all"):
         return [(row, reference) for row in others]
-    ours, *rivals = favourites(findings, store)
+    ours, *rivals = others if kind == "first" else favourites(findings, store)
     return [(ours, rival) for rival in (reference, *rivals)]
 
 

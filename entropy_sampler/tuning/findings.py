@@ -61,6 +61,7 @@ class Preference:
     """What blind ballots say of one configuration against another."""
 
     half: str
+    """`choosing`, `reporting` or `both`."""
     ours: str
     theirs: str
     pairs: int
@@ -89,6 +90,10 @@ class Findings:
     comparisons: Sequence[Comparison]
     scout: str | None = None
     preferences: Sequence[Preference] = ()
+
+    @property
+    def both(self) -> list[int]:
+        return sorted([*self.choosing, *self.reporting])
 
     @property
     def has_intervals(self) -> bool:

@@ -1,10 +1,12 @@
 """A tuning run's own options."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from entropy_sampler.declared import Declared, declare
 
 JUDGE_KEY_VARIABLE = "ENTROPY_SAMPLER_JUDGE_KEY"
+BallotKind = Literal["choosing", "reporting", "all", "first"]
 
 
 @dataclass(frozen=True, kw_only=True)

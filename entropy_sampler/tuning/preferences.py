@@ -3,7 +3,6 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +24,8 @@ class Ballot(NamedTuple):
     prompt: int
     repeat: int
     is_ours_first: bool
+    is_for_both: bool = False
+    """Whether it is counted over both halves of the prompts together."""
 
 
 class Verdict(NamedTuple):
@@ -42,8 +43,8 @@ def preferences(findings: Findings, store: Store) -> list[Preference]:
     """For each two configurations of the present sweep that have been judged against each other."""
     names = {row.number: row.name for row in reversed(findings.rows)}
     found = []
-    for half in ("choosing", "reporting"):
-        for (ours, theirs), judged in _judged(store, getattr(findings, half)).items():
+    for half in ("choosing", "reporting", "both"):
+        for (ours, theirs), judged in _judged(findings, store, half).items():
             if ours in names and theirs in names:
                 found.append(_preference(half, names[ours], names[theirs], judged))
     return found
@@ -53,7 +54,7 @@ def favourites(findings: Findings, store: Store) -> list[Row]:
     """Ours, and then each rival's: its most preferred on the choosing half, else its best."""
     shares = {
         ours: _preference("", "", "", judged).preferred.value or 0
-        for (ours, _), judged in _judged(store, findings.choosing).items()
+        for (ours, _), judged in _judged(findings, store, "choosing").items()
     }
 
     def favourite(best: Row) -> Row:
@@ -67,13 +68,14 @@ def favourites(findings: Findings, store: Store) -> list[Row]:
 _Judged = dict[Ballot, dict[str, Verdict]]
 
 
-def _judged(store: Store, prompts: Sequence[int]) -> dict[tuple[int, int], _Judged]:
+def _judged(findings: Findings, store: Store, half: str) -> dict[tuple[int, int], _Judged]:
     """By the two settings, then by ballot and judge."""
-    ballots, wanted = stored_ballots(store), set(prompts)
+    ballots, wanted = stored_ballots(store), set(getattr(findings, half))
     found: defaultdict[tuple[int, int], _Judged] = defaultdict(dict)
     for judge in store.judges():
         for name, reply in store.verdicts(judge).items() if judge.startswith(JUDGE_PREFIX) else ():
-            if (ballot := ballots[name]).prompt in wanted:
+            ballot = ballots[name]
+            if ballot.prompt in wanted and ballot.is_for_both == (half == "both"):
                 by_judge = found[ballot.ours, ballot.theirs].setdefault(ballot, {})
                 by_judge[judge.removeprefix(JUDGE_PREFIX)] = Verdict(*json.loads(reply))
     return dict(sorted(found.items()))

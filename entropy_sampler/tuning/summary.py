@@ -39,8 +39,9 @@ def describe_intervals(findings: Findings) -> str:
 
 
 def describe_preference(found: Preference) -> str:
+    prompts = "both halves" if found.half == "both" else f"the {found.half} half"
     text = (
-        f"Blind ballots on the {found.half} half: {found.ours} was preferred to {found.theirs} in "
+        f"Blind ballots on {prompts}: {found.ours} was preferred to {found.theirs} in "
         f"{with_interval(found.preferred, '{:.0%}')} of {_count(found.pairs, 'pair')}, for "
         f"{_count(found.prompts, 'prompt')}."
     )
