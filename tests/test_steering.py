@@ -60,6 +60,15 @@ def test_each_draw_follows_the_formula(sampler, tiny, kind):
             assert token == top[np.argmax(biased[top] + 0.8 * np.clip(p[top] - q[top], -3, 3))]
 
 
+def test_a_negative_prompt_does_not_read_again_what_it_shares_with_the_prompt(sampler):
+    opening = "A long opening that both have. " * 3
+    apart, shared = (
+        result_of(sampler, opening, 5, raw=True, alpha=-1, negative_prompt=negative).stats.rows
+        for negative in (opening.lower(), opening)
+    )
+    assert apart - shared >= len(sampler.encode(opening, raw=True)) - 2
+
+
 def test_a_contrast_s_rows_share_the_text_s_decodes(sampler):
     plain = result_of(sampler, PROMPT, 50, alpha=-1, contrast_premise=1).stats
     assert plain.rows <= 2 * 50

@@ -13,6 +13,7 @@ from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.cursor import Cursor
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.runs import shared_length
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding, Round
 from entropy_sampler.sampling.rows import Floats, Row, Tokens, log_sum_exp
@@ -46,9 +47,11 @@ class Contrast:
         self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, is_writer=True)
         self._piece = lane.model.vocab.piece
         self._skipped = 0
+        # A negative prompt starts as the real one does, with the chat template's own words.
+        self._shared = shared_length(np.array(opening), np.array(transcript.tokens))
         self._guess: tuple[int, Branch, Row] | None = None
 
-    def sync(self) -> Decoding[None]:
+    def sync(self, writer: Cursor) -> Decoding[None]:
         tokens = self._transcript.tokens
         wanted = self._opening + tokens[max(0, len(tokens) - self._count_seen()) :].tolist()
         if self._guess and wanted == [*self._view.tokens, self._guess[0]]:
@@ -56,6 +59,9 @@ class Contrast:
             self._guess = None
         self._drop_guess()
         self._view.tokens = wanted
+        if self._shared:
+            self._cursor.open_from(writer, self._shared)
+            self._shared = 0
         yield from self._cursor.sync()
 
     def guess(self, token: int) -> Decoding[None]:

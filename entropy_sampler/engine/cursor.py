@@ -88,6 +88,15 @@ class Cursor:
         self.cached_tokens = self._trunk.length
         self._verified = min(self._trunk.length, self._transcript.settled)
 
+    def open_from(self, other: "Cursor", shared: int) -> None:
+        """Starts the trunk from the first `shared` cells of another cursor's, if it can."""
+        source = other._trunk
+        if self._trunk is None and source and shared <= (source.shifted_from or source.length):
+            self._trunk = source.fork()
+            if not self._trunk.truncate(shared):
+                self._trunk.clear()
+            self._verified = 0
+
     def read_prompt(
         self,
         on_slice: Callable[[int], None],

@@ -99,7 +99,7 @@ class Job:
                 if cause := self._commit():
                     break
                 self.stats.dropped_tokens += self._window.make_room()
-                syncs = [contrast.sync() for contrast in self._steering.contrasts]
+                syncs = [contrast.sync(self.writer) for contrast in self._steering.contrasts]
                 yield from alongside(self.writer.sync(), syncs, finishes_others=True)
                 self._apply((yield from self.decoder.propose(self.writer.row)))
             # At most one of a request's choices is likely to be continued.
