@@ -51,6 +51,37 @@ def test_setup_chooses_among_cached_libraries(home, library):
     assert doctor()["source"] == "prebuilt"
 
 
+@pytest.mark.skipif(not native.can_patch(), reason="the patch is for x86-64")
+def test_the_last_release_s_build_is_used_and_its_owner_is_told_once(home, library, tiny):
+    old = link_prefix(home / "libraries" / native.folder_name(patched=False), library)
+    assert doctor()["path"].startswith(f"{old}/")
+    assert "setup native" in cli("doctor").stdout
+    generate = ["generate", "-m", tiny.path, "-n", 1, "Hi"]
+    assert ["setup native" in cli(*generate).stderr for _ in range(2)] == [True, False]
+    new = link_prefix(home / "libraries" / native.folder_name(), library)
+    assert doctor()["path"].startswith(f"{new}/")
+    assert cli("setup", "native", "--no-patch").stdout.startswith(f"{old}/")
+    assert doctor()["path"].startswith(f"{old}/")
+    assert cli("setup", "native").stdout.strip() == doctor()["path"] != str(old)
+
+
+@pytest.mark.skipif(not native.can_patch(), reason="the patch is for x86-64")
+def test_a_compiler_that_fails_on_the_patch_builds_without_it(home, library, monkeypatch):
+    def build(draft, _scratch, *, patched):
+        if patched:
+            raise LibraryError("the compiler is too old")
+        link_prefix(draft, library)
+
+    monkeypatch.setattr(native, "build", build)
+    monkeypatch.setattr(libraries, "best_kinds", lambda: ["native", "prebuilt"])
+    assert libraries.install_best_library().lacks_patch
+
+
+def test_other_processors_get_no_patch(monkeypatch):
+    monkeypatch.setattr(native.platform, "machine", lambda: "aarch64")
+    assert native.folder_name() == native.folder_name(patched=False)
+
+
 def test_an_unusable_system_library_is_skipped(home, library, monkeypatch, capsys):
     (home / "libllama.so").write_text("old")
     good = link_prefix(home / "good", library)
@@ -79,7 +110,7 @@ def test_what_a_first_run_gets(monkeypatch, platform, compiler, nvidia, first):
 def test_a_failed_build_falls_back_and_a_failed_rebuild_keeps_the_old_one(
     home, library, monkeypatch
 ):
-    def fail(draft, _scratch):
+    def fail(draft, _scratch, **_):
         link_prefix(draft, library)
         raise LibraryError("the compiler is too old")
 

@@ -22,7 +22,7 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
     It downloads and builds nothing.
     """
     from entropy_sampler import machine
-    from entropy_sampler.provision import libraries
+    from entropy_sampler.provision import libraries, native
     from entropy_sampler.provision.cache import cache_home
 
     found = libraries.find_library(options.get("lib"))
@@ -33,13 +33,14 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
             "source": found and found.source,
             "commit": library and library.commit,
             "features": library.features if library else [],
+            "patched": library and native.PATCH_FEATURE in library.features,
         },
         "devices": [dataclasses.asdict(device) for device in library.devices] if library else [],
         "processor": machine.processor_name(),
         "threads": machine.usable_cores(),
         "compiler": machine.find_compiler(),
         "cache": str(cache_home()),
-        "advice": _advice(library),
+        "advice": _advice(library) + [libraries.PATCH_ADVICE] * bool(found and found.lacks_patch),
     }
     print(json.dumps(report, indent=2) if as_json else printable(_as_text(report)))
 
@@ -69,6 +70,7 @@ def _as_text(report: dict[str, Any]) -> str:
     library = report["library"]
     rows = [("library", f"{library['path']} ({library['source']})" if library["path"] else "none")]
     if library["path"]:
+        rows += [("kernels", "patched for a few rows" if library["patched"] else "llama.cpp's own")]
         rows += [("commit", library["commit"]), ("features", " ".join(library["features"]))]
     for device in report["devices"]:
         memory = f", {device['memory_bytes'] / 2**30:.1f} GiB" if device["memory_bytes"] else ""

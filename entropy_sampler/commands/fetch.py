@@ -30,6 +30,9 @@ def setup(
         typer.Argument(case_sensitive=False, help="Without it, the best for this machine."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace it if it is there.")] = False,
+    patch: Annotated[
+        bool, typer.Option(help="Whether a native build gets our kernels for a few rows at once.")
+    ] = True,
 ) -> None:
     """Get a libllama, make it the one in use, and print its path.
 
@@ -41,9 +44,9 @@ def setup(
     from entropy_sampler.provision import libraries
 
     if kind is None:
-        found = libraries.install_best_library(force=force)
+        found = libraries.install_best_library(force=force, patched=patch)
     else:
-        found = libraries.install_library(kind, force=force)
+        found = libraries.install_library(kind, force=force, patched=patch)
     libraries.prefer_library(found)
     print(found.path)
     if os.environ.get(LIBRARY_VARIABLE):

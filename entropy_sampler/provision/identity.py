@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from entropy_sampler.provision.filenames import parts_of
+from entropy_sampler.provision.native import PATCH_FEATURE
 from llama_capi import Library
 
 _HEAD_BYTES = 16 << 20  # The metadata and the vocabulary.
@@ -27,4 +28,6 @@ def model_fingerprint(path: Path) -> str:
 def library_fingerprint(library: Library) -> str:
     """The commit alone will not do: a build from a source archive may not know its own."""
     with library.path.open("rb") as file:
-        return f"{library.commit}-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
+        name = f"{library.commit}-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
+    # The patch changes only the CPU backend, which is another file.
+    return f"{name}-patched" if PATCH_FEATURE in library.features else name

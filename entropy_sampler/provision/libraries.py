@@ -6,18 +6,23 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 import llama_capi
 from entropy_sampler import machine
-from entropy_sampler.errors import LibraryError
+from entropy_sampler.errors import LibraryError, StorageError
 from entropy_sampler.options import LIBRARY_VARIABLE
 from entropy_sampler.provision import native
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.terminal import notice
 
+PATCH_ADVICE = (
+    "`entropy-sampler setup native` builds a faster library than this one. A seed may then give "
+    "another text."
+)
 Kind = Literal["cuda", "native", "prebuilt"]  # Fastest first.
 
 
@@ -26,9 +31,20 @@ class FoundLibrary:
     path: Path
     source: Kind | Literal["given", "system"]
 
+    @property
+    def lacks_patch(self) -> bool:
+        """Whether it is a native build that `setup native` would make faster."""
+        return self.source == "native" and not self.path.is_relative_to(_prefix("native"))
+
 
 def open_library(given: str | os.PathLike[str] | None = None) -> llama_capi.Library:
-    return load_found(find_library(given) or install_best_library())
+    found = find_library(given) or install_best_library()
+    told = cache_home() / "libraries" / "told-of-patch.json"
+    if found.lacks_patch and _wants_patch() and not told.exists():
+        notice(PATCH_ADVICE)
+        with suppress(StorageError, OSError):
+            write_record(told)
+    return load_found(found)
 
 
 def load_found(found: FoundLibrary) -> llama_capi.Library:
@@ -52,8 +68,9 @@ def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | 
 
     chosen = read_record(_choice_file(), "kind")
     for kind in sorted(get_args(Kind), key=lambda kind: kind != chosen):
-        if file := llama_capi.find_library_file(_prefix(kind)):
-            return FoundLibrary(file, kind)
+        for patched in (_wants_patch(), not _wants_patch()):
+            if file := llama_capi.find_library_file(_prefix(kind, patched)):
+                return FoundLibrary(file, kind)
 
     for file in dict.fromkeys(filter(None, map(llama_capi.find_library_file, _system_folders()))):
         if (fault := _fault(file)) is None:
@@ -70,23 +87,27 @@ def best_kinds() -> list[Kind]:
     return [*kinds, "prebuilt"]
 
 
-def install_best_library(*, force: bool = False) -> FoundLibrary:
+def install_best_library(*, force: bool = False, patched: bool = True) -> FoundLibrary:
     *better, last = best_kinds()
     for kind in better:
-        try:
-            return install_library(kind, force=force)
-        except LibraryError as error:
-            notice(f"The {kind} library did not work out: {error}\nTrying another kind.")
+        # An old compiler may fail on the patch alone, and the prebuilt library is far slower.
+        for with_patch in (
+            (True, False) if kind == "native" and patched and native.can_patch() else (False,)
+        ):
+            try:
+                return install_library(kind, force=force, patched=with_patch)
+            except LibraryError as error:
+                notice(f"The {kind} library did not work out: {error}\nTrying another kind.")
     return install_library(last, force=force)
 
 
-def install_library(kind: Kind, *, force: bool = False) -> FoundLibrary:
+def install_library(kind: Kind, *, force: bool = False, patched: bool = True) -> FoundLibrary:
     """Puts a library of this kind in the cache, unless it is there."""
-    prefix = _prefix(kind)
+    prefix = _prefix(kind, patched)
 
     def make(draft: Path, scratch: Path) -> None:
         if kind == "native":
-            native.build(draft, scratch)
+            native.build(draft, scratch, patched=patched)
         else:
             from entropy_sampler.provision import prebuilt
 
@@ -111,11 +132,16 @@ def install_library(kind: Kind, *, force: bool = False) -> FoundLibrary:
 
 def prefer_library(found: FoundLibrary) -> None:
     """Makes this kind win over others in the cache."""
-    write_record(_choice_file(), kind=found.source)
+    write_record(_choice_file(), kind=found.source, patched=not found.lacks_patch)
 
 
-def _prefix(kind: Kind) -> Path:
-    return cache_home() / "libraries" / (native.folder_name() if kind == "native" else kind)
+def _wants_patch() -> bool:
+    return read_record(_choice_file(), "patched") is not False
+
+
+def _prefix(kind: Kind, patched: bool = True) -> Path:
+    name = native.folder_name(patched=patched) if kind == "native" else kind
+    return cache_home() / "libraries" / name
 
 
 def _choice_file() -> Path:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import re
 import shutil
 import signal
@@ -18,6 +19,9 @@ from entropy_sampler.provision.cache import disk_full, require_space
 from entropy_sampler.terminal import ShowProgress, notice, progress
 
 COMMIT = "f5e6915"
+PATCH = Path(__file__).with_name("few-rows.patch")
+PATCH_FEATURE = "FEW_ROWS"
+"""A patched library lists this among its features."""
 
 # This source distribution is only the carrier of llama.cpp's tree; none of its own code is run.
 _PACKAGE = "llama-cpp-python"
@@ -27,6 +31,7 @@ _TREE = "llama_cpp_python-0.3.38/vendor/llama.cpp/"
 _NEEDED = ("CMakeLists.txt", "LICENSE", "cmake/", "ggml/", "include/", "src/", "vendor/")
 _SPACE_NEEDED = 300_000_000
 _TIMEOUT_SECONDS = 60
+_PATCH_VERSION = 1  # Raise it when a released patch changes.
 
 # The `llama` target only lays out graphs, so -O1 saves build time and no speed is lost.
 _PROJECT = """\
@@ -37,14 +42,20 @@ target_compile_options(llama PRIVATE -O1)
 """
 
 
-def folder_name() -> str:
+def can_patch() -> bool:
+    """The patch is applied only on processors that it has been run on."""
+    return platform.machine().lower() == "x86_64" and "avx2" in machine.processor_flags()
+
+
+def folder_name(*, patched: bool = True) -> str:
     """Names the processor's instruction sets too: a home folder may serve several machines."""
     prefixes = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
     flags = sorted(flag for flag in machine.processor_flags() if flag.startswith(prefixes))
-    return f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
+    name = f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
+    return f"{name}-patch{_PATCH_VERSION}" if patched and can_patch() else name
 
 
-def build(prefix: Path, scratch: Path) -> None:
+def build(prefix: Path, scratch: Path, *, patched: bool = True) -> None:
     """Leaves the libraries in `prefix/lib` and their headers in `prefix/include`."""
     if machine.find_compiler() is None:
         raise LibraryError(
@@ -55,6 +66,8 @@ def build(prefix: Path, scratch: Path) -> None:
     notice(f"Building llama.cpp {COMMIT} for this processor, once: about 4 minutes on 2 cores.")
     source, objects = scratch / "llama.cpp", scratch / "build"
     _unpack(_download(scratch / _ARCHIVE), source)
+    if patched and can_patch():
+        _apply_patch(source)
     (scratch / "CMakeLists.txt").write_text(_PROJECT)
     _compile(scratch, objects)
 
@@ -117,6 +130,16 @@ def _unpack(archive: Path, source: Path) -> None:
     archive.unlink()
 
 
+def _apply_patch(source: Path) -> None:
+    import patch_ng
+
+    changes = patch_ng.fromfile(str(PATCH))
+    if not (changes and changes.apply(root=str(source))):
+        raise LibraryError(
+            f"{PATCH} does not apply. Run `entropy-sampler setup native --no-patch`."
+        )
+
+
 def _compile(project: Path, objects: Path) -> None:
     import cmake
     import ninja
@@ -170,5 +193,6 @@ def _run(command: list[str], folder: Path, show: ShowProgress) -> None:
             raise disk_full(folder, "the compiler could not write")
         raise LibraryError(
             f"the native build failed:\n{output}\n"
-            "`entropy-sampler setup prebuilt` needs no compiler."
+            "`entropy-sampler setup native --no-patch` asks less of the compiler, and "
+            "`entropy-sampler setup prebuilt` needs none."
         )

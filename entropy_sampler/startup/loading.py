@@ -8,6 +8,7 @@ from entropy_sampler.errors import LibraryError, ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
+from entropy_sampler.provision.native import PATCH_FEATURE
 from entropy_sampler.terminal import notice
 from llama_capi import Context, Library, Model
 
@@ -69,9 +70,9 @@ def max_length(model: Model, options: LoadOptions) -> int:
 def open_context(
     model: Model, options: LoadOptions, cells: int, sequences: int, *, is_shared: bool = False
 ) -> Context:
-    # On a CPU, ordinary attention is the faster for one text. But it reads every cell in use,
-    # while flash attention skips those of other texts.
-    may_flash = uses_gpu(model, options) or is_shared
+    # On a CPU without our patch, ordinary attention is the faster for one text. But it reads every
+    # cell in use, while flash attention skips those of other texts.
+    may_flash = uses_gpu(model, options) or is_shared or PATCH_FEATURE in model.library.features
     # Whoever runs F32 weights wants exact results; flash attention and an F16 cache round to F16.
     is_exact = model.metadata("general.file_type") == _ALL_F32
     types = (options.cache_type_k, options.cache_type_v)
