@@ -57,6 +57,12 @@ class Stats:
     """`rows` and `decodes` are the writer's alone."""
     dropped_tokens: int = 0
     """The tokens that `context_shift` cut from the prompt, or dropped as the text went on."""
+    drafted_tokens: int = 0
+    """The guesses that the writer checked. Each is one of `rows`."""
+    kept_draft_tokens: int = 0
+    """Of those, the ones that it then drew."""
+    draft_rows: int = 0
+    """The rows that a draft model decoded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +85,7 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class PromptProgress:
-    """`read` of a long prompt's `total` tokens are decoded. With a scout each counts twice."""
+    """`read` of a long prompt's `total` tokens are decoded. Each model that reads it counts."""
 
     read: int
     total: int

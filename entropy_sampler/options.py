@@ -31,6 +31,19 @@ class LoadOptions(Declared):
         "A small model with the same vocabulary, to measure H in the writer's place. "
         "Faster, but not exact.",
     )
+    draft_model: str | None = declare(
+        None,
+        "A small model with the same vocabulary, to guess the next tokens. Faster, and exact. "
+        "It turns on draft_lookup too.",
+        flags=("--draft-model", "--model-draft", "-md"),
+    )
+    draft_lookup: bool = declare(
+        False,
+        "Guess the next tokens with no second model: copied passages, and a grammar's own text.",
+    )
+    draft_max: int = declare(
+        8, "The most guesses to check in one decode; 0 turns drafting off.", ge=0, le=16
+    )
     reasoning: Literal["auto", "on", "off"] = declare(
         "auto",
         "Whether a thinking model thinks before it answers; auto leaves that to its template, "
@@ -81,7 +94,8 @@ class LoadOptions(Declared):
     )
     flash_attn: Literal["auto", "on", "off"] = declare(
         "auto",
-        "Flash attention. auto uses it on a GPU, and where many texts share the context.",
+        "Flash attention. auto uses it on a GPU, with the patched build, and where many texts "
+        "share the context.",
         flags=("--flash-attn", "-fa"),
     )
     cache_type_k: CacheType = declare(
@@ -104,6 +118,10 @@ class LoadOptions(Declared):
                 f"date is written as 2026-01-31, not {checked.date!r:.40}."
             ) from None
         return checked
+
+    @property
+    def most_guesses(self) -> int:
+        return self.draft_max if self.draft_model or self.draft_lookup else 0
 
     @property
     def names_model(self) -> bool:

@@ -38,7 +38,7 @@ class EntropySampler:
     `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
     missing is fetched. So is `scout_model`, a small model that measures H in its place.
     `chat_template` is Jinja source. `preset` and any setting, such as `top_k=12`, become this
-    sampler's defaults. The loading options, such as `n_ctx`, `threads` and `n_gpu_layers`, are
+    sampler's defaults. The loading options, such as `n_ctx`, `threads` and `draft_model`, are
     keywords too. Calls from several threads take turns.
 
     With `prompt_cache=True`, what a prompt shares with the last text is not read again. With a
@@ -64,7 +64,7 @@ class EntropySampler:
                 cache_file := user_path(_as_text("prompt_cache", prompt_cache)).absolute()
             )
         named = {"model": model, "lib": lib, "scout_model": scout_model}
-        named["profile"] = loading.get("profile")
+        named |= {name: loading.get(name) for name in ("profile", "draft_model")}
         paths = {name: _as_text(name, path) for name, path in named.items() if path is not None}
         options = LoadOptions().updated(loading | paths)
         self._lock = threading.RLock()

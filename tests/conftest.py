@@ -1,6 +1,7 @@
 import os
 import signal
 import socket
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -17,7 +18,7 @@ from llama_capi import Model
 pytest.register_assert_rewrite("support.driving", "support.serving")
 from support import tiny as tiny_models  # noqa: E402
 from support.browser import chromium  # noqa: E402
-from support.driving import SMOL, assert_nothing_held  # noqa: E402
+from support.driving import SMOL, assert_nothing_held, given_costs  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -92,10 +93,10 @@ def make_engine():
     """
     engines = []
 
-    def make(model, n_ctx=512, scout=None, costs=ROW_BY_ROW, **limits):
-        options = LoadOptions(n_ctx=n_ctx, scout_model=scout and str(scout))
+    def make(model, n_ctx=512, scout=None, costs=ROW_BY_ROW, drafts=None, **limits):
+        options = LoadOptions(n_ctx=n_ctx, scout_model=scout and str(scout)).updated(drafts or {})
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(assembly, "round_costs", lambda *_: costs)
+            patch.setattr(assembly, "StoredCosts", partial(given_costs, model, costs))
             engines.append(assembly.open_engine(model, options, **limits))
         return engines[-1]
 

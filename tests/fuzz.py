@@ -38,7 +38,7 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler.service.backend import Backend
     from entropy_sampler.service.options import ServerOptions
     from entropy_sampler.startup import assembly, loading
-    from entropy_sampler.startup.calibration import ROW_BY_ROW
+    from entropy_sampler.startup.calibration import ROW_BY_ROW, StoredCosts
     from entropy_sampler.text.prompts import PromptEncoder
     from entropy_sampler.tuning.prompts import read_prompts
 
@@ -207,7 +207,7 @@ def main():
         sys.exit(f"{__doc__}\nThe targets: {', '.join(each.__name__ for each in targets)}.")
     folder = Path(tempfile.mkdtemp(prefix="fuzz-"))
     os.environ["LLAMA_CPP_LIB"] = str(open_library().path)  # So as not to search each time.
-    assembly.round_costs = lambda *_: ROW_BY_ROW  # Or every converted model would be timed.
+    StoredCosts.load = lambda _: ROW_BY_ROW  # Or every converted model would be timed.
     write_gguf(Checkpoint(tiny.write_checkpoint(folder), "tiny"), folder / "tiny.gguf", "F32")
     run, seeds = target(folder, folder / "tiny.gguf")
     (folder / "corpus").mkdir()

@@ -64,7 +64,7 @@ def test_a_negative_prompt_does_not_read_again_what_it_shares_with_the_prompt(sa
     opening = "A long opening that both have. " * 3
     apart, shared = (
         result_of(sampler, opening, 5, raw=True, alpha=-1, negative_prompt=negative).stats.rows
-        for negative in (opening.lower(), opening)
+        for negative in ("B" + opening[1:], opening)
     )
     assert apart - shared >= len(sampler.encode(opening, raw=True)) - 2
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _TOKENS = 200
 _SHOWN_ENTRIES = 40
-_NO_BEARING = ("scout_model", "profile")
+_NO_BEARING = ("scout_model", "profile", "draft_model", "draft_lookup", "draft_max")
 _LOADING = [
     field.name for field in dataclasses.fields(LoadOptions) if field.name not in _NO_BEARING
 ]

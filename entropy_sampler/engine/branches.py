@@ -92,6 +92,12 @@ class Branch:
         self._move_tip(self._cell_at(length - 1), length)
         return True
 
+    def cut(self, count: int) -> None:
+        """Drops its last `count` tokens, where the caller knows that the model can."""
+        if not self.truncate(self.length - count):
+            self.release()
+            raise StateError("the cache could not drop tokens that were decoded in advance")
+
     def shares_cell(self, other: "Branch", position: int) -> bool:
         return position < other.length and self._cell_at(position) is other._cell_at(position)
 

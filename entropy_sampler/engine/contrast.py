@@ -5,12 +5,11 @@ A candidate gains by how much better the real context explains it than that sequ
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from entropy_sampler.engine.branches import Branch
-from entropy_sampler.engine.cursor import Cursor
+from entropy_sampler.engine.cursor import Cursor, View
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.runs import shared_length
@@ -25,13 +24,6 @@ _STORY_TOKENS = 256
 _SENTENCE_END = re.compile(rb"[.!?\n]|\xe3\x80\x82")
 
 
-@dataclass(slots=True)
-class _View:
-    tokens: list[int]
-    settled: int
-    can_rewind: bool = False
-
-
 class Contrast:
     """Its sequence holds `opening`, and then at most the text's last `span` tokens."""
 
@@ -43,7 +35,7 @@ class Contrast:
         self._weight = weight
         self._opening = list(opening)
         self._span = max(2, span)
-        self._view = _View(self._opening, len(opening))
+        self._view = View(self._opening, len(opening))
         self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, is_writer=True)
         self._piece = lane.model.vocab.piece
         self._skipped = 0

@@ -7,11 +7,13 @@ from functools import partial
 
 from entropy_sampler.engine.cursor import Cursor
 from entropy_sampler.engine.decoder import Append, BackOut, Decoder, End, Proposal, Redraw
+from entropy_sampler.engine.drafting import Drafter
+from entropy_sampler.engine.guessers import DraftModel
 from entropy_sampler.engine.joins import SCORED_TOKENS, Joins
-from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.lane import Lanes
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.output import Listener, Output
-from entropy_sampler.engine.request import Request, check_prompt, sequences_needed
+from entropy_sampler.engine.request import Limits, Request, check_prompt, sequences_needed
 from entropy_sampler.engine.scout import ScoutedLookAhead
 from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript
@@ -32,20 +34,19 @@ class Job:
     """One generation request.
 
     Its tokens outlive `run()`, so the scheduler can free its KV cache and resume it later.
-    `lanes` has the writer's lane, and then the scout's if there is one. `profile` is called only
-    if the settings use it.
+    `profile` is called only if the settings use it.
     """
 
     def __init__(
         self,
         request: Request,
         listener: Listener,
-        lanes: list[Lane],
-        max_length: int,
+        lanes: Lanes,
+        limits: Limits,
         width: int,
         profile: Callable[[], Profile],
     ) -> None:
-        vocab, settings = lanes[0].model.vocab, request.settings
+        vocab, settings, max_length = lanes.writer.model.vocab, request.settings, limits.max_length
         check_prompt(request.prompt, vocab, max_length)
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
@@ -61,32 +62,39 @@ class Job:
         self.transcript = Transcript(
             request.prompt, settings, vocab, selector.start, request.framing.healed, editor
         )
-        self.cursors = _cursors(request, lanes, self.transcript)
-        self.writer = self.cursors[0]
+        self.writer, scout = _cursors(request, lanes, self.transcript)
+        self._steering = Steering(request, lanes.writer, self.transcript, max_length)
+        suffix = request.framing.suffix
+        self._joins = Joins(request, self.transcript, self.writer, max_length) if suffix else None
+        size = self._window_size(max_length, width)
+        self._drafter = self._open_drafter(lanes, limits.most_guesses, size)
+        model = self._drafter and self._drafter.model
+        self.cursors = [each for each in (self.writer, scout, model and model.cursor) if each]
         # A join's fork is over before look-ahead begins, so the two can use the same id.
-        self.sequences = bool(request.framing.suffix and not settings.forks) + sequences_needed(
+        self.sequences = bool(suffix and not settings.forks) + sequences_needed(
             settings, width, any(cursor.takes_snapshots for cursor in self.cursors)
         )
-        exact, *scouts = (LookAhead(cursor, settings, width, max_length) for cursor in self.cursors)
-        look_ahead = ScoutedLookAhead(scouts[0], exact) if scouts else exact
-        self._steering = Steering(request, lanes[0], self.transcript, max_length)
+        look_ahead: LookAhead | ScoutedLookAhead
+        look_ahead = LookAhead(self.writer, settings, width, max_length, self._drafter)
+        if scout:
+            look_ahead = ScoutedLookAhead(LookAhead(scout, settings, width, max_length), look_ahead)
         self.decoder = Decoder(
             request, vocab, self.transcript, selector, look_ahead, self._steering
         )
-        suffix = request.framing.suffix
-        self._joins = Joins(request, self.transcript, self.writer, max_length) if suffix else None
-        size = self._joins.max_length if self._joins else max_length
-        if contrast_cells := sum(contrast.cells for contrast in self._steering.contrasts):
-            fork_cells = max(SCORED_TOKENS, width * (1 + settings.word_depth))
-            size = min(size, lanes[0].context.n_ctx - fork_cells - contrast_cells)
         self._window = Window(request, self.transcript, self.cursors, size)
-        if contrast_cells and not self._window.can_go_on:
+        if self._steering.contrasts and not self._window.can_go_on:
             cure = (
                 "The contrasts take the rest. Use fewer, raise --ctx-size or give --context-shift."
             )
             raise PromptTooLongError(f"{len(request.prompt)} + 1", size, cure)
         self._end: End | None = None
         self._clock = 0.0
+
+    @property
+    def needs_costs(self) -> bool:
+        """Whether it plans its rounds by what they cost."""
+        settings = self.request.settings
+        return self._drafter is not None or (settings.forks and not settings.fork_width)
 
     def run(self) -> Decoding[None]:
         """Writes the text from where it stands. It may be closed at any yield, and run again."""
@@ -100,7 +108,8 @@ class Job:
                     break
                 self.stats.dropped_tokens += self._window.make_room()
                 syncs = [contrast.sync(self.writer) for contrast in self._steering.contrasts]
-                yield from alongside(self.writer.sync(), syncs, finishes_others=True)
+                guess = self._drafter.guess_after_text if self._drafter else None
+                yield from alongside(self.writer.sync(guess), syncs, finishes_others=True)
                 self._apply((yield from self.decoder.propose(self.writer.row)))
             # At most one of a request's choices is likely to be continued.
             for cursor in self.cursors:
@@ -112,12 +121,34 @@ class Job:
                 contrast.close()
         self._finish(cause)
 
+    def _window_size(self, max_length: int, width: int) -> int:
+        """The most tokens that the text may hold, once a suffix and contrasts have their cells."""
+        size = self._joins.max_length if self._joins else max_length
+        if contrast_cells := sum(contrast.cells for contrast in self._steering.contrasts):
+            depth = self.request.settings.word_depth
+            fork_cells = max(SCORED_TOKENS, width * (1 + depth) + 2 * depth)
+            size = min(size, self.writer.lane.context.n_ctx - fork_cells - contrast_cells)
+        return size
+
+    def _open_drafter(self, lanes: Lanes, most: int, size: int) -> Drafter | None:
+        """A contrast needs a decode for every token, which leaves a draft nothing to save."""
+        request, transcript, settings = self.request, self.transcript, self.request.settings
+        if not (most and self.writer.runs_ahead and settings.max_tokens) or settings.contrasts:
+            return None
+        vocab = lanes.writer.model.vocab
+        model = DraftModel(lanes.draft, request, transcript, vocab) if lanes.draft else None
+        limits = {"most": most, "longest": size, "max_tokens": settings.max_tokens}
+        return Drafter(lanes.writer, model, transcript, self.stats, **limits)
+
     def _read_prompt(self) -> Decoding[None]:
         started, request, cached = time.perf_counter(), self.request, self.writer.cached_tokens
         scores = None if request.scores_from is None else self.output.score_prompt
-        for number, cursor in enumerate(self.cursors[: 1 if self._cause_to_end() else None]):
+        readers = self.cursors[: 1 if self._cause_to_end() else None]
+        if (drafter := self._drafter) and drafter.model and not drafter.is_model_worth_it():
+            readers = [cursor for cursor in readers if cursor is not drafter.model.cursor]
+        for number, cursor in enumerate(readers):
             yield from cursor.read_prompt(
-                partial(self._report_progress, number),
+                partial(self._report_progress, number, len(readers)),
                 scores if cursor is self.writer else None,
                 expendable=request.expendable,
             )
@@ -125,9 +156,9 @@ class Job:
         self._clock = time.perf_counter()
         self.stats.cached_tokens, self.stats.prefill_seconds = cached, self._clock - started
 
-    def _report_progress(self, readers_done: int, read: int) -> None:
+    def _report_progress(self, readers_done: int, readers: int, read: int) -> None:
         length = len(self.request.prompt)
-        self.output.send(PromptProgress(readers_done * length + read, len(self.cursors) * length))
+        self.output.send(PromptProgress(readers_done * length + read, readers * length))
 
     def _apply(self, proposal: Proposal) -> None:
         match proposal:
@@ -140,6 +171,8 @@ class Job:
                 finally:
                     for fork in forks:
                         (fork.adopt if is_kept else fork.release)()
+                if self._drafter:
+                    self._drafter.observe(written.step.token_id, is_kept=is_kept)
             case End():
                 self._end = proposal
             case Redraw():
@@ -202,12 +235,20 @@ def _editor(request: Request, vocab: Vocab, profile: Callable[[], Profile]) -> E
     return Editor(vocab, guard, cliches) if guard or cliches else None
 
 
-def _cursors(request: Request, lanes: list[Lane], transcript: Transcript) -> list[Cursor]:
-    """The writer's cursor, and then the scout's if this request uses a scout."""
+def _cursors(
+    request: Request, lanes: Lanes, transcript: Transcript
+) -> tuple[Cursor, Cursor | None]:
+    """The writer's cursor, and the scout's if this request uses a scout."""
     settings, reuses = request.settings, request.reuses_prefix
     shortest_run = settings.n_cache_reuse if request.scores_from is None else 0
-    cursor = partial(Cursor, transcript=transcript, shortest_run=shortest_run)
-    cursors = [cursor(lanes[0], reusable=request.scores_from if reuses else 0, is_writer=True)]
-    if len(lanes) > 1 and settings.use_scout and settings.forks:
-        cursors.append(cursor(lanes[1], reusable=None if reuses else 0, is_writer=False))
-    return cursors
+    reusable = request.scores_from if reuses else 0
+    # Joins fork the text between draws, and need every cell that is left.
+    runs_ahead = not request.framing.suffix
+    cursor = partial(
+        Cursor, transcript=transcript, shortest_run=shortest_run, runs_ahead=runs_ahead
+    )
+    writer = cursor(lanes.writer, reusable=reusable, is_writer=True)
+    if not (lanes.scout and settings.use_scout and settings.forks):
+        return writer, None
+    reusable = None if reuses else 0
+    return writer, cursor(lanes.scout, reusable=reusable, is_writer=False, keeps_row=False)

@@ -1,4 +1,7 @@
-"""One model's context, cache and round costs. The writer has a lane, and so has a scout."""
+"""One model's context, cache and round costs."""
+
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 from entropy_sampler.engine.branches import KvCache
 from entropy_sampler.engine.prefixes import PrefixCache
@@ -6,15 +9,27 @@ from entropy_sampler.sampling.widths import RoundCosts
 from llama_capi import Context
 
 
+class Timings(Protocol):
+    def load(self) -> RoundCosts:
+        """The stored costs. If there are none, it times them, which takes seconds."""
+
+    def observe(self, rows: int, cells: int, seconds: float) -> None:
+        """Is told of each round, in order to notice costs that are no longer true."""
+
+
 class Lane:
-    def __init__(self, context: Context, costs: RoundCosts, cached_prefixes: int) -> None:
+    def __init__(self, context: Context, timings: Timings, cached_prefixes: int) -> None:
         self.context = context
         self.model = context.model
-        self.costs = costs
+        self.timings = timings
         self.texts = 1
         """How many running texts use this model."""
         self.cache = KvCache(context)
         self.prefixes = PrefixCache(self.cache, cached_prefixes)
+
+    @cached_property
+    def costs(self) -> RoundCosts:
+        return self.timings.load()
 
     def start_afresh(self) -> None:
         """Forgets every sequence, whatever our record of them says."""
@@ -23,3 +38,9 @@ class Lane:
                 self.context.remove_sequence(sequence)
         self.cache = KvCache(self.context)
         self.prefixes = PrefixCache(self.cache, self.prefixes.capacity)
+
+
+class Lanes(NamedTuple):
+    writer: Lane
+    scout: Lane | None = None
+    draft: Lane | None = None

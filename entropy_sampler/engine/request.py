@@ -37,6 +37,17 @@ class Request:
     """How many texts are to run together, if that is more than the engine was sized for."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    max_length: int
+    """Tokens in one request, prompt included. The context has more cells, for forks."""
+    parallel: int = 1
+    prefill_slice: int = 128
+    """Prompt tokens in a decode. It is a quarter of this while others are streaming."""
+    most_guesses: int = 0
+    """Guessed tokens in one text's round."""
+
+
 def sequences_needed(settings: Settings, width: int, takes_snapshots: bool) -> int:
     """The most sequence ids that one text can hold at once."""
     count = 1 + (takes_snapshots and settings.rewinds)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.job import Job
-from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.lane import Lane, Lanes
 from entropy_sampler.engine.output import Listener
-from entropy_sampler.engine.request import Request, sequences_needed
+from entropy_sampler.engine.request import Limits, Request, sequences_needed
 from entropy_sampler.engine.work import Chain, Decoding, Prefill, Round, Work
 from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.profiles import Profile
@@ -21,15 +21,6 @@ from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
 _MOST_WAITS = 8
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
-    max_length: int
-    """Tokens in one request, prompt included. The context has more cells, for forks."""
-    parallel: int = 1
-    prefill_slice: int = 128
-    """Prompt tokens in a decode. It is a quarter of this while others are streaming."""
 
 
 @dataclass(slots=True)
@@ -45,18 +36,17 @@ _Plan = list[tuple[Job, list[Chain]]]
 class Engine:
     """It owns the contexts. Call it from one thread at a time.
 
-    The scout's context has as many cells and sequence ids as the writer's.
+    Every lane has as many cells and sequence ids as the writer's.
     """
 
-    def __init__(
-        self, writer: Lane, scout: Lane | None, limits: Limits, profile: Callable[[], Profile]
-    ) -> None:
+    def __init__(self, lanes: Lanes, limits: Limits, profile: Callable[[], Profile]) -> None:
         self.profile = profile
-        self.writer = writer
-        self.scout = scout
+        self.writer = writer = lanes.writer
+        self.scout = lanes.scout
+        self._lanes = lanes
         self.context = context = writer.context
         self.limits = limits
-        self.lanes = [writer] if scout is None else [writer, scout]
+        self.lanes = [lane for lane in lanes if lane]
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, _Running] = {}  # Oldest first.
         self._batch = Batch(context.n_batch)
@@ -71,12 +61,14 @@ class Engine:
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
         width = self._width(request)
-        job = Job(request, listener, self.lanes, self.limits.max_length, width, self.profile)
+        job = Job(request, listener, self._lanes, self.limits, width, self.profile)
         if job.sequences > self._sequences:
             raise SettingsError(
                 f"these settings need {job.sequences} sequences, and the context has "
                 f"{self._sequences}. Use fewer contrasts, or raise --parallel."
             )
+        for cursor in job.cursors if job.needs_costs else ():
+            _ = cursor.lane.costs  # They are timed now, if ever, and not in mid-text.
         return job
 
     def submit(self, job: Job) -> Job:
@@ -101,9 +93,9 @@ class Engine:
         """At most one decode a model. A failure reaches the listeners of the requests it hit."""
         try:
             self._admit()
-            if self.scout:
-                self._advance(self.scout)
-            self._waits = self._waits + 1 if self._awaits_scout() else 0
+            for lane in self.lanes[1:]:
+                self._advance(lane)
+            self._waits = self._waits + 1 if self._awaits_small_models() else 0
             if not self._waits:
                 self._advance(self.writer)
         except BaseException:
@@ -119,7 +111,8 @@ class Engine:
     def _width(self, request: Request) -> int:
         """The most candidates in a round that a text's share of ids and the spare cells allow."""
         settings = request.settings
-        spare_cells = self.context.n_ctx - self.limits.max_length
+        ahead = settings.word_depth + self.limits.most_guesses  # The leader's, beside the trunk's.
+        spare_cells = self.context.n_ctx - self.limits.max_length - ahead
         width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
         takes_snapshots = any(needs_snapshots(lane.model) for lane in self.lanes)
         share = self._sequences // self._parallel(request)
@@ -164,12 +157,12 @@ class Engine:
             job: each.work for job, each in self.running.items() if each.work.cache is lane.cache
         }
 
-    def _awaits_scout(self) -> bool:
-        """The scout is quick, so the writer waits a little to take every text at once."""
-        works = self._work_on(self.scout) if self.scout and self._waits < _MOST_WAITS else {}
-        return any(
+    def _awaits_small_models(self) -> bool:
+        """They are quick, so the writer waits a little to take every text at once."""
+        return self._waits < _MOST_WAITS and any(
             job.has_read_prompt and work.remaining <= self.limits.prefill_slice
-            for job, work in works.items()
+            for lane in self.lanes[1:]
+            for job, work in self._work_on(lane).items()
         )
 
     def _advance(self, lane: Lane) -> None:
@@ -177,8 +170,7 @@ class Engine:
             cells = sum(_size(chains) for _, chains in plan)
             if lane.prefixes.make_room(cells) or not self._pause_youngest():
                 self.writer.texts = len(self.running)
-                if self.scout:
-                    self.scout.texts = sum(len(job.cursors) > 1 for job in self.running)
+                lane.texts = sum(c.lane is lane for job in self.running for c in job.cursors)
                 self._decode(lane, plan)
                 return
 
@@ -221,7 +213,10 @@ class Engine:
                     self._fail(job, GenerationError(f"{error}. Try a {size} --ctx-size."))
             return
 
-        row_seconds = (time.perf_counter() - started) / len(self._batch)
+        seconds = time.perf_counter() - started
+        if sum(map(len, wanted)) == len(self._batch):
+            lane.timings.observe(len(self._batch), lane.cache.used_cells, seconds)
+        row_seconds = seconds / len(self._batch)
         for (job, chains), indices in zip(plan, wanted, strict=True):
             started = time.perf_counter()
             for branch, tokens in chains:
@@ -231,6 +226,8 @@ class Engine:
                 job.busy_seconds += row_seconds * _size(chains)
                 if lane is self.scout:
                     job.stats.scout_rows += _size(chains)
+                elif lane is not self.writer:
+                    job.stats.draft_rows += _size(chains)
                 else:
                     job.stats.rows += _size(chains)
                     job.stats.decodes += 1

@@ -3,6 +3,7 @@
 import json
 import threading
 import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,6 +61,18 @@ class Constraint:
         self._check()
         return mask[: self._size].astype(bool)
 
+    def allowed_after(self, tokens: Sequence[int]) -> NDArray[np.bool_]:
+        """`allowed`, if `tokens` came first. It allows none if they cannot."""
+        other = self._after(tokens)
+        if other is None:
+            return np.zeros(self._size, dtype=bool)
+        return np.frombuffer(other.compute_logit_bias(), dtype=np.uint8)[: self._size].astype(bool)
+
+    def forced_after(self, tokens: Sequence[int]) -> list[int]:
+        """The usual tokens for the text that has to follow `tokens`."""
+        other = self._after(tokens)
+        return other.compute_ff_tokens() if other else []
+
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
@@ -67,6 +80,11 @@ class Constraint:
     def take_back(self, count: int) -> None:
         self._matcher.rollback(count)
         self._check()
+
+    def _after(self, tokens: Sequence[int]) -> llguidance.LLMatcher | None:
+        """A copy, so that a guess which passes a limit of the parser cannot end the real text."""
+        other = self._matcher.deep_copy()
+        return other if other.consume_tokens(list(tokens)) else None
 
     def _check(self) -> None:
         if self._matcher.is_error():

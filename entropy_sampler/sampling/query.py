@@ -1,7 +1,7 @@
 """The candidates that one model is asked to measure for a search, a round at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.widths import WIDEST, best_width
@@ -29,11 +29,24 @@ class Query:
         self._waiting = search.by_bound if only is None else [only]
         self._word_scores = word_scores or {}
 
-    def next_round(self, width: int, costs: Sequence[float] = ()) -> list[int]:
-        """Up to `width` candidates to measure. With the `costs` of each width, those that pay."""
+    @property
+    def first(self) -> int | None:
+        """The candidate that the next round will start with, if any is still needed."""
+        return next(filter(self.is_needed, self._waiting), None)
+
+    def next_round(
+        self,
+        width: int,
+        costs: Sequence[float] = (),
+        first_cost: Callable[[int], float] | None = None,
+    ) -> list[int]:
+        """Up to `width` candidates to measure. With the `costs` of each width, those that pay.
+
+        `first_cost` gives this round's own cost for a width, if it is to hold a draft too.
+        """
         waiting = [index for index in self._waiting if self.is_needed(index)]
         if costs and len(waiting) > 1:
-            width = best_width(self._chances(waiting[: 2 * WIDEST]), costs[:width])
+            width = best_width(self._chances(waiting[: 2 * WIDEST]), costs[:width], first_cost)
         self._waiting = waiting[width:]
         return waiting[:width]
 

@@ -1,10 +1,9 @@
 """How many candidates to decode together, given what rounds cost and who may be needed."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-
-import numpy as np
 
 WIDEST = 8
 """A ninth candidate is needed too seldom to matter, even where rows are free."""
@@ -17,11 +16,21 @@ class RoundCosts:
     rows: tuple[int, ...]
     seconds: tuple[float, ...]
 
+    @property
+    def row_seconds(self) -> float:
+        """What one more row costs on average."""
+        return max(0.0, (self.seconds[-1] - self.seconds[0]) / (self.rows[-1] - self.rows[0]))
+
     def of(self, rows: int) -> float:
         """Straight lines join the points. Past the last, a row costs what it did on average."""
-        per_row = (self.seconds[-1] - self.seconds[0]) / (self.rows[-1] - self.rows[0])
-        beyond = max(0.0, per_row) * max(0, rows - self.rows[-1])
-        return float(np.interp(rows, self.rows, self.seconds)) + beyond
+        beyond = self.row_seconds * max(0, rows - self.rows[-1])
+        rows = min(max(rows, self.rows[0]), self.rows[-1])
+        after = max(1, bisect_left(self.rows, rows))
+        (low, high), (less, more) = (
+            self.rows[after - 1 : after + 1],
+            self.seconds[after - 1 : after + 1],
+        )
+        return (more - less) / (high - low) * (rows - low) + less + beyond
 
 
 @lru_cache(maxsize=256)
@@ -30,15 +39,22 @@ def costs_by_width(costs: RoundCosts, widest: int, texts: int) -> tuple[float, .
     return tuple(costs.of(width * texts) for width in range(1, widest + 1))
 
 
-def best_width(chances: Sequence[float], costs: Sequence[float]) -> int:
+def best_width(
+    chances: Sequence[float],
+    costs: Sequence[float],
+    first_cost: Callable[[int], float] | None = None,
+) -> int:
     """The first round of the cheapest plan, on average, to get through the candidates.
 
     `chances` are of each one's being needed, and never rise. A round is decoded only if its first
-    candidate is needed. `costs` are those of widths 1, 2 and so on.
+    candidate is needed. `costs` are those of widths 1, 2 and so on. `first_cost` replaces them
+    for the first round.
     """
     count, width = len(chances), 0
     cost_from = [0.0] * (count + 1)
     for first in reversed(range(count)):
+        if first == 0 and first_cost:
+            costs = [first_cost(size) for size in range(1, min(count, len(costs)) + 1)]
         cost_from[first], width = min(
             (chances[first] * cost + cost_from[first + size], size)
             for size, cost in enumerate(costs[: count - first], start=1)

@@ -162,6 +162,8 @@ class LlamaFormat:
                 "predicted_n": written,
                 "predicted_ms": stats.seconds * 1000,
                 "predicted_per_second": written / stats.seconds if stats.seconds else 0,
+                "draft_n": stats.drafted_tokens,
+                "draft_n_accepted": stats.kept_draft_tokens,
             },
         }
 

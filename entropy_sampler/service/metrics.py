@@ -36,6 +36,8 @@ class Metrics:
         self._cache_hits = counter("cache_hits", "Texts that reused a cached prefix.")
         self._generated_tokens = counter("generated_tokens", "Tokens written.")
         self._rows = counter("rows", "Rows decoded after the prefill.")
+        self._drafted = counter("drafted_tokens", "Guesses that the writer checked.")
+        self._kept = counter("kept_draft_tokens", "Of those, the ones that it then drew.")
         self._row_total = self._token_total = 0
 
         def total(read: Callable[[Lane], int]) -> Callable[[], float]:
@@ -75,6 +77,8 @@ class Metrics:
             self._cache_hits.inc(job.stats.cached_tokens > 0)
             self._generated_tokens.inc(generated)
             self._rows.inc(job.stats.rows)
+            self._drafted.inc(job.stats.drafted_tokens)
+            self._kept.inc(job.stats.kept_draft_tokens)
             self._token_total += generated
             self._row_total += job.stats.rows
 

@@ -1,19 +1,19 @@
-"""Puts an engine together for an open model: its scout, its sizes and its round costs."""
+"""Puts an engine together for an open model: its small models, its sizes and its round costs."""
 
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 
-from entropy_sampler.engine.cursor import needs_snapshots
-from entropy_sampler.engine.lane import Lane
-from entropy_sampler.engine.request import sequences_needed
-from entropy_sampler.engine.scheduler import Engine, Limits
+from entropy_sampler.engine.cursor import can_run_ahead, needs_snapshots
+from entropy_sampler.engine.lane import Lane, Lanes
+from entropy_sampler.engine.request import Limits, sequences_needed
+from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.profiles import find_profile
 from entropy_sampler.sampling.widths import WIDEST
 from entropy_sampler.settings import Settings
-from entropy_sampler.startup.calibration import round_costs
+from entropy_sampler.startup.calibration import StoredCosts
 from entropy_sampler.startup.loading import (
     BATCH_SIZE,
     max_length,
@@ -29,7 +29,8 @@ _FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
 _RECURRENT_WIDTH = 2
 _SPARE_TOKENS = 256  # The sizes of one family pad the same vocabulary differently.
 _NEEDS_MOST = Settings(alpha=0, word_depth=1, go_back=True)
-_NO_BEARING_ON_SPEED = ("model", "scout_model", "lib", "n_ctx", "reasoning", "date", "profile")
+_NO_BEARING_ON_SPEED = {"model", "scout_model", "lib", "n_ctx", "reasoning", "date", "profile"}
+_NO_BEARING_ON_SPEED |= {"draft_model", "draft_lookup", "draft_max"}
 
 
 def open_engine(
@@ -43,7 +44,7 @@ def open_engine(
 ) -> Engine:
     """With sequence ids for `parallel` requests of `fork_width`. `is_shared` is for many texts.
 
-    Closing its context, or the model, closes the scout too.
+    Closing its context, or the model, closes the scout and the draft model too.
     """
     profile = cache(partial(find_profile, options.profile, model_name(model)))
     if options.profile:
@@ -51,6 +52,8 @@ def open_engine(
     with ExitStack() as on_failure:
         if scout := open_scout(model, options):
             on_failure.enter_context(scout)
+        if draft := _open_draft_model(model, options):
+            on_failure.enter_context(draft)
         is_recurrent = any(needs_snapshots(each) for each in (model, scout) if each)
         width = max(fork_width, _RECURRENT_WIDTH if is_recurrent else WIDEST)
         if is_recurrent:  # Every id costs a whole state.
@@ -60,9 +63,8 @@ def open_engine(
 
         def open_lane(reader: Model) -> Lane:
             context_of = partial(open_context, reader, options, is_shared=is_shared)
-            costs = round_costs(
-                reader, _setup(options, is_shared), partial(context_of, _FORK_CELLS)
-            )
+            setup = _setup(options, is_shared)
+            costs = StoredCosts(reader, setup, partial(context_of, _FORK_CELLS))
             context = on_failure.enter_context(context_of(cells, min(sequences, MAX_SEQUENCES)))
             return Lane(context, costs, cached_prefixes)
 
@@ -70,32 +72,54 @@ def open_engine(
             max_length=max_length(model, options),
             parallel=parallel,
             prefill_slice=BATCH_SIZE if uses_gpu(model, options) else 128,
+            most_guesses=options.most_guesses,
         )
-        engine = Engine(open_lane(model), open_lane(scout) if scout else None, limits, profile)
-        if scout:
-            engine.context.on_close(scout.close)
+        small_lanes = (open_lane(small) if small else None for small in (scout, draft))
+        lanes = Lanes(open_lane(model), *small_lanes)
+        engine = Engine(lanes, limits, profile)
+        for small in filter(None, (scout, draft)):
+            engine.context.on_close(small.close)
         on_failure.pop_all()
     return engine
 
 
 def open_scout(model: Model, options: LoadOptions) -> Model | None:
-    if not options.scout_model:
+    name = options.scout_model
+    return _open_small_model(model, options, name, "scout", "scout") if name else None
+
+
+def _open_draft_model(model: Model, options: LoadOptions) -> Model | None:
+    if not options.most_guesses:
         return None
+    if not can_run_ahead(model):
+        notice(f"warning: drafting is off, since {model.path.name} cannot take tokens back.")
+        return None
+    if not options.draft_model:
+        return None
+    draft = _open_small_model(model, options, options.draft_model, "draft", "draft model")
+    if not can_run_ahead(draft):
+        draft.close()
+        raise ModelError(
+            f"{draft.path.name} cannot take tokens back, so it cannot be a draft model."
+        )
+    return draft
+
+
+def _open_small_model(model: Model, options: LoadOptions, name: str, verb: str, role: str) -> Model:
     with ExitStack() as on_refusal:
-        scout = open_model(replace(options, model=options.scout_model), model.library)
-        on_refusal.enter_context(scout)
-        if reason := _vocabulary_mismatch(model, scout):
+        small = on_refusal.enter_context(open_model(replace(options, model=name), model.library))
+        if reason := _vocabulary_mismatch(model, small):
             raise ModelError(
-                f"{scout.path.name} cannot scout for {model.path.name}: {reason}. "
-                "Give a scout with the same vocabulary, such as a smaller model of the same family."
+                f"{small.path.name} cannot {verb} for {model.path.name}: {reason}. Give a {role} "
+                "with the same vocabulary, such as a smaller model of the same family."
             )
-        if (length := max_length(scout, options)) < max_length(model, options):
+        if (length := max_length(small, options)) < max_length(model, options):
             raise SettingsError(
-                f"the scout {scout.path.name} reads at most {length} tokens. "
+                f"the {role} {small.path.name} reads at most {length} tokens. "
                 "Lower --ctx-size to that."
             )
         on_refusal.pop_all()
-    return scout
+    return small
 
 
 def warn_of_idle_settings(settings: Settings, options: LoadOptions) -> None:
@@ -105,9 +129,9 @@ def warn_of_idle_settings(settings: Settings, options: LoadOptions) -> None:
         notice("warning: scout_veto has no effect without --scout-model.")
 
 
-def _vocabulary_mismatch(writer: Model, scout: Model) -> str | None:
+def _vocabulary_mismatch(writer: Model, small: Model) -> str | None:
     """Tokens without text, such as control tokens, may differ in name."""
-    ours, theirs = writer.vocab, scout.vocab
+    ours, theirs = writer.vocab, small.vocab
     if abs(len(ours) - len(theirs)) > _SPARE_TOKENS:
         return f"it has {len(theirs):,} tokens, and the writer {len(ours):,}"
     for token, (one, other) in enumerate(zip(ours.entries(), theirs.entries(), strict=False)):

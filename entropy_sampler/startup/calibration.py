@@ -1,15 +1,19 @@
-"""Times rounds of each width, once. The times are stored, so that a seed repeats its text."""
+"""Times rounds of each width. The times are stored, so that a seed repeats its text."""
 
 import hashlib
 import math
+import statistics
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from entropy_sampler import machine
 from entropy_sampler.engine.cursor import needs_snapshots
-from entropy_sampler.errors import StorageError
+from entropy_sampler.errors import ModelError, StorageError
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.provision.identity import library_fingerprint, model_fingerprint
 from entropy_sampler.sampling.widths import RoundCosts
@@ -22,29 +26,104 @@ _PASSES = 5
 _PATIENCE_SECONDS = 4
 _QUICK_ROW_SECONDS = 0.01
 _NEVER_PAYS = 3  # Single rows. No round that costs this much is worth decoding.
+_NOISY = 1.3  # A round's median time over its least.
+_DISAGREEMENT = 1.3
+_TRIES_WHILE_NOISY = 3
+_OBSERVED_ROUNDS = 32
+_FEW_CELLS = 512  # With more, attention makes a round slower than it was timed.
 ROW_BY_ROW = RoundCosts((1, 2), (1.0, 2.0))
 
 
-def round_costs(model: Model, setup: object, open_context: Callable[[int], Context]) -> RoundCosts:
-    """`setup` is whatever else decides the speed. `open_context` takes a number of sequences."""
-    library = model.library
-    devices = [machine.processor_name(), *(device.description for device in library.devices)]
-    identity = (model_fingerprint(model.path), library_fingerprint(library), library.features)
-    name = hashlib.sha256(repr((identity, devices, setup)).encode()).hexdigest()[:32]
-    path = cache_home() / "costs" / f"{name}.json"
+class _Timing(NamedTuple):
+    costs: RoundCosts
+    is_noisy: bool
 
-    def make(draft: Path, _scratch: Path) -> None:
-        with open_context(_RECURRENT_ROWS if needs_snapshots(model) else _ROWS[-1]) as context:
-            write_record(draft, seconds=list(_measure(context).items()))
 
-    try:
-        with suppress(OSError):
-            if path.exists() and not _read(path):
-                path.unlink()
-        make_once(path, make)
-    except (StorageError, OSError, DecodeError) as error:
-        notice(f"warning: the fork width could not be tuned, so it is 1 unless set: {error}")
-    return _read(path) or ROW_BY_ROW
+class StoredCosts:
+    """One model's round costs, timed when first needed, and again if they are in doubt.
+
+    `setup` is whatever else decides the speed. `open_context` takes a number of sequences.
+    """
+
+    def __init__(self, model: Model, setup: object, open_context: Callable[[int], Context]) -> None:
+        self._model = model
+        self._setup = setup
+        self._open_context = open_context
+        self._lock = threading.Lock()
+        self._loaded: RoundCosts | None = None
+        self._watched: tuple[Path, RoundCosts] | None = None
+        self._observed: defaultdict[int, list[float]] = defaultdict(list)
+
+    def load(self) -> RoundCosts:
+        with self._lock:
+            self._loaded = self._loaded or self._load(self._path())
+            return self._loaded
+
+    def observe(self, rows: int, cells: int, seconds: float) -> None:
+        """Marks the stored costs for the next start if real rounds are far from them."""
+        if self._watched is None or rows > self._watched[1].rows[-1]:
+            return
+        (path, costs), observed = self._watched, self._observed[rows]
+        ratio = seconds / costs.of(rows)
+        observed.append(ratio if cells <= _FEW_CELLS else min(1.0, ratio))
+        if len(observed) >= _OBSERVED_ROUNDS:
+            ratio = statistics.median(self._observed.pop(rows))
+            # Rounds in use are slower than the best of a few, so it takes more to doubt that way.
+            if not 1 / _DISAGREEMENT < ratio < _DISAGREEMENT**3:
+                self._watched = None
+                with suppress(StorageError, OSError):
+                    _write(path, costs, retries=1)
+
+    def _path(self) -> Path:
+        model, library = self._model, self._model.library
+        devices = [machine.processor_name(), *(device.description for device in library.devices)]
+        identity = (model_fingerprint(model.path), library_fingerprint(library), library.features)
+        name = hashlib.sha256(repr((identity, devices, self._setup)).encode()).hexdigest()[:32]
+        return cache_home() / "costs" / f"{name}.json"
+
+    def _load(self, path: Path) -> RoundCosts:
+        def make(draft: Path, _scratch: Path) -> None:
+            costs, is_noisy = self._time()
+            _write(draft, costs, retries=_TRIES_WHILE_NOISY * is_noisy)
+
+        try:
+            if stored := _read(path):
+                self._settle_doubt(path, stored)
+            else:
+                with suppress(OSError):
+                    path.unlink()
+                make_once(path, make)
+        except (StorageError, OSError, DecodeError, ModelError) as error:
+            notice(f"warning: the fork width could not be tuned, so it is 1 unless set: {error}")
+        if (costs := _read(path)) is None:
+            return ROW_BY_ROW
+        if costs.seconds[0] >= _QUICK_ROW_SECONDS and not read_record(path, "retries"):
+            self._watched = (path, costs)
+        return costs
+
+    def _settle_doubt(self, path: Path, stored: RoundCosts) -> None:
+        """The stored costs stay unless the new ones differ, so that seeds keep their texts."""
+        retries = read_record(path, "retries")
+        if not isinstance(retries, int) or retries < 1:
+            return
+        costs, is_noisy = self._time()
+        pairs = zip(costs.seconds, stored.seconds, strict=False)
+        ratios = [new / old for new, old in pairs]
+        # Other work only ever adds time, so a noisy timing can only prove the old one too slow.
+        if min(ratios) < 1 / _DISAGREEMENT or (max(ratios) > _DISAGREEMENT and not is_noisy):
+            notice("The stored round costs were wrong and are replaced. Seeded texts may change.")
+            stored = costs
+        _write(path, stored, retries=(retries - 1) * is_noisy)
+
+    def _time(self) -> _Timing:
+        rows = _RECURRENT_ROWS if needs_snapshots(self._model) else _ROWS[-1]
+        with self._open_context(rows) as context:
+            return _measure(context)
+
+
+def _write(path: Path, costs: RoundCosts, *, retries: int) -> None:
+    """`retries` is how many later starts may time them again."""
+    write_record(path, seconds=list(zip(costs.rows, costs.seconds, strict=True)), retries=retries)
 
 
 def _read(path: Path) -> RoundCosts | None:
@@ -58,24 +137,26 @@ def _read(path: Path) -> RoundCosts | None:
     return None
 
 
-def _measure(context: Context) -> dict[int, float]:
+def _measure(context: Context) -> _Timing:
     """The least time of a few passes, since whatever else the machine does only adds."""
-    least: dict[int, float] = {}
+    times: defaultdict[int, list[float]] = defaultdict(list)
     _time_round(context, 1)  # The first decode pages the weights in.
     is_quick = _time_round(context, 1) < _QUICK_ROW_SECONDS
-    label = f"Timing {context.model.path.name}, once, to tune the fork width"
+    label = f"Timing {context.model.path.name}, to plan its rounds"
     with nullcontext(lambda _: None) if is_quick else progress(label) as show:
         started = time.perf_counter()
         for done in range(1, _PASSES + 1):
             _time_round(context, 1)  # Single rows mostly follow each other, and reuse the graph.
             for rows in (rows for rows in _ROWS if rows <= context.n_seq_max):
-                least[rows] = min(least.get(rows, math.inf), _time_round(context, rows))
-                if rows >= 4 and least[rows] > _NEVER_PAYS * least[1]:
+                times[rows].append(_time_round(context, rows))
+                if rows >= 4 and min(times[rows]) > _NEVER_PAYS * min(times[1]):
                     break
             show(done / _PASSES)
-            if done >= 2 and time.perf_counter() - started > _PATIENCE_SECONDS:
+            if done >= 3 and time.perf_counter() - started > _PATIENCE_SECONDS:
                 break
-    return least
+    spread = statistics.mean(statistics.median(each) / min(each) for each in times.values())
+    costs = RoundCosts(tuple(times), tuple(map(min, times.values())))
+    return _Timing(costs, is_noisy=spread > _NOISY and not is_quick)
 
 
 def _time_round(context: Context, rows: int) -> float:

@@ -72,7 +72,7 @@ class Sweep:
         if not self.options.scout_model and {"use_scout", "scout_veto"} & self.axes.keys():
             raise SettingsError("the grid sweeps a scout, but there is none. Give --scout-model.")
         scorer_name = self.tuning.scorer or self.options.model
-        scorer = replace(self.options, model=scorer_name, scout_model=None)
+        scorer = replace(self.options, model=scorer_name, scout_model=None, draft_model=None)
         # A mistyped scorer is reported before hours pass.
         scorer_path = resolve_model(scorer.model, scorer.lib)
         with self._open(self.options) as model:
@@ -199,6 +199,8 @@ class Sweep:
         options = replace(
             options, model=portable_name(options.model), scout_model=scout and portable_name(scout)
         )
+        if options.draft_model:
+            options = replace(options, draft_model=portable_name(options.draft_model))
         assignment = Assignment(options, tuple(map(model_fingerprint, paths)), parallel)
         yield from run_on_cluster(self.client, assignment, tasks)
 

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -28,6 +30,13 @@ def feed(context, tokens, *, sequence=0):
         batch.add(token, start + offset, sequence, logits=offset == len(tokens) - 1)
     context.decode(batch)
     return context.logits(len(tokens) - 1).copy()
+
+
+def given_costs(writer, costs, model, *_):
+    """Stands in for `StoredCosts`. Any model but the writer takes a twentieth of the time."""
+    if model is not writer:
+        costs = replace(costs, seconds=tuple(seconds / 20 for seconds in costs.seconds))
+    return SimpleNamespace(load=lambda: costs, observe=lambda *_: None)
 
 
 class Run:

@@ -1,0 +1,102 @@
+"""Sources of guesses at the next tokens: the text itself, a grammar, and a draft model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from entropy_sampler.engine.cursor import Cursor, View
+from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.transcript import Transcript
+from entropy_sampler.engine.work import Decoding
+from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.noise import Noise
+from entropy_sampler.sampling.pool import DeadEndError
+from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.search import Search, alpha_at
+from entropy_sampler.sampling.selector import Selector
+from llama_capi import Vocab
+
+SHORTEST_MATCH = 3
+LONGEST_MATCH = 6
+
+
+def look_up(tokens: Sequence[int], count: int) -> tuple[list[int], int]:
+    """What followed the longest and latest earlier match of the end, and that match's length."""
+    text = np.asarray(tokens)
+    ends, length = np.arange(0), 0
+    while length < min(LONGEST_MATCH, len(text) - 1):
+        if length:
+            longer = ends[(ends >= length) & (text[ends - length] == text[-1 - length])]
+        else:
+            longer = np.flatnonzero(text[:-1] == text[-1])
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    if length < SHORTEST_MATCH:
+        return [], 0
+    return text[ends[-1] + 1 : ends[-1] + 1 + count].tolist(), length
+
+
+class DraftModel:
+    """It draws from a small model's rows with the noise that the writer's draws will have.
+
+    It does not look ahead, so its guess is the candidate that the writer measures first.
+    """
+
+    def __init__(self, lane: Lane, request: Request, transcript: Transcript, vocab: Vocab) -> None:
+        self._request = request
+        self._transcript = transcript
+        self._view = View(transcript.tokens, transcript.settled)
+        self.cursor = Cursor(
+            lane,
+            self._view,
+            reusable=None if request.reuses_prefix else 0,
+            shortest_run=request.settings.n_cache_reuse,
+            is_writer=False,
+        )
+        self._selector = Selector(request.settings, vocab, reports_p=False)
+        self._score = entropy_score(request.settings)
+        self._size = len(vocab)
+
+    @property
+    def unread(self) -> int:
+        """The text's tokens that it has neither read nor cached."""
+        held = self.cursor.length or self.cursor.lane.prefixes.held_of(self.cursor.reusable)
+        return max(0, len(self._transcript.tokens) - held)
+
+    def guess(self, pending: Sequence[int], count: int) -> Decoding[list[int]]:
+        """Up to `count` tokens to follow the transcript and `pending`."""
+        transcript, chain = self._transcript, list(pending)
+        self._view.tokens = tokens = transcript.tokens[:]
+        self._view.settled = transcript.settled
+        tokens.extend(chain)
+        try:
+            for _ in range(count):
+                yield from self.cursor.sync()
+                if (token := self._draw(self.cursor.row, chain)) is None:
+                    break
+                chain.append(token)
+                tokens.append(token)
+        finally:
+            self._view.tokens = transcript.tokens  # The window moves the cursor by the real text.
+        return chain[len(pending) :]
+
+    def _draw(self, row: Row, chain: list[int]) -> int | None:
+        transcript, settings, selector = self._transcript, self._request.settings, self._selector
+        if len(row) != self._size:  # The sizes of one family pad the same vocabulary differently.
+            row = np.append(row, np.full(self._size, -np.inf, np.float32))[: self._size]
+        allowed = transcript.constraint.allowed_after(chain) if transcript.constraint else None
+        noise = Noise(settings.seed, self._request.choice, transcript.draws + len(chain))
+        try:
+            pool = selector.prepare(row, allowed)
+            offer = selector.offer(pool, self._view.tokens, transcript.state, noise)
+        except (DeadEndError, FloatingPointError):  # A poor draft model must not end the text.
+            return None
+        candidates = offer.candidates.unless_stopping(selector.is_end, noise.stop_uniform)
+        if candidates is None:
+            return None
+        alpha = alpha_at(settings, transcript.written + len(chain))
+        return candidates.tokens.item(
+            Search(candidates, noise, settings, alpha, self._score).winner
+        )
