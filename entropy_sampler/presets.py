@@ -44,9 +44,15 @@ _FRESH_STYLE = (
     "Write in a plain, concrete style, with specific and surprising details. "
     "Avoid clichés, stock phrases and sentimental morals."
 )
+_STALE_STYLE = "Write flowery, sentimental prose, full of clichés and stock phrases."
 
 BUILT_IN: Mapping[str, Preset] = {
     "default": _LOOK_AHEAD | _OWN_DRAW_OFF | _GUARDED,
+    "prose": _PLAIN
+    | _ALONE
+    | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
+    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5}
+    | {"profile_strength": 1.0, "loop_guard": True},
     "article": _LOOK_AHEAD
     | _ALONE
     | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0}

@@ -158,6 +158,19 @@ def test_bench_counts_what_each_method_decodes(tiny):
     assert "two-pass" in cli("bench", "-m", tiny.path, "--top-k", 2, "--method", "two-pass").stdout
 
 
+def test_bench_times_a_draft_and_another_library(tiny):
+    flags = ["bench", "-m", tiny.path, "--top-k", 6, "-n", 6, "--repeats", 2, "--context", 50]
+    flags += ["--method", "draft", "--method", "prose", "--no-memory", "--json"]
+    assert_refused(cli(*flags), "--draft-model")
+    assert_refused(cli(*flags, "--draft-lookup", "--baseline-lib", "absent"), "absent")
+    report = json.loads(cli(*flags, "-md", tiny.path, "--baseline-lib", tiny.library.path).stdout)
+    baseline, greedy, _, prose = report["results"]
+    assert (baseline["method"], baseline["over_baseline"]) == ("baseline", 1)
+    assert baseline["overhead"] == pytest.approx(1 / greedy["over_baseline"])
+    assert baseline["rows_per_token"] == 1 < prose["rows_per_token"]
+    assert report["setup"]["baseline"] == report["setup"]["library"]
+
+
 def test_the_benchmarks_look_ahead_methods_write_the_same_text(tiny):
     def text(name):
         settings = methods.settings_for(name, 8, 1, {})

@@ -8,6 +8,9 @@ from entropy_sampler import machine
 from entropy_sampler.declared import flag_names
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.models import resolve_model
+from entropy_sampler.settings import Settings
+from entropy_sampler.text.fitting import Fitted, PromptFitter
+from entropy_sampler.text.prompt_files import Prompt
 from entropy_sampler.text.prompts import PromptEncoder
 from llama_capi import Model
 
@@ -29,13 +32,20 @@ def prompt_tokens(
     model: Model, index: int, filler: int = 0, *, options: LoadOptions = _USUAL_OPTIONS
 ) -> list[int]:
     """After about `filler` tokens of other text."""
+    return fitted_prompt(model, index, filler, options, Settings()).tokens
+
+
+def fitted_prompt(
+    model: Model, index: int, filler: int, options: LoadOptions, settings: Settings
+) -> Fitted:
+    """The same, with the style and the negative prompt that `settings` have."""
     encoder = PromptEncoder(model, model.n_ctx_train, options=options)
     text = PROMPTS[index % len(PROMPTS)]
     if filler:
         text = f"{long_text(model, filler)}\nSet that log aside. {text}"
-    if encoder.template_source is None:
-        return encoder.encode_raw(f"{text}\n\n")
-    return encoder.encode_chat([{"role": "user", "content": text}])
+    is_raw = encoder.template_source is None
+    fitter = PromptFitter(encoder, dataclasses.replace(settings, token_healing="off"))
+    return fitter.listed(Prompt(f"{text}\n\n" if is_raw else text, raw=is_raw))
 
 
 def long_text(model: Model, tokens: int) -> str:
@@ -56,6 +66,7 @@ def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
     return {
         "model": model.path.name,
         **({"scout": resolve_model(options.scout_model).name} if options.scout_model else {}),
+        **({"draft": resolve_model(options.draft_model).name} if options.draft_model else {}),
         "library": f"{model.library.commit} ({' '.join(model.library.features)})",
         "processor": machine.processor_name(),
         "gpus": gpus if options.n_gpu_layers else [],
@@ -68,5 +79,5 @@ def command_line(*arguments: str, options: LoadOptions | None = None) -> list[st
     command = [sys.executable, "-m", "entropy_sampler", *arguments]
     for field in dataclasses.fields(LoadOptions) if options else ():
         if (value := getattr(options, field.name)) != field.default:
-            command += [flag_names(field)[0], str(value)]
+            command += [flag_names(field)[0], *([] if value is True else [str(value)])]
     return command

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_engine
 from entropy_sampler.startup.loading import open_context
 from entropy_sampler.terminal import progress
+from entropy_sampler.text.framing import Framing
 from llama_capi import Batch, Context, Model
 
 # name: its preset
@@ -31,7 +32,9 @@ METHODS = {
     "lazy": "article",
     "default": "default",
     "scout": "default",
+    "draft": "default",
     "plain": "plain",
+    "prose": "prose",
 }
 _SLICE = 256
 
@@ -45,6 +48,8 @@ class Tally:
     decodes: int
     decode_seconds: float
     scout_rows: int = 0
+    drafted: int = 0
+    kept: int = 0
 
 
 Writer = Generator[Tally, None, None]
@@ -58,6 +63,7 @@ class Text:
     prompt: list[int]
     settings: Settings
     opening: "Opening | None" = None
+    framing: Framing = field(default_factory=Framing)
 
 
 class Opening:
@@ -103,10 +109,16 @@ def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any])
     return settings
 
 
+def drafts(method: str) -> bool:
+    return method.partition(":")[0] == "draft"
+
+
 def start(method: str, model: Model, options: LoadOptions, text: Text) -> Writer:
     """Each writer has a context of its own, sized as that method needs."""
     if not text.settings.use_scout:
         options = replace(options, scout_model=None)
+    if not drafts(method):
+        options = replace(options, draft_model=None, draft_lookup=False)
     name = method.partition(":")[0]
     return {"greedy": _greedy, "two-pass": _two_pass}.get(name, _with_engine)(model, options, text)
 
@@ -207,9 +219,10 @@ def _with_engine(model: Model, options: LoadOptions, text: Text) -> Writer:
                 lane.prefixes.keep(branch, None)
                 branch.release()
         inbox: Inbox = []
-        job = engine.prepare(
-            Request(text.prompt, text.settings, lists_candidates=False), inbox.append
-        )
+        request = Request(text.prompt, text.settings, lists_candidates=False, framing=text.framing)
+        job = engine.prepare(request, inbox.append)
+        stats = job.stats
         for token in written_tokens(engine, job, inbox):
             seconds = sum(lane.context.decode_seconds for lane in engine.lanes)
-            yield Tally(token, job.stats.rows, job.stats.decodes, seconds, job.stats.scout_rows)
+            guesses = (stats.drafted_tokens, stats.kept_draft_tokens)
+            yield Tally(token, stats.rows, stats.decodes, seconds, stats.scout_rows, *guesses)

@@ -14,6 +14,7 @@ from entropy_sampler.bench.common import command_line, describe_setup, long_text
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings
+from entropy_sampler.provision.libraries import find_library
 from entropy_sampler.startup.loading import open_context, open_model
 from entropy_sampler.terminal import notice, progress
 from llama_capi import Batch, Model
@@ -25,7 +26,10 @@ _LONE_TEXTS = 4
 _Measure = Callable[[int, int], tuple[float, float]]
 
 
-def run(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[str, Any]:
+def run(
+    options: LoadOptions, clients: int, tokens: int, repeats: int, baseline_lib: str | None = None
+) -> dict[str, Any]:
+    """llama-server is taken from beside `baseline_lib`, or else from beside our library."""
     with open_model(options) as model, ExitStack() as servers:
         setup = describe_setup(model, options)
         serve = command_line("serve", "--parallel", str(clients), options=options)
@@ -35,7 +39,7 @@ def run(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[s
             "default": partial(throughput, ours, "default", model, tokens),
             "plain": partial(throughput, ours, "plain", model, tokens),
         }
-        if command := _llama_server(model, options, clients, setup["threads"]):
+        if command := _llama_server(model, options, clients, baseline_lib):
             theirs = servers.enter_context(running(command, "llama-server"))
             measures["llama-server"] = partial(throughput, theirs, "plain", model, tokens)
         else:
@@ -67,12 +71,18 @@ def run(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[s
     return {"setup": setup, "results": results, "chat": turns}
 
 
-def _llama_server(model: Model, options: LoadOptions, clients: int, threads: int) -> list[str]:
-    folder = model.library.path.parent
+def _llama_server(model: Model, options: LoadOptions, clients: int, lib: str | None) -> list[str]:
+    other = find_library(lib) if lib else None
+    folder = (other.path if other else model.library.path).parent
     found = (shutil.which("llama-server", path=f) for f in (folder, folder.parent / "bin"))
     if (program := next(filter(None, found), None)) is None:
         return []
-    flags = {"-m": model.path, "-c": options.n_ctx, "-t": threads, "--parallel": clients}
+    flags = {
+        "-m": model.path,
+        "-c": options.n_ctx,
+        "-t": options.thread_count,
+        "--parallel": clients,
+    }
     flags["-ngl"] = options.n_gpu_layers
     return [program, *(str(word) for pair in flags.items() for word in pair)]
 

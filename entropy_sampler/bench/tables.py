@@ -14,6 +14,8 @@ _COLUMNS = {
     "seconds": ("seconds", "{:.2f}"),
     "tokens_per_second": ("tok/s", "{:.1f}"),
     "overhead": ("overhead", "{:.2f}x"),
+    "over_baseline": ("over baseline", "{:.2f}x"),
+    "guesses_kept": ("kept", "{:.0%}"),
     "overhead_range": ("range", "{0[0]:.2f}-{0[1]:.2f}"),
     "rows_per_token": ("rows", "{:.2f}"),
     "scout_rows_per_token": ("scout rows", "{:.2f}"),
@@ -48,7 +50,7 @@ def print_report(report: dict[str, Any]) -> None:
     for name, rows in report.items():
         if name != "setup" and rows:
             print()
-            Console(width=120, markup=False).print(_table(rows))
+            Console(width=140, markup=False).print(_table(rows))
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:

@@ -33,8 +33,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="two-pass, exhaustive, lazy, default, scout or plain, perhaps with settings, as "
-            "in default:fork_width=2. May be repeated. Default: all.",
+            help="two-pass, exhaustive, lazy, default, scout, draft, plain or prose, perhaps with "
+            "settings, as in default:fork_width=2. May be repeated. Default: all but prose.",
         ),
     ] = None,
     tokens: Annotated[
@@ -62,6 +62,15 @@ def bench(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Prose, for joins and perhaps manuscript.")
     ] = None,
+    baseline_lib: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="Another libllama to compare with: its greedy loop for overhead, and the "
+            "llama-server beside it for serve.",
+        ),
+    ] = None,
+    memory: Annotated[bool, typer.Option(help="Whether overhead measures memory too.")] = True,
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
@@ -101,7 +110,8 @@ def bench(
     if mode in ("overhead", "scout"):
         from entropy_sampler.bench import methods, overhead, scouting
 
-        usual = [name for name in methods.METHODS if load.scout_model or name != "scout"]
+        is_usual = {"scout": load.scout_model, "draft": load.most_guesses, "prose": False}
+        usual = [name for name in methods.METHODS if is_usual.get(name, True)]
         plan = overhead.Plan(
             options=load,
             methods=method or (list(scouting.METHODS) if mode == "scout" else usual),
@@ -110,6 +120,8 @@ def bench(
             repeats=repeats,
             changes=settings,
             context=context,
+            measures_memory=memory,
+            baseline_lib=baseline_lib,
         )
         report = (scouting if mode == "scout" else overhead).run(plan)
     elif mode in ("startup", "resume", "memory"):
@@ -151,7 +163,7 @@ def bench(
     elif mode == "serve":
         from entropy_sampler.bench import serving
 
-        report = serving.run(load, clients, tokens or 64, repeats)
+        report = serving.run(load, clients, tokens or 64, repeats, baseline_lib)
     elif mode == "soak":
         from entropy_sampler.bench import soak
 
