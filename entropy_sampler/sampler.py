@@ -83,6 +83,7 @@ class EntropySampler:
                 parallel=2,
                 # The last prompt, its text, and for a recurrent model its stem.
                 cached_prefixes=2 + needs_snapshots(self._model) if prompt_cache else 0,
+                needs_costs=self.settings.forks and not self.settings.fork_width,
             )
             warn_of_idle_settings(self.settings, options)
             self.max_length = self._engine.limits.max_length

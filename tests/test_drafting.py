@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny as tiny_models
 from support.architectures import write_model
-from support.driving import Run, alone, assert_refused, cli, drain
+from support.driving import Run, alone, assert_refused, cli, drain, given_costs
 from support.serving import serving
 
 from entropy_sampler import EntropySampler, ModelError
@@ -16,6 +16,7 @@ from entropy_sampler.engine.guessers import look_up
 from entropy_sampler.presets import BUILT_IN
 from entropy_sampler.sampling.depths import DepthPlanner
 from entropy_sampler.sampling.widths import RoundCosts
+from entropy_sampler.startup import assembly
 from entropy_sampler.startup.calibration import ROW_BY_ROW
 from llama_capi import Model
 
@@ -98,6 +99,24 @@ def test_it_is_exact_in_a_batch_whose_texts_are_paused_for_room(both):
         texts.append([run.result.token_ids for run in runs])
     assert texts[0] == texts[1]
     assert all(run.result.stats.kept_draft_tokens for run in runs[-4:])
+
+
+def test_choices_that_steer_by_each_other_keep_their_texts(tiny, monkeypatch):
+    monkeypatch.setattr(assembly, "StoredCosts", lambda *_: given_costs(tiny, CHEAP_ROWS, tiny))
+
+    def texts(**options):
+        with EntropySampler(tiny.path, n_ctx=1024, seed=1, **options) as sampler:
+            made = sampler.generate_many([PROMPT * 3] * 4, divergence=2, temperature=0.3, **LONG)
+            return {index: result.token_ids for index, result in made}
+
+    assert texts() == texts(draft_lookup=True)
+
+
+def test_a_draft_model_that_cannot_shift_leaves_the_window_alone(both):
+    plain, drafting = both(n_ctx=128)
+    drafting.lanes[1].context.can_shift = False
+    settings = LONG | {"context_shift": True, "max_tokens": 300}
+    assert same_text((plain, drafting), PROMPT, **settings)[1].kept_draft_tokens
 
 
 def test_a_perfect_draft_model_gives_many_tokens_a_decode(both, tiny):

@@ -76,6 +76,20 @@ def test_attention_is_the_stock_kernel_s(
     np.testing.assert_allclose(ours, stock, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [{"soft_cap": 2.0}, {"soft_cap": 0.01}, {"max_bias": 8.0}, {"sinks": np.arange(6, dtype="f4")}],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_attention_with_a_soft_cap_alibi_or_sinks(ggml, normal, extra):
+    queries, keys, values = normal(1, 6, 3, 64), normal(2, 80, 64), normal(2, 80, 64)
+    mask = np.where(normal(1, 1, 3, 80) < 0, normal(1, 1, 3, 80), -np.inf).astype("f2")
+    given = (queries.astype("f2").astype("f4"), keys.astype("f2"), values.astype("f2"), mask)
+    ours, stock = (ggml.attend(*given, stock=s, **extra) for s in (False, True))
+    assert not np.array_equal(ours, stock), "the stock kernel ran both times"
+    np.testing.assert_allclose(ours, stock, atol=2e-5)
+
+
 def test_caches_tell_the_patched_build_from_the_other(ggml, library, monkeypatch):
     patched = library_fingerprint(library)
     monkeypatch.setattr(Library, "features", [])

@@ -148,11 +148,11 @@ def test_damaged_costs_are_measured_again(rows_decoded, tmp_path, seconds):
 
 
 def test_costs_are_not_timed_when_nothing_needs_them(rows_decoded, tiny, tmp_path):
-    with EntropySampler(tiny.path, lib=tiny.library.path, n_ctx=256) as sampler:
-        sampler.generate(PROMPT, 5, preset="plain")
-        sampler.generate(PROMPT, 5, fork_width=2)
-        assert not list(tmp_path.glob("home/costs/*.json"))
+    with EntropySampler(tiny.path, lib=tiny.library.path, n_ctx=256, fork_width=2) as sampler:
+        sampler.generate(PROMPT, 5, preset="plain", fork_width=0)
         sampler.generate(PROMPT, 5)
+        assert not list(tmp_path.glob("home/costs/*.json"))
+        sampler.generate(PROMPT, 5, fork_width=0)
         assert list(tmp_path.glob("home/costs/*.json"))
 
 
@@ -201,6 +201,17 @@ def test_costs_that_are_no_longer_true_are_timed_again(start, capsys, seen, cell
     assert start(later)[1:] == expected
     assert ("may change" in capsys.readouterr().err) == (expected[0] != 0.3)
     assert start(later)[2] == 0
+
+
+def test_slow_rounds_cause_only_a_few_timings_but_fast_ones_always_do(start):
+    def timings(seen):
+        stored, _, count = start(0.3)
+        for _ in range(40):
+            stored.observe(1, 9, seen)
+        return count
+
+    assert [timings(0.9) for _ in range(6)] == [1, 1, 1, 1, 0, 0]
+    assert [timings(0.1), start(0.1)[2]] == [0, 1]
 
 
 def test_with_nowhere_to_store_costs_the_width_is_one(rows_decoded, tmp_path, capsys):

@@ -81,7 +81,9 @@ class Job:
         self.decoder = Decoder(
             request, vocab, self.transcript, selector, look_ahead, self._steering
         )
-        self._window = Window(request, self.transcript, self.cursors, size)
+        # A draft model must not decide how far the window moves, since that changes the text.
+        can_shift = all(each.lane.context.can_shift for each in (self.writer, scout) if each)
+        self._window = Window(request, self.transcript, self.cursors, size, can_shift=can_shift)
         if self._steering.contrasts and not self._window.can_go_on:
             cure = (
                 "The contrasts take the rest. Use fewer, raise --ctx-size or give --context-shift."
@@ -125,8 +127,8 @@ class Job:
         """The most tokens that the text may hold, once a suffix and contrasts have their cells."""
         size = self._joins.max_length if self._joins else max_length
         if contrast_cells := sum(contrast.cells for contrast in self._steering.contrasts):
-            depth = self.request.settings.word_depth
-            fork_cells = max(SCORED_TOKENS, width * (1 + depth) + 2 * depth)
+            settings, depth = self.request.settings, self.request.settings.word_depth
+            fork_cells = max(SCORED_TOKENS, width * (1 + depth) + 2 * depth * settings.forks)
             size = min(size, self.writer.lane.context.n_ctx - fork_cells - contrast_cells)
         return size
 
@@ -242,8 +244,8 @@ def _cursors(
     settings, reuses = request.settings, request.reuses_prefix
     shortest_run = settings.n_cache_reuse if request.scores_from is None else 0
     reusable = request.scores_from if reuses else 0
-    # Joins fork the text between draws, and need every cell that is left.
-    runs_ahead = not request.framing.suffix
+    # Joins need every cell that is left. Siblings steer by each other, and so must keep in step.
+    runs_ahead = not (request.framing.suffix or (settings.divergence and request.siblings))
     cursor = partial(
         Cursor, transcript=transcript, shortest_run=shortest_run, runs_ahead=runs_ahead
     )

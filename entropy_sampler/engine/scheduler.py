@@ -111,7 +111,8 @@ class Engine:
     def _width(self, request: Request) -> int:
         """The most candidates in a round that a text's share of ids and the spare cells allow."""
         settings = request.settings
-        ahead = settings.word_depth + self.limits.most_guesses  # The leader's, beside the trunk's.
+        # The leader may run ahead beside the trunk.
+        ahead = settings.word_depth + self.limits.most_guesses * (not settings.contrasts)
         spare_cells = self.context.n_ctx - self.limits.max_length - ahead
         width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
         takes_snapshots = any(needs_snapshots(lane.model) for lane in self.lanes)

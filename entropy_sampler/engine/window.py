@@ -11,11 +11,18 @@ class Window:
     """It holds at most `size` tokens. Without `context_shift` it never moves."""
 
     def __init__(
-        self, request: Request, transcript: Transcript, cursors: list[Cursor], size: int
+        self,
+        request: Request,
+        transcript: Transcript,
+        cursors: list[Cursor],
+        size: int,
+        *,
+        can_shift: bool,
     ) -> None:
         self._transcript = transcript
         self._cursors = cursors
         self._size = size
+        self._can_shift = can_shift
         self._framing = request.framing
         self._vocab = cursors[0].lane.model.vocab
         # Models park spare attention on the first token, and babble once its cell is gone.
@@ -37,9 +44,8 @@ class Window:
         if len(tokens) < self._size:
             return 0
         # A model that cannot shift reads the window again, so it moves further and less often.
-        can_shift = all(cursor.lane.context.can_shift for cursor in self._cursors)
         last = self._transcript.settled - 1
-        first = min(len(tokens) - room + room // (4 if can_shift else 2), last)
+        first = min(len(tokens) - room + room // (4 if self._can_shift else 2), last)
         nearby = range(first, min(first + room // 6, last))
         stop = next_break(tokens, nearby, self._vocab, self._framing.turn_break)
         for cursor in self._cursors:

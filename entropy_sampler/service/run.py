@@ -50,12 +50,10 @@ def serve(
             parallel=options.parallel,
             cached_prefixes=_CACHED_PREFIXES,
             is_shared=True,
+            needs_costs=not defaults.fork_width,  # Any request may name a preset that looks ahead.
         )
         # Flags that every request would trip over are refused now.
         check_settings(defaults, model.vocab)
-        if load.most_guesses or (defaults.forks and not defaults.fork_width):
-            for lane in engine.lanes:
-                _ = lane.costs  # They are timed while no request can disturb that.
         if defaults.profile_strength:
             engine.profile()
         warn_of_idle_settings(defaults, load)

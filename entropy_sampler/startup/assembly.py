@@ -41,10 +41,13 @@ def open_engine(
     parallel: int = 1,
     cached_prefixes: int = 0,
     is_shared: bool = False,
+    needs_costs: bool = False,
 ) -> Engine:
     """With sequence ids for `parallel` requests of `fork_width`. `is_shared` is for many texts.
 
-    Closing its context, or the model, closes the scout and the draft model too.
+    With `needs_costs`, rounds are timed now, before the caches take their memory. Otherwise that
+    waits for the first request that plans by them. Closing its context, or the model,
+    closes the scout and the draft model too.
     """
     profile = cache(partial(find_profile, options.profile, model_name(model)))
     if options.profile:
@@ -65,6 +68,8 @@ def open_engine(
             context_of = partial(open_context, reader, options, is_shared=is_shared)
             setup = _setup(options, is_shared)
             costs = StoredCosts(reader, setup, partial(context_of, _FORK_CELLS))
+            if needs_costs or options.most_guesses:
+                costs.load()
             context = on_failure.enter_context(context_of(cells, min(sequences, MAX_SEQUENCES)))
             return Lane(context, costs, cached_prefixes)
 

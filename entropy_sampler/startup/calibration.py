@@ -28,7 +28,7 @@ _QUICK_ROW_SECONDS = 0.01
 _NEVER_PAYS = 3  # Single rows. No round that costs this much is worth decoding.
 _NOISY = 1.3  # A round's median time over its least.
 _DISAGREEMENT = 1.3
-_TRIES_WHILE_NOISY = 3
+_MOST_RETRIES = 3
 _OBSERVED_ROUNDS = 32
 _FEW_CELLS = 512  # With more, attention makes a round slower than it was timed.
 ROW_BY_ROW = RoundCosts((1, 2), (1.0, 2.0))
@@ -69,10 +69,11 @@ class StoredCosts:
         if len(observed) >= _OBSERVED_ROUNDS:
             ratio = statistics.median(self._observed.pop(rows))
             # Rounds in use are slower than the best of a few, so it takes more to doubt that way.
-            if not 1 / _DISAGREEMENT < ratio < _DISAGREEMENT**3:
+            is_slower = ratio > _DISAGREEMENT**3 and _count(path, "retimed") < _MOST_RETRIES
+            if is_slower or ratio < 1 / _DISAGREEMENT:
                 self._watched = None
                 with suppress(StorageError, OSError):
-                    _write(path, costs, retries=1)
+                    _write(path, costs, retries=1, retimed=_count(path, "retimed"))
 
     def _path(self) -> Path:
         model, library = self._model, self._model.library
@@ -84,7 +85,7 @@ class StoredCosts:
     def _load(self, path: Path) -> RoundCosts:
         def make(draft: Path, _scratch: Path) -> None:
             costs, is_noisy = self._time()
-            _write(draft, costs, retries=_TRIES_WHILE_NOISY * is_noisy)
+            _write(draft, costs, retries=_MOST_RETRIES * is_noisy, retimed=0)
 
         try:
             if stored := _read(path):
@@ -94,17 +95,19 @@ class StoredCosts:
                     path.unlink()
                 make_once(path, make)
         except (StorageError, OSError, DecodeError, ModelError) as error:
-            notice(f"warning: the fork width could not be tuned, so it is 1 unless set: {error}")
+            notice(
+                f"warning: the fork width could not be tuned, so it is 1 unless set, and "
+                f"nothing is drafted: {error}"
+            )
         if (costs := _read(path)) is None:
             return ROW_BY_ROW
-        if costs.seconds[0] >= _QUICK_ROW_SECONDS and not read_record(path, "retries"):
+        if costs.seconds[0] >= _QUICK_ROW_SECONDS and not _count(path, "retries"):
             self._watched = (path, costs)
         return costs
 
     def _settle_doubt(self, path: Path, stored: RoundCosts) -> None:
         """The stored costs stay unless the new ones differ, so that seeds keep their texts."""
-        retries = read_record(path, "retries")
-        if not isinstance(retries, int) or retries < 1:
+        if (retries := _count(path, "retries")) < 1:
             return
         costs, is_noisy = self._time()
         pairs = zip(costs.seconds, stored.seconds, strict=False)
@@ -113,7 +116,7 @@ class StoredCosts:
         if min(ratios) < 1 / _DISAGREEMENT or (max(ratios) > _DISAGREEMENT and not is_noisy):
             notice("The stored round costs were wrong and are replaced. Seeded texts may change.")
             stored = costs
-        _write(path, stored, retries=(retries - 1) * is_noisy)
+        _write(path, stored, retries=(retries - 1) * is_noisy, retimed=_count(path, "retimed") + 1)
 
     def _time(self) -> _Timing:
         rows = _RECURRENT_ROWS if needs_snapshots(self._model) else _ROWS[-1]
@@ -121,9 +124,14 @@ class StoredCosts:
             return _measure(context)
 
 
-def _write(path: Path, costs: RoundCosts, *, retries: int) -> None:
-    """`retries` is how many later starts may time them again."""
-    write_record(path, seconds=list(zip(costs.rows, costs.seconds, strict=True)), retries=retries)
+def _write(path: Path, costs: RoundCosts, *, retries: int, retimed: int) -> None:
+    """`retries` is how many later starts may time them again, and `retimed` how many have."""
+    seconds = list(zip(costs.rows, costs.seconds, strict=True))
+    write_record(path, seconds=seconds, retries=retries, retimed=retimed)
+
+
+def _count(path: Path, key: str) -> int:
+    return count if isinstance(count := read_record(path, key), int) else 0
 
 
 def _read(path: Path) -> RoundCosts | None:

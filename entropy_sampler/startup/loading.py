@@ -72,10 +72,11 @@ def open_context(
 ) -> Context:
     # On a CPU without our patch, ordinary attention is the faster for one text. But it reads every
     # cell in use, while flash attention skips those of other texts.
-    may_flash = uses_gpu(model, options) or is_shared or PATCH_FEATURE in model.library.features
+    types = (options.cache_type_k, options.cache_type_v)
+    has_kernel = PATCH_FEATURE in model.library.features and {*types} <= {"auto", "f16"}
+    may_flash = uses_gpu(model, options) or is_shared or has_kernel
     # Whoever runs F32 weights wants exact results; flash attention and an F16 cache round to F16.
     is_exact = model.metadata("general.file_type") == _ALL_F32
-    types = (options.cache_type_k, options.cache_type_v)
     type_k, type_v = (("f32" if is_exact else "f16") if name == "auto" else name for name in types)
     usual = None if (may_flash and not is_exact) or "q" in type_k + type_v else False
     try:

@@ -25,6 +25,7 @@ _SIGNATURES = {
     "ggml_mul_mat": (_P, _P, _P, _P),
     "ggml_flash_attn_ext": (_P, *[_P] * 5, *[c_float] * 3),
     "ggml_flash_attn_ext_rows": (_P, *[_P] * 6, *[c_float] * 3),
+    "ggml_flash_attn_ext_add_sinks": (None, _P, _P),
     "ggml_new_graph": (_P, _P),
     "ggml_build_forward_expand": (None, _P, _P),
     "ggml_backend_cpu_init": (_P,),
@@ -63,16 +64,19 @@ class Ggml:
         product = api.ggml_mul_mat(context, matrix, self._tensor(inputs))
         return self._compute(context, product, (*inputs.shape[:-1], rows), stock, threads)
 
-    def attend(self, queries, keys, values, mask, rows=None, *, stock, threads=2):
+    def attend(self, queries, keys, values, mask, rows=None, *, stock, threads=2, **extra):
         """`queries` is by slice, head and token; `keys` and `values` are by head and cell."""
         api, context = self._api, self._context()
         given = [self._tensor(each) for each in (queries, keys, values, mask)]
         slices, heads, tokens, width = queries.shape
+        scales = (width**-0.5, extra.get("max_bias", 0), extra.get("soft_cap", 0))
         if rows is None:
-            result = api.ggml_flash_attn_ext(context, *given, width**-0.5, 0, 0)
+            result = api.ggml_flash_attn_ext(context, *given, *scales)
         else:
             given.append(self._tensor(rows))
-            result = api.ggml_flash_attn_ext_rows(context, *given, width**-0.5, 0, 0)
+            result = api.ggml_flash_attn_ext_rows(context, *given, *scales)
+        if "sinks" in extra:
+            api.ggml_flash_attn_ext_add_sinks(result, self._tensor(extra["sinks"]))
         shape = (slices, tokens, heads, values.shape[-1])
         return self._compute(context, result, shape, stock, threads)
 
