@@ -26,9 +26,7 @@ def _defaults_of(names: str) -> dict[str, Any]:
 
 
 _LOOK_AHEAD = _defaults_of("alpha wave_period confidence_threshold entropy_ceiling word_depth")
-_UNSTEERED = _defaults_of(
-    "profile_strength contrast_habit contrast_premise negative_prompt style divergence"
-)
+_UNSTEERED = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
 AS_IN_VERSION_1: Preset = _UNSTEERED | {"loop_guard": False}
 """The settings that version 1 of a preset or a tuning run could not name, all off."""
 _GUARDED = _UNSTEERED | {"loop_guard": True}

@@ -75,9 +75,6 @@ class Settings(Declared):
         ge=0,
         le=1,
     )
-    contrast_habit: float = declare(
-        0.0, "Favour tokens that the whole text explains better than their sentence.", ge=0, le=10
-    )
     contrast_premise: float = declare(
         0.0, "Favour tokens that the prompt explains better than the text alone.", ge=0, le=10
     )
@@ -333,7 +330,7 @@ class Settings(Declared):
     @property
     def contrasts(self) -> int:
         """How many further sequences run beside the text."""
-        return sum(map(bool, (self.contrast_habit, self.contrast_premise, self.has_negative)))
+        return bool(self.contrast_premise) + self.has_negative
 
     @property
     def forks(self) -> bool:

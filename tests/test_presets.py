@@ -61,7 +61,7 @@ def test_a_faulty_file(folder, text, message):
 
 
 def test_what_version_1_could_not_name_is_off_in_it(folder):
-    steered = Settings(profile_strength=1, contrast_habit=1, negative_prompt="x", divergence=1)
+    steered = Settings(profile_strength=1, contrast_premise=1, negative_prompt="x", divergence=1)
     for name in ("mine", "plain", "article", *RIVALS.keys() - {"asked"}):
         chosen = vars(build_settings(name, {}, steered))
         assert {key: chosen[key] for key in AS_IN_VERSION_1} == AS_IN_VERSION_1

@@ -8,12 +8,13 @@ from support.serving import serving
 
 from entropy_sampler import EntropySampler, PromptError, Settings, SettingsError
 from entropy_sampler.text.fitting import PromptFitter
+from entropy_sampler.text.framing import Framing
 from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.tuning.texts import overlap
 from llama_capi import Context, Model
 
 PROMPT = "It rained. We left"
-ALL = {"contrast_habit": 0.5, "contrast_premise": 0.5, "negative_prompt": "Be dull."}
+ALL = {"contrast_premise": 0.5, "negative_prompt": "Be dull."}
 NEWLINE = 10
 
 
@@ -28,12 +29,7 @@ def result_of(sampler, prompt, count, **options):
     return last.result
 
 
-def sentence_of(tokens):
-    start = max(at for at, token in enumerate(tokens) if chr(token) in ".!?\n")
-    return tokens[start:]
-
-
-@pytest.mark.parametrize("kind", ["habit", "premise", "negative"])
+@pytest.mark.parametrize("kind", ["premise", "negative"])
 def test_each_draw_follows_the_formula(sampler, tiny, kind):
     settings = {f"contrast_{kind}": 0.8, "negative_prompt": "Be dull." * (kind == "negative")}
     plain = {"raw": True, "preset": "plain", "temperature": 0, "min_p": 0, "top_k": 5}
@@ -50,7 +46,6 @@ def test_each_draw_follows_the_formula(sampler, tiny, kind):
 
         for at, token in enumerate(written):
             other = {
-                "habit": [NEWLINE, *sentence_of(prompt + written[:at])],
                 "premise": [NEWLINE, *written[:at]],
                 "negative": [*tiny.vocab.tokenize("Be dull.\n\n"), *prompt, *written[:at]],
             }[kind]
@@ -86,7 +81,7 @@ def test_contrasts_work_in_a_batch_with_bans_a_scout_and_the_window(
 ):
     model = tiny if kind == "tiny" else Model(library, write_model(tmp_path / "m.gguf", kind))
     engine = make_engine(model, 96, model.path, parallel=3, cached_prefixes=2)
-    settings = {"contrast_habit": 0.5, "contrast_premise": 0.5, "banned_strings": ["a", "e "]}
+    settings = ALL | {"framing": Framing(negative=(100, 103)), "banned_strings": ["a", "e "]}
     settings |= {"context_shift": True, "ignore_eos": True, "max_tokens": 150, "scout_veto": 0.5}
     runs = [Run(engine, [100, 101, 102], choice=choice, **settings) for choice in range(3)]
     for _ in range(100):
@@ -119,7 +114,7 @@ def test_a_full_context_leaves_room_for_the_contrasts(tiny):
 def test_too_many_contrasts_for_the_context_are_refused(library, make_engine, tmp_path):
     engine = make_engine(Model(library, write_model(tmp_path / "m.gguf", "mamba")))
     with pytest.raises(SettingsError, match="fewer contrasts"):
-        alone(engine, [100], contrast_habit=1, contrast_premise=1)
+        alone(engine, [100], **ALL)
 
 
 def test_a_chat_s_negative_prompt_and_style_take_the_system_prompt_s_place(tiny):

@@ -8,12 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
+from typing import TypeVar
 
 from entropy_sampler.bench import methods
+from entropy_sampler.bench.common import describe_setup
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.loading import open_model
+from llama_capi import Model
 
+T = TypeVar("T")
 Turn = Callable[[int], tuple[methods.Tally, float]]
 """Writes so many tokens, and returns the last one's tally and the seconds that they took."""
 
@@ -33,7 +37,11 @@ class Baseline:
     options: LoadOptions
 
     def describe(self) -> str:
-        return self.child.submit(_describe, self.options).result()
+        return self.call(_describe)
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls `function` in the child, with the model and its options before `arguments`."""
+        return self.child.submit(_call, function, self.options, *arguments).result()
 
     def start(self, text: methods.Text, n_ctx: int) -> Turn:
         opening = tuple(text.opening.tokens) if text.opening else ()
@@ -47,9 +55,12 @@ def open_baseline(options: LoadOptions, lib: str) -> Iterator[Baseline]:
         yield Baseline(child, replace(options, lib=lib))
 
 
-def _describe(options: LoadOptions) -> str:
-    library = _open_model(options).library
-    return f"{library.commit} ({' '.join(library.features)})"
+def _call(function: Callable[..., T], options: LoadOptions, *arguments: object) -> T:
+    return function(_open_model(options), options, *arguments)
+
+
+def _describe(model: Model, options: LoadOptions) -> str:
+    return str(describe_setup(model, options)["library"])
 
 
 @cache

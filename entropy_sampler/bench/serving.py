@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from entropy_sampler.bench.baseline import open_baseline
 from entropy_sampler.bench.clients import Server, running
 from entropy_sampler.bench.common import command_line, describe_setup, long_text, prompt_tokens
 from entropy_sampler.errors import GenerationError
@@ -39,6 +40,10 @@ def run(
             "default": partial(throughput, ours, "default", model, tokens),
             "plain": partial(throughput, ours, "plain", model, tokens),
         }
+        if baseline_lib:
+            baseline = servers.enter_context(open_baseline(options, baseline_lib))
+            setup["baseline"] = baseline.describe()
+            measures["bare decodes, baseline"] = partial(baseline.call, _bare, tokens)
         if command := _llama_server(model, options, clients, baseline_lib):
             theirs = servers.enter_context(running(command, "llama-server"))
             measures["llama-server"] = partial(throughput, theirs, "plain", model, tokens)

@@ -66,8 +66,8 @@ def bench(
         str | None,
         typer.Option(
             metavar="PATH",
-            help="Another libllama to compare with: its greedy loop for overhead, and the "
-            "llama-server beside it for serve.",
+            help="Another libllama to compare with: its bare decodes, and for serve the "
+            "llama-server beside it.",
         ),
     ] = None,
     memory: Annotated[bool, typer.Option(help="Whether overhead measures memory too.")] = True,

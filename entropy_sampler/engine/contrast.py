@@ -3,7 +3,6 @@
 A candidate gains by how much better the real context explains it than that sequence does.
 """
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,9 +18,7 @@ from entropy_sampler.sampling.rows import Floats, Row, Tokens, log_sum_exp
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 
 _LARGEST_GAP = 3.0
-_SENTENCE_TOKENS = 64
 _STORY_TOKENS = 256
-_SENTENCE_END = re.compile(rb"[.!?\n]|\xe3\x80\x82")
 
 
 class Contrast:
@@ -37,7 +34,6 @@ class Contrast:
         self._span = max(2, span)
         self._view = View(self._opening, len(opening))
         self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, is_writer=True)
-        self._piece = lane.model.vocab.piece
         self._skipped = 0
         # A negative prompt starts as the real one does, with the chat template's own words.
         self._shared = shared_length(np.array(opening), np.array(transcript.tokens))
@@ -91,18 +87,6 @@ class Contrast:
         self._guess = None
 
 
-class Habit(Contrast):
-    """It sees only the current sentence, and the token that ended the one before."""
-
-    def _count_seen(self) -> int:
-        recent = self._transcript.tokens[-self._span :]
-        for count, token in enumerate(reversed(recent), 1):
-            if _SENTENCE_END.search(self._piece(token)):
-                return count
-        half = self._span // 2
-        return half + self._transcript.written % half
-
-
 def contrasts_for(
     request: Request, lane: Lane, transcript: Transcript, limit: int
 ) -> list[Contrast]:
@@ -112,15 +96,11 @@ def contrasts_for(
         return []
     has_bos = vocab.bos is not None and vocab.adds_bos
     blank = [vocab.bos or 0] if has_bos else tokenize_continuation(vocab, "\n")
-    sentence, story = (min(most, limit // 4) for most in (_SENTENCE_TOKENS, _STORY_TOKENS))
-    negative = request.framing.negative
+    span, negative = min(_STORY_TOKENS, limit // 4), request.framing.negative
     wanted = [
-        (Habit, settings.contrast_habit, blank, sentence),
-        (Contrast, settings.contrast_premise, blank, story),
-        (Contrast, settings.contrast_negative * bool(negative), negative, story),
+        (settings.contrast_premise, blank),
+        (settings.contrast_negative * bool(negative), negative),
     ]
     return [
-        kind(lane, transcript, weight, opening, span)
-        for kind, weight, opening, span in wanted
-        if weight
+        Contrast(lane, transcript, weight, opening, span) for weight, opening in wanted if weight
     ]

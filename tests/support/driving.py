@@ -12,6 +12,7 @@ import numpy as np
 from entropy_sampler import Finished, Token
 from entropy_sampler.engine.request import Request
 from entropy_sampler.presets import build_settings
+from entropy_sampler.text.framing import Framing
 from llama_capi import Batch
 
 ROOT = Path(__file__).parents[2]
@@ -43,9 +44,11 @@ class Run:
     """A request in an engine, with everything that its listener got."""
 
     def __init__(self, engine, prompt, preset=None, *, choice=0, expendable=False, **settings):
-        self.events = []
+        self.events, framing = [], settings.pop("framing", Framing())
         chosen = build_settings(preset, {"seed": 1, **settings})
-        request = Request(list(prompt), chosen, choice=choice, expendable=expendable)
+        request = Request(
+            list(prompt), chosen, choice=choice, expendable=expendable, framing=framing
+        )
         self.job = engine.submit(engine.prepare(request, self.events.append))
 
     @property
