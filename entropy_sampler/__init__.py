@@ -12,6 +12,7 @@ from entropy_sampler.errors import (
     StorageError,
 )
 from entropy_sampler.events import (
+    Attention,
     Candidate,
     Event,
     Finished,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from entropy_sampler.sampler import EntropySampler
 
 __all__ = [
+    "Attention",
     "Candidate",
     "EntropySampler",
     "EntropySamplerError",

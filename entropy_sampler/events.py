@@ -24,6 +24,20 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
+class Attention:
+    """The last layer's attention for the newest token, over its own text."""
+
+    entropy: float
+    """The mean over heads of each head's entropy, in bits."""
+    varentropy: float
+    """The variance of those entropies."""
+    agreement: float
+    """The mean absolute difference between a head's weights and the heads' mean weights."""
+    interaction: float
+    """The mean absolute score, before the softmax."""
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     token_id: int
     alpha: float
@@ -39,6 +53,8 @@ class Step:
     """The confidence threshold settled it."""
     preceding_entropy: float | None = None
     """H of the token before, with no word followed. None if candidates are not listed."""
+    attention: Attention | None = None
+    """Only with the strategy `entropix-attention`."""
 
 
 @dataclass(slots=True)

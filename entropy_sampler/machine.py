@@ -3,11 +3,14 @@
 import math
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+_GPU_VENDORS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
 
 
 def usable_cores() -> int:
@@ -39,12 +42,19 @@ def find_compiler() -> str | None:
 
 
 def has_nvidia_gpu() -> bool:
-    tool = shutil.which("nvidia-smi")
-    if tool is None:
-        return False
-    with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.check_output([tool, "-L"], timeout=20).startswith(b"GPU")
-    return False
+    return _nvidia_smi("-L").startswith("GPU")
+
+
+def nvidia_capabilities() -> list[float]:
+    """Each NVIDIA GPU's compute capability, such as 6.1 for Pascal."""
+    said = _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
+    return [float(line) for line in re.findall(r"^\d+\.\d+", said, re.MULTILINE)]
+
+
+def gpu_vendors() -> set[str]:
+    """The makers of the GPUs that Linux can render with; empty elsewhere."""
+    files = Path("/sys/class/drm").glob("renderD*/device/vendor")
+    return {_GPU_VENDORS[code] for code in map(_read, files) if code in _GPU_VENDORS}
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -80,6 +90,13 @@ def _cpuinfo(key: str) -> str:
         name, _, value = line.partition(":")
         if name.strip() == key:
             return value.strip()
+    return ""
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        if tool := shutil.which("nvidia-smi"):
+            return subprocess.check_output([tool, *arguments], timeout=20, errors="replace")
     return ""
 
 

@@ -1,8 +1,9 @@
 """What is fixed when a model is loaded."""
 
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -14,6 +15,13 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 FIRST_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # Stored tuning runs may be on it.
 MODEL_VARIABLE = "ENTROPY_SAMPLER_MODEL"
 LIBRARY_VARIABLE = "LLAMA_CPP_LIB"
+ADAPTATION = (
+    "lora", "lora_scaled", "rope_scaling", "rope_scale", "rope_freq_base", "rope_freq_scale",
+    "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
+)  # fmt: skip
+"""The options that change what a model computes."""
+_PLACEMENT = {"n_gpu_layers", "n_cpu_moe", "override_tensor", "tensor_split"}
+_OVERRIDE = r"([^=]+)=(\w+)(?:,|$)"
 
 CacheType = Literal["auto", "f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
@@ -62,7 +70,8 @@ class LoadOptions(Declared):
     )
     n_ctx: int = declare(
         4096,
-        "Tokens of context, shared by all requests; 0 is the model's own length.",
+        "Tokens of context, shared by all requests; 0 is the model's own length. "
+        "A GPU with room gets more.",
         ge=0,
         le=1 << 22,
         flags=("--ctx-size", "-c"),
@@ -76,10 +85,34 @@ class LoadOptions(Declared):
     )
     n_gpu_layers: int = declare(
         -1,
-        "Layers to run on the GPU, if there is one; -1 is all.",
+        "Layers to run on the GPU, if there is one; -1 is all. Default: as many as fit.",
         ge=-1,
         le=100_000,
         flags=("--n-gpu-layers", "-ngl"),
+    )
+    fit: Literal["on", "layers", "off"] = declare(
+        "on",
+        "Choose the GPU layers and the context by free memory. Giving the context makes it "
+        "layers, and placing the model yourself turns it off.",
+    )
+    device: str = declare(
+        "",
+        "The GPUs to use, such as CUDA0,CUDA1, or none. `doctor` lists them.",
+        flags=("--device", "-dev"),
+    )
+    n_cpu_moe: int = declare(
+        0,
+        "Keep the experts of this many layers on the CPU.",
+        ge=0,
+        le=1024,
+        flags=("--n-cpu-moe", "-ncmoe"),
+    )
+    override_tensor: tuple[str, ...] = declare(
+        (),
+        "PATTERN=BUFFER, such as ffn_.*_exps=CPU: where to keep the tensors whose names match.",
+        flags=("--override-tensor", "-ot"),
+        most=1024,
+        longest=4096,
     )
     split_mode: Literal["none", "layer", "row"] = declare(
         "layer",
@@ -108,6 +141,47 @@ class LoadOptions(Declared):
         "The same for its values. A quantised type turns flash attention on.",
         flags=("--cache-type-v", "-ctv"),
     )
+    swa_full: bool = declare(
+        False, "Give a sliding-window model's cache every cell, so that any prefix can be reused."
+    )
+    ubatch_size: int = declare(
+        512,
+        "Tokens that are computed at once. Less takes less memory, and more reads faster on a GPU.",
+        ge=16,
+        le=16_384,
+        flags=("--ubatch-size", "-ub"),
+    )
+    mmap: bool = declare(True, "Map the model's file into memory, and do not read it at the start.")
+    mlock: bool = declare(False, "Keep the model in memory, so that it is never swapped out.")
+    attention: bool = declare(
+        False, "Let texts read attention, for entropix-attention. It turns flash attention off."
+    )
+
+    lora: tuple[str, ...] = declare((), "A LoRA adapter's GGUF file.", most=64)
+    lora_scaled: tuple[str, ...] = declare((), "The same with a scale, as FILE:0.5.", most=64)
+    rope_scaling: Literal["auto", "none", "linear", "yarn"] = declare(
+        "auto", "How positions are stretched; auto is as the model says, else linear."
+    )
+    rope_scale: float = declare(
+        0.0, "Stretch the context by this factor; 0 is the model's.", ge=0, le=1024
+    )
+    rope_freq_base: float = declare(0.0, "RoPE's base frequency; 0 is the model's.", ge=0, le=1e12)
+    rope_freq_scale: float = declare(0.0, "One over rope_scale; 0 is the model's.", ge=0, le=1024)
+    yarn_orig_ctx: int = declare(
+        0, "YaRN: the context that the model was trained on; 0 is the model's.", ge=0, le=1 << 22
+    )
+    yarn_ext_factor: float = declare(
+        -1.0, "YaRN: how much to extrapolate; below 0 is the model's.", ge=-1, le=1024
+    )
+    yarn_attn_factor: float = declare(
+        -1.0, "YaRN: the scale of attention; below 0 is the model's.", ge=-1, le=1024
+    )
+    yarn_beta_fast: float = declare(
+        -1.0, "YaRN: the low correction; below 0 is the model's.", ge=-1, le=1024
+    )
+    yarn_beta_slow: float = declare(
+        -1.0, "YaRN: the high correction; below 0 is the model's.", ge=-1, le=1024
+    )
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         checked = super().updated(changes)
@@ -117,7 +191,45 @@ class LoadOptions(Declared):
             raise SettingsError(
                 f"date is written as 2026-01-31, not {checked.date!r:.40}."
             ) from None
+        if checked.rope_scale and checked.rope_freq_scale:
+            raise SettingsError("rope_scale and rope_freq_scale are one setting. Give one of them.")
+        if checked.attention and checked.flash_attn == "on":
+            raise SettingsError(
+                "attention cannot be read with flash attention on. Drop one of them."
+            )
+        checked.adapters, checked.tensor_overrides  # noqa: B018 - they raise if they are malformed
+        given = {name for name, value in changes.items() if value is not None}
+        if "fit" not in given and given & _PLACEMENT:
+            return replace(checked, fit="off")
+        if "fit" not in given and "n_ctx" in given and checked.fit == "on":
+            return replace(checked, fit="layers")
         return checked
+
+    def for_other_model(self, name: str | None) -> Self:
+        """The options for a scout, a draft model or a scorer, without what fits only the writer."""
+        own = (*ADAPTATION, "attention", "n_cpu_moe", "override_tensor")
+        return replace(self, model=name, **{key: getattr(LoadOptions, key) for key in own})
+
+    @property
+    def adapters(self) -> list[tuple[str, float]]:
+        """Each LoRA adapter's file and scale."""
+        scaled = [entry.rpartition(":") for entry in self.lora_scaled]
+        if faulty := [e for e in scaled if not (e[0] and re.fullmatch(r"-?\d*\.?\d+", e[2]))]:
+            raise SettingsError(f"lora_scaled is written as FILE:0.5, not {''.join(faulty[0])!r}.")
+        return [(path, 1.0) for path in self.lora] + [(path, float(s)) for path, _, s in scaled]
+
+    @property
+    def tensor_overrides(self) -> list[tuple[str, str]]:
+        """Each pattern with its buffer type. As in llama.cpp, commas separate several."""
+        entries = ",".join(self.override_tensor)
+        if entries and not re.fullmatch(rf"({_OVERRIDE})+", entries):
+            raise SettingsError(f"override_tensor is written as PATTERN=CPU, not {entries!r:.80}.")
+        return re.findall(_OVERRIDE, entries)
+
+    @property
+    def stretch(self) -> float | None:
+        """The factor by which the user has stretched the context, if at all."""
+        return self.rope_scale or (1 / self.rope_freq_scale if self.rope_freq_scale else None)
 
     @property
     def most_guesses(self) -> int:

@@ -27,9 +27,9 @@ def _defaults_of(names: str) -> dict[str, Any]:
 
 _LOOK_AHEAD = _defaults_of("alpha wave_period confidence_threshold entropy_ceiling word_depth")
 _UNSTEERED = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
-AS_IN_VERSION_1: Preset = _UNSTEERED | {"loop_guard": False}
+AS_IN_VERSION_1: Preset = _UNSTEERED | {"loop_guard": False, "plain_reasoning": False}
 """The settings that version 1 of a preset or a tuning run could not name, all off."""
-_GUARDED = _UNSTEERED | {"loop_guard": True}
+_GUARDED = _UNSTEERED | {"loop_guard": True, "plain_reasoning": True}
 _PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0, **AS_IN_VERSION_1}
 _OWN_DRAW_OFF = _defaults_of("strategy mirostat adaptive_target")
 # A method that stands alone turns off whatever else the model or the server had on.
@@ -50,7 +50,7 @@ BUILT_IN: Mapping[str, Preset] = {
     | _ALONE
     | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
     | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5}
-    | {"profile_strength": 1.0, "loop_guard": True},
+    | {"profile_strength": 1.0, "loop_guard": True, "plain_reasoning": True},
     "article": _LOOK_AHEAD
     | _ALONE
     | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0}
@@ -70,6 +70,8 @@ BUILT_IN: Mapping[str, Preset] = {
     "asked": _RIVAL | {"min_p": 0.1, "style": _FRESH_STYLE},
     "mirostat": _RIVAL | {"mirostat": 2},
     "entropix": _RIVAL | {"strategy": "entropix"},
+    "entropix-attention": _RIVAL
+    | {"strategy": "entropix-attention", "temperature": 0.666, "top_p": 0.9, "top_k": 27},
 }
 _OF_A_RUN = (
     "seed",
@@ -79,6 +81,7 @@ _OF_A_RUN = (
     "n_keep",
     "n_cache_reuse",
     "earlier_texts",
+    "reasoning_budget",
 )
 
 # GGUF's keys after `general.sampling.`, where they are not our names.

@@ -18,17 +18,21 @@ from entropy_sampler.events import Event, Finished, Result, Token
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
+from entropy_sampler.provision.identity import adaptation_fingerprint
 from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_engine, warn_of_idle_settings
+from entropy_sampler.startup.fitting import fit_to_gpus
 from entropy_sampler.startup.loading import open_model, uses_gpu
+from entropy_sampler.startup.sizes import Load
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.fitting import Fitted, PromptFitter
 from entropy_sampler.text.prompts import PromptEncoder, sort_prompt
 from llama_capi import StateError
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+_PARALLEL = 2  # So that one unfinished stream does not hold up the next call.
 _Inbox = deque[tuple[int, Event | GenerationError]]
 
 
@@ -37,9 +41,9 @@ class EntropySampler:
 
     `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
     missing is fetched. So is `scout_model`, a small model that measures H in its place.
-    `chat_template` is Jinja source. `preset` and any setting, such as `top_k=12`, become this
-    sampler's defaults. The loading options, such as `n_ctx`, `threads` and `draft_model`, are
-    keywords too. Calls from several threads take turns.
+    `chat_template` is Jinja source, or a name such as `chatml`. `preset` and any setting, such
+    as `top_k=12`, become this sampler's defaults. The loading options, such as `n_ctx`, `threads`
+    and `draft_model`, are keywords too. Calls from several threads take turns.
 
     With `prompt_cache=True`, what a prompt shares with the last text is not read again. With a
     path, the last prompt's state is also kept in that file, for the next sampler.
@@ -57,7 +61,11 @@ class EntropySampler:
         **settings: Any,
     ) -> None:
         loading = {name: settings.pop(name) for name in vars(LoadOptions()) if name in settings}
-        build_settings(preset, settings)  # A mistake is reported before the model loads.
+        asked = build_settings(preset, settings)  # A mistake is reported before the model loads.
+        loading |= {"attention": True} if asked.reads_attention else {}
+        if adapters := loading.get("lora"):
+            listed = adapters if isinstance(adapters, list | tuple) else [adapters]
+            loading["lora"] = [_as_text("lora", path) for path in listed]
         cache_file = None
         if prompt_cache and prompt_cache is not True:
             check_is_ours(
@@ -67,6 +75,7 @@ class EntropySampler:
         named |= {name: loading.get(name) for name in ("profile", "draft_model")}
         paths = {name: _as_text(name, path) for name, path in named.items() if path is not None}
         options = LoadOptions().updated(loading | paths)
+        options = fit_to_gpus(options, Load(_PARALLEL, 3 * bool(prompt_cache), asked.fork_width))
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
         self._last_prompt: list[int] = []
@@ -75,12 +84,11 @@ class EntropySampler:
         try:
             suggested = model_defaults(self._model.metadata)
             self.settings = build_settings(preset, settings, suggested)
-            # Two at once, so that one unfinished stream does not hold up the next call.
             self._engine = open_engine(
                 self._model,
                 options,
                 fork_width=self.settings.fork_width,
-                parallel=2,
+                parallel=_PARALLEL,
                 # The last prompt, its text, and for a recurrent model its stem.
                 cached_prefixes=2 + needs_snapshots(self._model) if prompt_cache else 0,
                 needs_costs=self.settings.forks and not self.settings.fork_width,
@@ -91,7 +99,12 @@ class EntropySampler:
             self._encoder = PromptEncoder(self._model, self.max_length, chat_template, options)
             if cache_file:
                 on_gpu = uses_gpu(self._model, options)
-                self._cache = PromptCache(cache_file, self._engine, on_gpu=on_gpu)
+                self._cache = PromptCache(
+                    cache_file,
+                    self._engine,
+                    on_gpu=on_gpu,
+                    adaptation=adaptation_fingerprint(options),
+                )
                 self._cache.load()
         except BaseException:
             self._model.close()

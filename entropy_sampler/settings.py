@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from entropy_sampler.declared import Declared, declare
@@ -93,6 +93,14 @@ class Settings(Declared):
     )
     earlier_texts: tuple[str, ...] = declare(
         (), "Earlier texts for this prompt, for `divergence`.", most=128, longest=65_536
+    )
+
+    plain_reasoning: bool = declare(
+        True,
+        "Sample reasoning plainly: look-ahead, steering, bans and a grammar start at the answer.",
+    )
+    reasoning_budget: int = declare(
+        -1, "Close a chat's reasoning after this many tokens; -1 is no limit.", ge=-1, le=_INT32_MAX
     )
 
     temperature: float = declare(
@@ -208,8 +216,10 @@ class Settings(Declared):
     )
     adaptive_decay: float = declare(0.9, "How long adaptive-p remembers.", ge=0, le=0.99)
 
-    strategy: Literal["standard", "entropix"] = declare(
-        "standard", "entropix sets the temperature, top-k, top-p and min-p as it goes."
+    strategy: Literal["standard", "entropix", "entropix-attention"] = declare(
+        "standard",
+        "entropix sets the temperature, top-k, top-p and min-p as it goes, by the logits or by "
+        "attention too.",
     )
     entropix_entropy: float = declare(
         1.0, "Entropix: the entropy, in bits, that counts as high.", ge=0, le=100
@@ -249,7 +259,7 @@ class Settings(Declared):
         "Stop after this many tokens; -1 runs to the text's or the context's end.",
         ge=-1,
         le=_INT32_MAX,
-        flags=("--max-tokens", "-n"),
+        flags=("--max-tokens", "-n", "--n-predict"),
     )
     stop: tuple[str, ...] = declare((), "Stop before any of these strings.")
     ignore_eos: bool = declare(False, "Never let the model end the text.")
@@ -298,6 +308,15 @@ class Settings(Declared):
         if max(checked.logit_bias.values(), default=0) > 1e6:
             raise SettingsError("logit_bias: a bias must be at most 1000000.")
         return checked
+
+    def without_look_ahead(self) -> Self:
+        return replace(
+            self, alpha=-1.0, wave_period=0.0, confidence_threshold=1.0, exhaustive=False
+        )
+
+    @property
+    def reads_attention(self) -> bool:
+        return self.strategy == "entropix-attention"
 
     @property
     def has_wave(self) -> bool:

@@ -1,7 +1,7 @@
 """A ctypes binding to llama.cpp's libllama. Nothing native loads until `load_library`."""
 
 from llama_capi.batch import Batch
-from llama_capi.context import MAX_SEQUENCES, Context
+from llama_capi.context import MAX_SEQUENCES, Context, Rope
 from llama_capi.errors import (
     CacheFullError,
     ClosedError,
@@ -30,6 +30,7 @@ __all__ = [
     "LlamaError",
     "Model",
     "ModelError",
+    "Rope",
     "StateError",
     "Vocab",
     "find_library_file",

@@ -1,14 +1,15 @@
 """A KV cache, and decoding into it."""
 
 import ctypes
-import struct
 import time
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llama_capi.attention import AttentionTap
 from llama_capi.batch import Batch
-from llama_capi.declarations import GGML_TYPES, ROPE_NEOX, ROPE_NORMAL, ParamsBlock
+from llama_capi.declarations import GGML_TYPES, ROPE_NEOX, ROPE_NORMAL, ROPE_SCALINGS
 from llama_capi.errors import (
     CacheFullError,
     ContextError,
@@ -18,8 +19,10 @@ from llama_capi.errors import (
     StateError,
 )
 from llama_capi.handle import Handle
+from llama_capi.layout import write_fields
 from llama_capi.model import Model
 from llama_capi.submit import make_submit
+from llama_capi.windows import SharedWindows
 
 MAX_SEQUENCES = 256
 _MAX_THREADS = 512
@@ -33,11 +36,29 @@ _DECODE_FAILURES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """Changes to a model's positions, under llama.h's names. None keeps the model's own value."""
+
+    rope_scaling_type: str | None = None
+    rope_freq_base: float | None = None
+    rope_freq_scale: float | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_orig_ctx: int | None = None
+
+
 class Context(Handle):
     """All sequences share one pool of `n_ctx` cells, so a copy only tags cells.
 
     libllama rounds the sizes; the attributes hold what it chose. Use it from one thread at a time.
     `cache_type` is a name such as `q8_0`, or one for the keys and one for the values.
+
+    With `windows`, a sliding-window model's cache holds that many windows, and not every cell. A
+    batch may then have only that many sequences. `max_rows` bounds a batch's logits, which saves
+    memory. With `taps_attention`, `attention` reads the last layer's; it needs `flash_attn` off.
     """
 
     def __init__(
@@ -50,6 +71,11 @@ class Context(Handle):
         n_threads: int = 4,
         flash_attn: bool | None = None,
         cache_type: str | tuple[str, str] = "f16",
+        n_ubatch: int = 512,
+        rope: Rope | None = None,
+        windows: int | None = None,
+        max_rows: int | None = None,
+        taps_attention: bool = False,
     ) -> None:
         type_k, type_v = (cache_type, cache_type) if isinstance(cache_type, str) else cache_type
         if unknown := {type_k, type_v} - GGML_TYPES.keys():
@@ -64,6 +90,12 @@ class Context(Handle):
         _check_range("n_ctx", n_ctx, 1, _MAX_CELLS)
         _check_range("n_batch", n_batch, 1, _MAX_CELLS)
         _check_range("n_seq_max", n_seq_max, 1, min(MAX_SEQUENCES, n_batch, n_ctx))
+        _check_range("n_ubatch", n_ubatch, 1, _MAX_CELLS)
+        self.max_rows = min(n_batch, max(max_rows or n_batch, n_seq_max))
+        if windows is not None:
+            _check_range("windows", windows, 1, min(n_seq_max, MAX_SEQUENCES))
+            _check_range("n_seq_max", n_seq_max, 1, MAX_SEQUENCES - SharedWindows.SPARE_IDS)
+        self.windows = windows
         _check_range("n_threads", n_threads, 1, _MAX_THREADS)
         self.model = model
         self._api = api = model.library.api
@@ -72,17 +104,24 @@ class Context(Handle):
         if api.llama_model_is_diffusion(model.pointer):
             raise _cannot_generate(model, "a diffusion")
 
-        params = self._params(
-            n_ctx=n_ctx,
-            n_batch=n_batch,
-            n_ubatch=min(n_batch, 512),
-            n_seq_max=n_seq_max,
-            n_threads=n_threads,
-            n_threads_batch=n_threads,
-            flash_attn_type=-1 if flash_attn is None else flash_attn,
-            type_k=GGML_TYPES[type_k],
-            type_v=GGML_TYPES[type_v],
-        )
+        self.attention = AttentionTap(model) if taps_attention else None
+        params, layout = api.llama_context_default_params(), model.library.context_layout
+        fields = {
+            "n_ctx": n_ctx,
+            "n_batch": n_batch,
+            "n_ubatch": min(n_batch, n_ubatch),
+            "n_seq_max": windows or n_seq_max,
+            "n_outputs_max": self.max_rows if layout.n_outputs_max else None,
+            "n_threads": n_threads,
+            "n_threads_batch": n_threads,
+            "flash_attn_type": -1 if flash_attn is None else int(flash_attn),
+            "type_k": GGML_TYPES[type_k],
+            "type_v": GGML_TYPES[type_v],
+            "kv_unified": True,
+            "swa_full": windows is None,
+            "cb_eval": self.attention.address if self.attention else None,
+        }
+        write_fields(params, layout, fields | _rope_fields(rope or Rope()))
         log = model.library.log
         with log.capturing():
             pointer = api.llama_init_from_model(model.pointer, params)
@@ -92,7 +131,7 @@ class Context(Handle):
 
         self.n_ctx: int = api.llama_n_ctx(pointer)
         self.n_batch: int = api.llama_n_batch(pointer)
-        self.n_seq_max: int = api.llama_n_seq_max(pointer)
+        self.n_seq_max = n_seq_max
         self.n_threads: int = api.llama_n_threads(pointer)
         self.decode_seconds = 0.0
         self._has_row: list[int] = []
@@ -102,10 +141,13 @@ class Context(Handle):
             raise _cannot_generate(model, "an encoder-only")
         threads = (self.n_threads, api.llama_n_threads_batch(pointer))
         unified = api.llama_n_ctx_seq(pointer) == self.n_ctx
-        if threads != (n_threads, n_threads) or self.n_seq_max != n_seq_max or not unified:
+        sequences = api.llama_n_seq_max(pointer)
+        if threads != (n_threads, n_threads) or sequences != (windows or n_seq_max) or not unified:
             self.close()
             raise LibraryError(f"{model.library.path} did not take the parameters that we set")
         self._submit = make_submit(api, self)
+        self._windows = SharedWindows(model, pointer, n_seq_max, windows) if windows else None
+        self._apply_adapters()
         # libllama aborts on a shift of several positions a token, and cannot undo learnt positions.
         self.can_shift: bool = (
             api.llama_memory_can_shift(self._memory)
@@ -119,9 +161,13 @@ class Context(Handle):
         _check_range("the batch's length", len(batch), 1, self.n_batch)
         self._check_sequence(max(batch.sequences))
         self.model.vocab.check_token(max(batch.tokens))
+        if self.max_rows < len(batch):
+            _check_range("the batch's rows", sum(batch.wants_logits), 0, self.max_rows)
         self._has_row = []
         started = time.perf_counter()
-        code = self._submit(pointer, batch)
+        if self.attention:
+            self.attention.begin()
+        code = self._submit(pointer, self._windows.seated(batch) if self._windows else batch)
         self._api.llama_synchronize(pointer)
         self.decode_seconds += time.perf_counter() - started
         if code == _CACHE_FULL:
@@ -150,15 +196,28 @@ class Context(Handle):
 
     def copy_sequence(self, source: int, target: int) -> None:
         """Makes `target`, which must be empty, a copy of the whole of `source`."""
-        self._check_sequence(source)
         self._check_empty(target)
-        self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if self._windows:
+            self._windows.offer_seat(target)
+        self._api.llama_memory_seq_cp(self._memory, self._id(source), self._id(target), -1, -1)
 
     def remove_sequence(self, sequence: int, start: int = 0) -> bool:
         """Removes positions from `start` on. A recurrent state refuses, unless `start` is 0."""
-        self._check_sequence(sequence)
         _check_range("start", start, 0, 2**31 - 1)
-        return bool(self._api.llama_memory_seq_rm(self._memory, sequence, start or -1, -1))
+        own = self._id(sequence)
+        return bool(self._api.llama_memory_seq_rm(self._memory, own, start or -1, -1))
+
+    def trim_window(self, sequence: int, margin: int) -> bool:
+        """Lets go of the window's cells that the last `margin` tokens did not look at.
+
+        It returns whether there were any. Only a context with `windows` has such cells.
+        """
+        held = self.positions(sequence)
+        start = held.stop - margin - self.model.sliding_window
+        if self._windows is None or start <= held.start:
+            return False
+        self._windows.trim(sequence, start, held.stop)
+        return True
 
     def remove_span(self, sequence: int, start: int, stop: int) -> None:
         """Removes positions from `start` up to `stop`, and shifts the later ones down.
@@ -170,8 +229,8 @@ class Context(Handle):
         length = self.positions(sequence).stop
         _check_range("stop", stop, 1, length - 1)
         _check_range("start", start, 0, stop - 1)
-        self._api.llama_memory_seq_rm(self._memory, sequence, start, stop)
-        self._api.llama_memory_seq_add(self._memory, sequence, stop, -1, start - stop)
+        self._api.llama_memory_seq_rm(self._memory, self._id(sequence), start, stop)
+        self._api.llama_memory_seq_add(self._memory, self._id(sequence), stop, -1, start - stop)
         if self.positions(sequence).stop != length - (stop - start):
             raise StateError("libllama did not shift the cache")
 
@@ -179,11 +238,13 @@ class Context(Handle):
         """Its KV or recurrent state, without logits. The format belongs to this build."""
         if not self.positions(sequence):
             raise ValueError(f"sequence {sequence} is empty")
-        log = self.model.library.log
+        if self._windows:
+            self._windows.seat({sequence})
+        log, own = self.model.library.log, self._id(sequence)
         with log.capturing():
-            state = bytearray(self._api.llama_state_seq_get_size(self.pointer, sequence))
+            state = bytearray(self._api.llama_state_seq_get_size(self.pointer, own))
             address = np.frombuffer(state, np.uint8).ctypes.data
-            size = self._api.llama_state_seq_get_data(self.pointer, address, len(state), sequence)
+            size = self._api.llama_state_seq_get_data(self.pointer, address, len(state), own)
             if not 0 < size == len(state):
                 raise StateError(f"cannot save the state: {log.take_errors()}")
         return state
@@ -197,7 +258,7 @@ class Context(Handle):
         data, log = np.frombuffer(state, np.uint8), self.model.library.log
         with log.capturing():
             read = self._api.llama_state_seq_set_data(
-                self.pointer, data.ctypes.data, len(data), sequence
+                self.pointer, data.ctypes.data, len(data), self._id(sequence)
             )
             if not 0 < read == len(data):
                 self.remove_sequence(sequence)
@@ -205,16 +266,20 @@ class Context(Handle):
 
     def positions(self, sequence: int) -> range:
         """The positions of `sequence` that the cache still holds."""
-        self._check_sequence(sequence)
-        memory = self._memory
-        last = self._api.llama_memory_seq_pos_max(memory, sequence)
+        own, memory = self._id(sequence), self._memory
+        last = self._api.llama_memory_seq_pos_max(memory, own)
         if last < 0:
             return range(0)
-        return range(self._api.llama_memory_seq_pos_min(memory, sequence), last + 1)
+        return range(self._api.llama_memory_seq_pos_min(memory, own), last + 1)
 
     @property
     def _memory(self) -> int:
         return int(self._api.llama_get_memory(self.pointer))
+
+    def _id(self, sequence: int) -> int:
+        """The id under which libllama holds the sequence."""
+        self._check_sequence(sequence)
+        return self._windows.ids[sequence] if self._windows else sequence
 
     def _check_sequence(self, sequence: int) -> None:
         _check_range("a sequence id", sequence, 0, self.n_seq_max - 1)
@@ -223,13 +288,23 @@ class Context(Handle):
         if self.positions(sequence):
             raise ValueError(f"sequence {sequence} is not empty")
 
-    def _params(self, **fields: int) -> ParamsBlock:
-        layout = self.model.library.context_layout
-        params: ParamsBlock = self._api.llama_context_default_params()
-        for name, value in fields.items():
-            struct.pack_into("=i", params, getattr(layout, name), value)
-        struct.pack_into("=?", params, layout.kv_unified, True)
-        return params
+    def _apply_adapters(self) -> None:
+        api, adapters = self._api, self.model.adapters
+        if adapters and api.llama_set_adapters_lora:
+            pointers = (ctypes.c_void_p * len(adapters))(*(each for each, _ in adapters))
+            scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in adapters))
+            api.llama_set_adapters_lora(self.pointer, pointers, len(adapters), scales)
+        else:
+            for adapter, scale in adapters:
+                api.llama_set_adapter_lora(self.pointer, adapter, scale)
+
+
+def _rope_fields(rope: Rope) -> dict[str, float | None]:
+    given = {name: value for name, value in vars(rope).items() if value is not None}
+    if (scaling := given.pop("rope_scaling_type", None)) not in (None, *ROPE_SCALINGS):
+        raise ValueError(f"RoPE scaling is one of {', '.join(ROPE_SCALINGS)}, not {scaling}")
+    fields = {name: (int if name == "yarn_orig_ctx" else float)(v) for name, v in given.items()}
+    return {**fields, "rope_scaling_type": ROPE_SCALINGS.get(scaling)}
 
 
 def _check_range(name: str, value: int, low: int, high: int) -> None:

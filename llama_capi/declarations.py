@@ -6,9 +6,11 @@ from ctypes import (
     Structure,
     c_bool,
     c_char_p,
+    c_float,
     c_int,
     c_int8,
     c_int32,
+    c_int64,
     c_size_t,
     c_uint32,
     c_uint64,
@@ -26,8 +28,12 @@ ATTR_UNKNOWN = 1 << 0
 ATTR_CONTROL = 1 << 3
 NO_TOKEN = -1
 PROCESS_DECODE = 1
+ROPE_NONE = -1
 ROPE_NORMAL = 0
 ROPE_NEOX = 2
+STATE_WINDOW_ONLY = 1
+ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
+LOAD_MODES = {"none": 0, "mmap": 1, "mlock": 2, "mmap_mlock": 3}
 SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
 GGML_TYPES = {
     "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2,
@@ -62,7 +68,35 @@ class RawBatch(Structure):
     )
 
 
+class TensorOverride(Structure):
+    _fields_ = (("pattern", c_char_p), ("buft", c_void_p))
+
+
+class ChatMessage(Structure):
+    _fields_ = (("role", c_char_p), ("content", c_char_p))
+
+
+class GgufParams(Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+class TensorHead(Structure):
+    """The first fields of `ggml_tensor`."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int),
+        ("op_params", c_float * 16),
+        ("flags", c_int32),
+        ("src", c_void_p * 2),
+    )
+
+
 LogCallback = CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+EvalCallback = CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
 
 # name: (result, *arguments)
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -77,6 +111,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_model_quantize": (c_uint32, c_char_p, c_char_p, POINTER(ParamsBlock)),
     "llama_model_get_vocab": (c_void_p, c_void_p),
     "llama_model_n_ctx_train": (c_int32, c_void_p),
+    "llama_model_n_params": (c_uint64, c_void_p),
+    "llama_model_n_embd": (c_int32, c_void_p),
+    "llama_model_n_layer": (c_int32, c_void_p),
     "llama_model_meta_val_str": (c_int32, c_void_p, c_char_p, c_char_p, c_size_t),
     "llama_model_chat_template": (c_char_p, c_void_p, c_char_p),
     "llama_model_has_encoder": (c_bool, c_void_p),
@@ -131,6 +168,38 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_dev_memory": (None, c_void_p, POINTER(c_size_t), POINTER(c_size_t)),
     "ggml_commit": (c_char_p,),
 }
+
+# Only some features need these. The name of a missing one is bound to None.
+OPTIONAL: dict[str, tuple[Any, ...]] = {
+    "llama_vocab_get_suppress_tokens": (POINTER(c_int32), c_void_p, POINTER(c_int32)),
+    "llama_adapter_lora_init": (c_void_p, c_void_p, c_char_p),
+    "llama_set_adapters_lora": (c_int32, c_void_p, POINTER(c_void_p), c_size_t, POINTER(c_float)),
+    "llama_set_adapter_lora": (c_int32, c_void_p, c_void_p, c_float),
+    "llama_state_seq_get_size_ext": (c_size_t, c_void_p, c_int32, c_uint32),
+    "llama_state_seq_get_data_ext": (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32),
+    "llama_state_seq_set_data_ext": (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32),
+    "llama_chat_apply_template": (
+        c_int32, c_char_p, POINTER(ChatMessage), c_size_t, c_bool, c_char_p, c_int32,
+    ),
+    "llama_chat_builtin_templates": (c_int32, POINTER(c_char_p), c_size_t),
+    "ggml_backend_dev_buffer_type": (c_void_p, c_void_p),
+    "ggml_backend_buft_name": (c_char_p, c_void_p),
+    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_get_name": (c_char_p, c_void_p),
+    "gguf_init_from_file": (c_void_p, c_char_p, GgufParams),
+    "gguf_free": (None, c_void_p),
+    "gguf_get_n_kv": (c_int64, c_void_p),
+    "gguf_get_key": (c_char_p, c_void_p, c_int64),
+    "gguf_get_kv_type": (c_int, c_void_p, c_int64),
+    "gguf_get_val_str": (c_char_p, c_void_p, c_int64),
+    "gguf_get_val_data": (c_void_p, c_void_p, c_int64),
+    "gguf_get_arr_type": (c_int, c_void_p, c_int64),
+    "gguf_get_arr_n": (c_size_t, c_void_p, c_int64),
+    "gguf_get_arr_data": (c_void_p, c_void_p, c_int64),
+    "gguf_get_n_tensors": (c_int64, c_void_p),
+    "gguf_get_tensor_name": (c_char_p, c_void_p, c_int64),
+    "gguf_get_tensor_size": (c_size_t, c_void_p, c_int64),
+}  # fmt: skip
 
 # A library must have the whole of one of these. The names of a missing one are bound to None.
 OLD_DECODING: dict[str, tuple[Any, ...]] = {"llama_decode": (c_int32, c_void_p, RawBatch)}

@@ -14,6 +14,7 @@ from llama_capi.declarations import (
     DEVICE_INTEGRATED_GPU,
     NEW_DECODING,
     OLD_DECODING,
+    OPTIONAL,
     SIGNATURES,
 )
 from llama_capi.errors import LibraryError
@@ -30,6 +31,8 @@ class Device:
     description: str
     is_gpu: bool
     memory_bytes: int
+    free_bytes: int = 0
+    is_integrated: bool = False
 
 
 class Library:
@@ -67,15 +70,24 @@ class Library:
     def has_gpu(self) -> bool:
         return any(device.is_gpu for device in self.devices)
 
+    def require(self, feature: str, *functions: str) -> None:
+        if missing := [name for name in functions if getattr(self.api, name) is None]:
+            raise LibraryError(
+                f"{self.path} lacks {missing[0]}. For {feature}, use build 7880 or later"
+            )
+
     def _device(self, index: int) -> Device:
         device = self.api.ggml_backend_dev_get(index)
+        kind = self.api.ggml_backend_dev_type(device)
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         self.api.ggml_backend_dev_memory(device, free, total)
         return Device(
             name=self.api.ggml_backend_dev_name(device).decode(errors="replace"),
             description=self.api.ggml_backend_dev_description(device).decode(errors="replace"),
-            is_gpu=self.api.ggml_backend_dev_type(device) in (DEVICE_GPU, DEVICE_INTEGRATED_GPU),
+            is_gpu=kind in (DEVICE_GPU, DEVICE_INTEGRATED_GPU),
             memory_bytes=total.value,
+            free_bytes=free.value,
+            is_integrated=kind == DEVICE_INTEGRATED_GPU,
         )
 
     def _start_backends(self) -> None:
@@ -128,6 +140,9 @@ def find_library_file(path: Path) -> Path | None:
 def _bind(path: Path) -> SimpleNamespace:
     if ctypes.sizeof(ctypes.c_void_p) != 8:
         raise LibraryError("this binding needs a 64-bit Python")
+    if sys.platform == "win32":  # Windows finds a DLL's neighbours only in such folders.
+        for folder in (path.parent, *_toolkit_folders()):
+            os.add_dll_directory(str(folder))
     modules = [ctypes.CDLL(str(path))]
     if sys.platform == "win32":  # Elsewhere a lookup covers the library's dependencies.
         modules += [ctypes.CDLL(str(path.with_name(n))) for n in ("ggml.dll", "ggml-base.dll")]
@@ -141,7 +156,14 @@ def _bind(path: Path) -> SimpleNamespace:
                 )
             found = dict.fromkeys(group)
         vars(api).update(found)
+    vars(api).update({name: _declare(modules, name, *each) for name, each in OPTIONAL.items()})
     return api
+
+
+def _toolkit_folders() -> list[Path]:
+    """Where CUDA's installer for Windows puts the libraries that a CUDA build needs."""
+    root = Path(os.environ.get("CUDA_PATH", ""))
+    return [f for f in (root / "bin", root / "bin/x64") if f.is_absolute() and f.is_dir()]
 
 
 def _declare(modules: list[ctypes.CDLL], name: str, result: Any, *arguments: Any) -> Any:

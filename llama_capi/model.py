@@ -2,23 +2,22 @@
 
 import ctypes
 import os
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from llama_capi.declarations import SPLIT_MODES, VOCAB_NONE, ParamsBlock
-from llama_capi.errors import LibraryError, ModelError
+from llama_capi.declarations import ROPE_NONE, VOCAB_NONE
+from llama_capi.errors import ModelError
 from llama_capi.handle import Handle
 from llama_capi.library import Library
+from llama_capi.placement import Placement
 from llama_capi.vocab import Vocab
-
-_ALL_LAYERS = 999
 
 
 class Model(Handle):
     """`path` is a GGUF, or the first part of a split one. `n_gpu_layers` -1 offloads all.
 
-    `split_mode` is none, layer or row. `tensor_split` has each GPU's share.
+    `split_mode` is none, layer or row. `tensor_split` has each GPU's share. `devices` names the
+    devices to use; None is all. `overrides` pairs a pattern of tensors' names with a buffer type.
     """
 
     def __init__(
@@ -30,17 +29,22 @@ class Model(Handle):
         split_mode: str = "layer",
         main_gpu: int = 0,
         tensor_split: Sequence[float] = (),
+        devices: Sequence[str] | None = None,
+        overrides: Sequence[tuple[str, str]] = (),
+        use_mmap: bool = True,
+        use_mlock: bool = False,
     ) -> None:
         self.library = library
         self.path = Path(path)
         _check_magic(self.path)
         api = library.api
-        params = api.llama_model_default_params()
-        layers = _ALL_LAYERS if n_gpu_layers < 0 else min(n_gpu_layers, _ALL_LAYERS)
-        struct.pack_into("=i", params, library.model_layout.n_gpu_layers, layers)
-        self._shares = _choose_gpus(library, params, split_mode, main_gpu, tensor_split)
+        self._placement = placement = Placement(library, n_gpu_layers)
+        placement.choose_gpus(split_mode, main_gpu, tensor_split)
+        placement.choose_devices(devices)
+        placement.override_tensors(overrides)
+        placement.choose_loading(use_mmap=use_mmap, use_mlock=use_mlock)
         with library.log.capturing():
-            pointer = api.llama_model_load_from_file(os.fsencode(self.path), params)
+            pointer = api.llama_model_load_from_file(os.fsencode(self.path), placement.params)
             if not pointer:
                 raise ModelError(f"cannot load {self.path}: {library.log.take_errors()}")
             super().__init__(pointer, api.llama_model_free)
@@ -50,6 +54,12 @@ class Model(Handle):
             raise ModelError(f"{self.path} has no tokenizer, so it cannot read or write text")
         self.vocab = Vocab(self)
         self.n_ctx_train: int = api.llama_model_n_ctx_train(pointer)
+        self.n_layer: int = api.llama_model_n_layer(pointer)
+        self.n_embd: int = api.llama_model_n_embd(pointer)
+        self.n_params: int = api.llama_model_n_params(pointer)
+        self.has_rope: bool = api.llama_model_rope_type(pointer) != ROPE_NONE
+        self.adapters: list[tuple[int, float]] = []
+        """Each LoRA adapter's pointer and scale. libllama frees them with the model."""
         self.sliding_window: int = api.llama_model_n_swa(pointer)
         self.has_recurrent_state: bool = api.llama_model_is_recurrent(
             pointer
@@ -60,6 +70,16 @@ class Model(Handle):
         template = self.library.api.llama_model_chat_template(self.pointer, None)
         return template.decode(errors="replace") if template else None
 
+    def add_adapter(self, path: str | os.PathLike[str], scale: float = 1.0) -> None:
+        """Loads a LoRA adapter, which every context that is made from now on applies."""
+        self.library.require("LoRA adapters", "llama_adapter_lora_init")
+        _check_magic(Path(path))
+        with self.library.log.capturing():
+            adapter = self.library.api.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+            if not adapter:
+                raise ModelError(f"cannot apply {path}: {self.library.log.take_errors()}")
+        self.adapters.append((adapter, scale))
+
     def metadata(self, key: str) -> str | None:
         read = self.library.api.llama_model_meta_val_str
         size = read(self.pointer, key.encode(), None, 0)
@@ -68,28 +88,6 @@ class Model(Handle):
         buffer = ctypes.create_string_buffer(size + 1)
         read(self.pointer, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
-
-
-def _choose_gpus(
-    library: Library, params: ParamsBlock, split_mode: str, main_gpu: int, shares: Sequence[float]
-) -> object:
-    """Returns the memory that `params` then points to."""
-    layout, most = library.model_layout, library.api.llama_max_devices()
-    if split_mode not in SPLIT_MODES:
-        raise ValueError(f"split_mode is one of {', '.join(SPLIT_MODES)}, not {split_mode}")
-    if not 0 <= main_gpu < most or len(shares) > most:
-        raise ValueError(f"libllama takes at most {most} GPUs, numbered from 0")
-    if shares and not (all(0 <= share < 1e30 for share in shares) and sum(shares) > 1e-30):
-        raise ValueError("tensor_split takes shares of 0 or more, and not all 0")
-    struct.pack_into("=i", params, layout.split_mode, SPLIT_MODES[split_mode])
-    if not (main_gpu or shares):
-        return None
-    if layout.main_gpu is None or layout.tensor_split is None:
-        raise LibraryError(f"cannot identify main_gpu and tensor_split in {library.path}")
-    array = (ctypes.c_float * most)(*shares)
-    struct.pack_into("=i", params, layout.main_gpu, main_gpu)
-    struct.pack_into("=Q", params, layout.tensor_split, ctypes.addressof(array))
-    return array
 
 
 def _check_magic(path: Path) -> None:

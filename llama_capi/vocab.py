@@ -58,6 +58,15 @@ class Vocab:
         return frozenset(t for t in range(self._size) if attributes(pointer, t) & mask)
 
     @cached_property
+    def suppressed_tokens(self) -> frozenset[int]:
+        """The tokens that the model's file says never to write. Older builds know of none."""
+        if (read := self._api.llama_vocab_get_suppress_tokens) is None:
+            return frozenset()
+        count = ctypes.c_int32()
+        tokens = read(self._pointer, count)
+        return frozenset(t for t in tokens[: count.value] if 0 <= t < self._size)
+
+    @cached_property
     def fim_tokens(self) -> FimTokens | None:
         """None for a model that has no tokens for filling in the middle."""
         prefix, suffix, middle, repository, separator = (

@@ -16,7 +16,15 @@ from entropy_sampler.provision import prebuilt
 from entropy_sampler.provision.cache import cache_home, make_once
 from entropy_sampler.provision.libraries import install_library
 from llama_capi import LibraryError
-from llama_capi.declarations import FILE_TYPES, GGML_TYPES, SPLIT_MODES, RawBatch
+from llama_capi.declarations import (
+    FILE_TYPES,
+    GGML_TYPES,
+    LOAD_MODES,
+    ROPE_SCALINGS,
+    SPLIT_MODES,
+    RawBatch,
+    TensorHead,
+)
 from llama_capi.layout import locate_context_fields, locate_model_fields
 
 LAYOUTS = """
@@ -45,11 +53,19 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
     if compiler is None:
         pytest.skip("needs a C compiler")
     layouts = json.loads(subprocess.check_output([sys.executable, "-c", LAYOUTS, prefix]))
+    context, model = layouts["llama_context_params"], layouts["llama_model_params"]
+    assert [name for name, at in context.items() if at is None] in ([], ["n_outputs_max"])
+    assert [name for name, at in model.items() if at is None] in (
+        ["load_mode"],
+        ["use_mmap", "use_mlock"],
+    )
+    layouts["ggml_tensor"] = {n: getattr(TensorHead, n).offset for n, _ in TensorHead._fields_}
     layouts["llama_batch"] = {name: getattr(RawBatch, name).offset for name, _ in RawBatch._fields_}
     checks = [
         f"offsetof(struct {name}, {field}) == {offset}"
         for name, fields in layouts.items()
         for field, offset in fields.items()
+        if offset is not None
     ]
     checks += [f"sizeof(struct {name}) <= 512" for name in layouts]
     checks += [
@@ -57,6 +73,13 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
         *(f"GGML_TYPE_{name.upper()} == {value}" for name, value in GGML_TYPES.items()),
         *(f"LLAMA_SPLIT_MODE_{name.upper()} == {value}" for name, value in SPLIT_MODES.items()),
         *(f"LLAMA_FTYPE_MOSTLY_{name} == {value}" for name, value in FILE_TYPES.items()),
+        *(f"LLAMA_ROPE_SCALING_TYPE_{n.upper()} == {v}" for n, v in ROPE_SCALINGS.items()),
+        *(
+            f"LLAMA_LOAD_MODE_{n.upper()} == {v}"
+            for n, v in LOAD_MODES.items()
+            if model["load_mode"]
+        ),
+        "LLAMA_STATE_SEQ_FLAGS_SWA_ONLY == 1 && LLAMA_ROPE_TYPE_NONE == -1",
         "offsetof(struct llama_model_quantize_params, ftype) == 4",
         "sizeof(struct llama_model_quantize_params) <= 512",
         "LLAMA_ROPE_TYPE_NORM == 0 && LLAMA_ROPE_TYPE_NEOX == 2",

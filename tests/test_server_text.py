@@ -110,8 +110,7 @@ def test_a_last_message_of_the_assistants_is_continued(server):
 
 
 def test_a_templates_refusal_is_a_400_with_its_message(server):
-    messages = [{"role": "assistant", "content": "a"}, *user("b")]
-    assert_error(server.send(CHAT, {"messages": messages}), 400, "a user must begin")
+    assert_error(server.send(CHAT, {"messages": user("rude")}), 400, "be polite")
 
 
 @pytest.mark.parametrize(

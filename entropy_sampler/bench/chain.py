@@ -38,6 +38,7 @@ class _PaddedVocab:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
         self.end_tokens = vocab.end_tokens
+        self.suppressed_tokens = vocab.suppressed_tokens
         self.tokenize = vocab.tokenize
 
     def __len__(self) -> int:

@@ -78,6 +78,11 @@ def command_line(*arguments: str, options: LoadOptions | None = None) -> list[st
     """Starts `entropy-sampler` in a new process."""
     command = [sys.executable, "-m", "entropy_sampler", *arguments]
     for field in dataclasses.fields(LoadOptions) if options else ():
-        if (value := getattr(options, field.name)) != field.default:
-            command += [flag_names(field)[0], *([] if value is True else [str(value)])]
+        value, flag = getattr(options, field.name), flag_names(field)[0]
+        if value == field.default:
+            continue
+        if isinstance(value, bool):
+            command.append(flag if value else f"--no-{flag[2:]}")
+        else:
+            command += [f"{flag}={each}" for each in (value if type(value) is tuple else [value])]
     return command

@@ -25,6 +25,8 @@ _COLUMNS = {
     "decode_share": ("llama", "{:.1%}"),
     "own_share": ("ours", "{:.1%}"),
     "peak_memory_mb": ("MiB", "{:.0f}"),
+    "cells_mb": ("KV MiB", "{:.1f}"),
+    "states_mb": ("states MiB", "{:.1f}"),
     "memory_mb": ("MiB", "{:.0f}"),
     "one_client": ("tok/s, one", "{:.1f}"),
     "all_clients": ("tok/s, all", "{:.1f}"),

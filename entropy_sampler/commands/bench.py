@@ -13,8 +13,8 @@ from entropy_sampler.settings import Settings
 from entropy_sampler.text.files import read_text_file
 
 Mode = Literal[
-    "overhead", "scout", "startup", "resume", "memory", "chain", "serve", "soak", "sweep", "report",
-    "manuscript", "rolling", "trimmed", "joins", "choices", "loops",
+    "overhead", "scout", "startup", "resume", "memory", "cache", "chain", "serve", "soak", "sweep",
+    "report", "manuscript", "rolling", "trimmed", "joins", "choices", "loops",
 ]  # fmt: skip
 
 
@@ -83,6 +83,7 @@ def bench(
     startup     time to --help, and to the first token
     resume      time to the first token for a long prompt, with and without --prompt-cache
     memory      peak memory along one long text
+    cache       the memory of the KV cache and recurrent states, beside llama-server's
     manuscript  time to the first token for 500,000 words, beside the part that fits
     rolling     time and memory over five contexts of text, beside texts within one
     trimmed     what --cache-reuse saves in a chat that drops its oldest messages
@@ -100,7 +101,7 @@ def bench(
     entropy-sampler bench scout -m WRITER --scout-model SCOUT --method scout:scout_veto=0.5
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
-    load = LoadOptions().updated(options)
+    load = LoadOptions(fit="off").updated(options)
     Settings().updated(settings)  # A mistake is reported before the model loads.
     prose = read_text_file(text) if text else None
 
@@ -142,6 +143,10 @@ def bench(
             report = long_texts.rolling(load, settings)
         else:
             report = long_texts.trimmed_chat(load)
+    elif mode == "cache":
+        from entropy_sampler.bench import caches
+
+        report = caches.run(load)
     elif mode == "joins":
         from entropy_sampler.bench import joins
 

@@ -12,13 +12,13 @@ from entropy_sampler.commands.flags import (
     SystemFlag,
     TraceFlag,
     TraceStepsFlag,
+    read_chat_template,
     with_flags,
 )
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import config_folder
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.files import read_text_file
 
 
 @with_flags("options", LoadOptions)
@@ -40,7 +40,7 @@ def chat(
     entropy-sampler chat --system "You are a ship's cook." --trace
     printf 'Name a ship.\\n/set alpha 0.5\\n/retry\\n' | entropy-sampler chat
     """
-    template = read_text_file(chat_template) if chat_template else None
+    template = read_chat_template(chat_template)
 
     from entropy_sampler.console import reader
     from entropy_sampler.console.chat import Chat

@@ -47,14 +47,13 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
 
 def _advice(library: "Library | None") -> list[str]:
     from entropy_sampler import machine
+    from entropy_sampler.provision.libraries import idle_gpu_advice
 
     if library is None:
         return ["There is no libllama yet. `entropy-sampler setup` gets one, as does a first run."]
     if library.has_gpu:
         return []
-    advice = []
-    if machine.has_nvidia_gpu():
-        advice.append("This library cannot use your NVIDIA GPU. Run `entropy-sampler setup cuda`.")
+    advice = idle_gpu_advice(library)
     flags, features = machine.processor_flags(), library.features
     unused = [name for flag, name in _FAST_INSTRUCTIONS.items() if flag in flags]
     if unused := [name for name in unused if name not in features]:

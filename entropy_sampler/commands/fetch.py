@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LIBRARY_VARIABLE
 from entropy_sampler.terminal import notice
 
@@ -33,17 +34,30 @@ def setup(
     patch: Annotated[
         bool, typer.Option(help="Whether a native build gets our kernels for a few rows at once.")
     ] = True,
+    backend: Annotated[
+        Literal["cpu", "cuda", "metal", "vulkan"] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="What a native build is for. Default: the GPU, if its toolkit is installed.",
+        ),
+    ] = None,
 ) -> None:
     """Get a libllama, make it the one in use, and print its path.
 
     \b
-    native    compiled for this processor: the fastest without a GPU
+    native    compiled for this machine, with CUDA, Metal or Vulkan if it can be: the fastest
     prebuilt  conda-forge's build: no compiler needed; Metal on macOS
     cuda      conda-forge's build for NVIDIA GPUs
     """
     from entropy_sampler.provision import libraries
+    from entropy_sampler.provision.backends import best_backend
 
-    if kind is None:
+    if backend and kind not in (None, "native"):
+        raise SettingsError("--backend is for a native build. Drop it, or give native.")
+    if backend or kind == "native":
+        chosen = backend or best_backend()
+        found = libraries.install_library("native", force=force, patched=patch, backend=chosen)
+    elif kind is None:
         found = libraries.install_best_library(force=force, patched=patch)
     else:
         found = libraries.install_library(kind, force=force, patched=patch)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_origin
@@ -25,7 +26,13 @@ PresetFlag = Annotated[
     ),
 ]
 ChatTemplateFlag = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A Jinja template to replace the model's.")
+    Path | None,
+    typer.Option(
+        "--chat-template",
+        "--chat-template-file",
+        metavar="FILE",
+        help="A Jinja template to replace the model's, or a name such as chatml.",
+    ),
 ]
 SystemFlag = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
 PromptCacheFlag = Annotated[
@@ -39,6 +46,14 @@ TraceStepsFlag = Annotated[
     bool, typer.Option("--trace-steps", help="List each step's candidates, with p, H and score.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def read_chat_template(given: Path | None) -> str | None:
+    """The file's text, or a name for libllama to look up."""
+    if given is None:
+        return None
+    is_name = re.fullmatch(r"[a-z0-9-]+", str(given)) and not given.exists()
+    return str(given) if is_name else read_text_file(given)
 
 
 def with_flags(

@@ -18,6 +18,7 @@ from entropy_sampler.commands.flags import (
     SystemFlag,
     TraceFlag,
     TraceStepsFlag,
+    read_chat_template,
     with_flags,
 )
 from entropy_sampler.errors import PromptError
@@ -88,7 +89,7 @@ def generate(
     text = "" if listed else _read_prompt(prompt, prompt_file)
     if not (text or listed) and (raw or prompt is None):
         raise PromptError("the prompt is empty. Give it as an argument, in a file or on stdin.")
-    template = read_text_file(chat_template) if chat_template else None
+    template = read_chat_template(chat_template)
 
     from entropy_sampler.console import display
     from entropy_sampler.console.trace import Trace

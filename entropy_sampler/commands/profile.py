@@ -67,7 +67,9 @@ def profile(
     from entropy_sampler.profiles import dump_profile, saved_profile_path
     from entropy_sampler.profiling import overuse
     from entropy_sampler.profiling.texts import built_in_prompts, write_texts
+    from entropy_sampler.startup.fitting import fit_to_gpus
     from entropy_sampler.startup.loading import model_name, open_model
+    from entropy_sampler.startup.sizes import Load
 
     load = LoadOptions(reasoning="off").updated(options)
     settings = {"max_tokens": _TOKENS, "seed": 0} | settings
@@ -77,6 +79,7 @@ def profile(
     asked = list(read_prompt_file(prompts).values()) if prompts else built_in_prompts()
     if out:
         check_writable(out)
+    load = fit_to_gpus(load, Load())
     with open_model(load) as model:
         name, chosen = (
             model_name(model),

@@ -3,13 +3,18 @@
 import os
 from functools import partial
 
-from entropy_sampler.commands.flags import ChatTemplateFlag, Given, PresetFlag, with_flags
+from entropy_sampler.commands.flags import (
+    ChatTemplateFlag,
+    Given,
+    PresetFlag,
+    read_chat_template,
+    with_flags,
+)
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings
 from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
 from entropy_sampler.settings import Settings
-from entropy_sampler.text.files import read_text_file
 
 
 @with_flags("options", LoadOptions)
@@ -36,7 +41,7 @@ def serve(
         raise SettingsError(f"the API key is empty. Give --api-key or {API_KEY_VARIABLE} a value.")
     load, defaults = LoadOptions().updated(options), partial(build_settings, preset, settings)
     defaults()  # A mistake is reported before the model loads.
-    template = read_text_file(chat_template) if chat_template else None
+    template = read_chat_template(chat_template)
 
     from entropy_sampler.service import run
 

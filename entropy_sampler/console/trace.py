@@ -1,5 +1,6 @@
 """`--trace`: each token's future entropy, and where look-ahead changed the choice."""
 
+import dataclasses
 import os
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Trace:
             self._write_legend(pen)
 
     def _write_legend(self, pen: "_Pen") -> None:
-        by_mode = self.settings.strategy == "entropix"
+        by_mode = self.settings.strategy != "standard"
         pen.end_line()
         entries = [pen.styled(name, s) for name, s in (_MODES if by_mode else _LEVELS).items()]
         title = "entropix's mode" if by_mode else "future entropy, settled to wide open"
@@ -89,6 +90,9 @@ class Trace:
         notes = [f"alpha {step.alpha:.2f}", *filter(None, [step.mode, "confident" * step.is_gated])]
         heading = f"{number}. {', '.join(notes)}"
         lines = [f"\n{heading:<34}{'p':>7}{'H':>7}{'score':>7}"]
+        if step.attention:
+            measures = dataclasses.asdict(step.attention).items()
+            lines.append("   attention: " + ", ".join(f"{k} {v:.3g}" for k, v in measures))
         marks = {step.plain_token_id: "~", step.token_id: ">"}
         shown = [
             candidate

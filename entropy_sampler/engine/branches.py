@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from entropy_sampler.events import Attention
 from llama_capi import Context, StateError
+
+_REWIND_TOKENS = 64  # More than are ever held or decoded ahead.
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -13,6 +16,7 @@ class _Cell:
     token: int
     parent: "_Cell | None"
     holders: int = 1
+    attention: Attention | None = None
 
 
 class KvCache:
@@ -27,6 +31,11 @@ class KvCache:
     @property
     def free_cells(self) -> int:
         return self.context.n_ctx - self.used_cells
+
+    def trim_windows(self) -> bool:
+        """Frees the cells that sliding windows have passed, and returns whether there were any."""
+        trimmed = [self.context.trim_window(each.sequence, _REWIND_TOKENS) for each in self.leased]
+        return any(trimmed)
 
     def lease(self) -> "Branch":
         branch = Branch(self, self.free_ids.pop())
@@ -45,9 +54,9 @@ class Branch:
         """From this position on, its cells still carry the influence of text that was dropped."""
         self._tip: _Cell | None = None
 
-    def append(self, token: int) -> None:
+    def append(self, token: int, attention: Attention | None = None) -> None:
         """Records that `token` was decoded into this sequence."""
-        self._tip = _Cell(token, self._tip)
+        self._tip = _Cell(token, self._tip, attention=attention)
         self.length += 1
         self.cache.used_cells += 1
 
@@ -62,6 +71,11 @@ class Branch:
     def tokens(self, start: int = 0) -> list[int]:
         """Its tokens from position `start` on."""
         return [cell.token for cell in self._cells_back_to(start)][::-1]
+
+    def attention_at(self, position: int) -> Attention | None:
+        """What was measured when the token there was decoded, if anything was."""
+        cell = self._cell_at(position)
+        return cell.attention if cell else None
 
     def fork(self) -> "Branch":
         fork = self.cache.lease()

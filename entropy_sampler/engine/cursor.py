@@ -9,6 +9,7 @@ import numpy as np
 from entropy_sampler.engine.branches import Branch
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.work import Decoding, Prefill, Round
+from entropy_sampler.events import Attention
 from entropy_sampler.sampling.rows import Row
 from llama_capi import Model
 
@@ -79,9 +80,11 @@ class Cursor:
         is_writer: bool,
         keeps_row: bool = True,
         runs_ahead: bool = False,
+        reads_attention: bool = False,
     ) -> None:
         self.lane = lane
         self.runs_ahead = runs_ahead and can_run_ahead(lane.model)
+        self.reads_attention = reads_attention
         self.ahead: list[Ahead] = []
         self.takes_snapshots = transcript.can_rewind and needs_snapshots(lane.model)
         self.cached_tokens = 0
@@ -113,6 +116,11 @@ class Cursor:
         return self._row
 
     @property
+    def attention(self) -> Attention | None:
+        """The attention that gave `row`, if this cursor reads it."""
+        return self.trunk.attention_at(self.length - 1) if self.reads_attention else None
+
+    @property
     def reusable(self) -> Sequence[int]:
         """The tokens that a cached prefix may stand in for."""
         return self.readable(self._transcript.tokens[: self._reusable])
@@ -127,6 +135,10 @@ class Cursor:
         self._trunk, self._row = self.lane.prefixes.start(
             self.reusable, needs_row=self._keeps_row, shortest_run=self._shortest_run
         )
+        if self.reads_attention and self._row is not None and self.attention is None:
+            self._row = None  # It was cached by a text that did not read attention.
+            if not self._trunk.truncate(self._trunk.length - 1):
+                self._trunk.clear()
         self.cached_tokens = self._trunk.length
         self._verified = min(self._trunk.length, self._transcript.settled)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from entropy_sampler.engine.scout import ScoutedLookAhead
 from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript, Written
 from entropy_sampler.engine.work import Decoding, alongside
-from entropy_sampler.events import Candidate, Step
+from entropy_sampler.events import Attention, Candidate, Step
 from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
 from entropy_sampler.sampling.futures import entropy_score, own_score
 from entropy_sampler.sampling.logprobs import Scored, score_token
@@ -74,22 +75,26 @@ class Decoder:
         self._judged_draw = 0
         self._rejected_draw = -1
 
-    def propose(self, row: Row) -> Decoding[Proposal]:
-        """`row` has the writer's logits for the next token."""
-        transcript, settings = self._transcript, self._request.settings
+    def propose(self, row: Row, attention: Attention | None) -> Decoding[Proposal]:
+        """`row` has the writer's logits for the next token, and `attention` is what made them."""
+        transcript = self._transcript
+        selector = self._plain_selector if transcript.is_plain else self._selector
+        settings = selector.settings
         noise = Noise(settings.seed, self._request.choice, transcript.draws)
-        pool = self._selector.prepare(
+        pool = selector.prepare(
             row, transcript.allowed(), transcript.forbidden, self._steering.penalties()
         )
         try:
             if settings.go_back and self._rejects_last_token(pool):
                 return Redraw()
             heat = self._go_back.extra_temperature if self._rejected_draw == transcript.draws else 0
-            offer = self._selector.offer(pool, transcript.tokens, transcript.state, noise, heat)
+            offer = selector.offer(
+                pool, transcript.tokens, transcript.state, noise, heat, attention
+            )
         except DeadEndError:
             return BackOut()
 
-        candidates = offer.candidates.unless_stopping(self._selector.is_end, noise.stop_uniform)
+        candidates = offer.candidates.unless_stopping(selector.is_end, noise.stop_uniform)
         if candidates is None:
             ends = (t for t in offer.candidates.tokens.tolist() if t in self._vocab.end_tokens)
             return End(self._logprobs(row, next(ends)))
@@ -99,19 +104,26 @@ class Decoder:
         # The other texts draw while this one waits for its look-ahead, so they are told now.
         self._steering.record(candidates.tokens.item(search.winner))
         likeliest = candidates.tokens[search.by_bound[:1]].tolist()
-        guesses = [each.guess(token) for each in self._steering.contrasts for token in likeliest]
+        guesses = [
+            each.guess(token) for each in self._steering.active_contrasts for token in likeliest
+        ]
         finding = self.look_ahead.find_winner(search)
         forks = yield from alongside(finding, guesses, finishes_others=False)
         try:
-            step = self._describe(offer, search, alpha, preceding)
+            step = self._describe(offer, search, alpha, preceding, attention)
             token = step.token_id
-            piece = self._vocab.piece(token).removeprefix(transcript.owed)
+            piece = transcript.piece_of(token)
             scored, state = self._logprobs(row, token), offer.state_after(token)
             return Append(Written(step, piece, scored, state), forks)
         except BaseException:
             for fork in forks:
                 fork.release()
             raise
+
+    @cached_property
+    def _plain_selector(self) -> Selector:
+        settings = self._request.settings.without_look_ahead()
+        return Selector(settings, self._vocab, reports_p=self._request.lists_candidates)
 
     def _rejects_last_token(self, pool: Pool) -> bool:
         """Judges each token once, by the row that follows it."""
@@ -132,7 +144,12 @@ class Decoder:
         return score_token(row, token, count, owed)
 
     def _describe(
-        self, offer: Offer, search: Search, alpha: float, preceding: float | None
+        self,
+        offer: Offer,
+        search: Search,
+        alpha: float,
+        preceding: float | None,
+        attention: Attention | None,
     ) -> Step:
         entropy, varentropy = offer.uncertainty or (None, None)
         return Step(
@@ -145,6 +162,7 @@ class Decoder:
             plain_token_id=search.candidates.tokens.item(search.plain_winner),
             is_gated=search.is_gated,
             preceding_entropy=preceding,
+            attention=attention,
         )
 
     def _list_candidates(self, search: Search) -> tuple[Candidate, ...]:

@@ -117,11 +117,13 @@ class Drafter:
     def _draft_by_model(self, pending: Sequence[int], most: int) -> Draft | None:
         if self.model is None:
             return None
-        costs, texts = self.model.cursor.lane.costs, self._writer.texts
+        lane, texts = self.model.cursor.lane, self._writer.texts
+        costs = lane.costs_after(len(self._transcript.tokens))
         guess_seconds = costs.of(texts) + _SAMPLING_SECONDS * texts
         # The last few tokens are read in the decode of the first guess.
         unread = max(0, self.model.unread - self._most)
-        reading = costs.row_seconds * unread * texts / min(self._tokens_left, _HORIZON)
+        row_seconds = lane.costs_after(len(self._transcript.tokens) // 2).row_seconds
+        reading = row_seconds * unread * texts / min(self._tokens_left, _HORIZON)
         return self._draft(self._by_model, pending, most, [], guess_seconds, reading)
 
     def _draft(
@@ -133,7 +135,7 @@ class Drafter:
         guess_seconds: float = 0.0,
         reading: float = 0.0,
     ) -> Draft | None:
-        writer = self._writer
-        planner = DepthPlanner(writer.costs, writer.texts, rate.value, guess_seconds, most)
+        costs = self._writer.costs_after(len(self._transcript.tokens))
+        planner = DepthPlanner(costs, self._writer.texts, rate.value, guess_seconds, most)
         seconds = planner.token_seconds(reading)
         return None if seconds is None else Draft(seconds, planner, rate, pending, tokens)

@@ -96,6 +96,7 @@ class DraftModel:
         candidates = offer.candidates.unless_stopping(selector.is_end, noise.stop_uniform)
         if candidates is None:
             return None
+        settings = settings.without_look_ahead() if transcript.is_plain else settings
         alpha = alpha_at(settings, transcript.written + len(chain))
         return candidates.tokens.item(
             Search(candidates, noise, settings, alpha, self._score).winner

@@ -60,7 +60,7 @@ class Job:
         selector = Selector(settings, vocab, reports_p=request.lists_candidates)
         editor = _editor(request, vocab, profile)
         self.transcript = Transcript(
-            request.prompt, settings, vocab, selector.start, request.framing.healed, editor
+            request.prompt, settings, vocab, selector.start, request.framing, editor
         )
         self.writer, scout = _cursors(request, lanes, self.transcript)
         self._steering = Steering(request, lanes.writer, self.transcript, max_length)
@@ -98,6 +98,11 @@ class Job:
         settings = self.request.settings
         return self._drafter is not None or (settings.forks and not settings.fork_width)
 
+    @property
+    def writing_seconds(self) -> float:
+        """The time since the prefill, up to now or to the text's end."""
+        return self.stats.seconds or (time.perf_counter() - self._clock) * self.has_read_prompt
+
     def run(self) -> Decoding[None]:
         """Writes the text from where it stands. It may be closed at any yield, and run again."""
         try:
@@ -109,10 +114,11 @@ class Job:
                 if cause := self._commit():
                     break
                 self.stats.dropped_tokens += self._window.make_room()
-                syncs = [contrast.sync(self.writer) for contrast in self._steering.contrasts]
+                syncs = [contrast.sync(self.writer) for contrast in self._steering.active_contrasts]
                 guess = self._drafter.guess_after_text if self._drafter else None
                 yield from alongside(self.writer.sync(guess), syncs, finishes_others=True)
-                self._apply((yield from self.decoder.propose(self.writer.row)))
+                attention = self.writer.attention
+                self._apply((yield from self.decoder.propose(self.writer.row, attention)))
             # At most one of a request's choices is likely to be continued.
             for cursor in self.cursors:
                 cursor.keep(expendable=self.request.expendable or self.request.choice > 0)
@@ -135,7 +141,9 @@ class Job:
     def _open_drafter(self, lanes: Lanes, most: int, size: int) -> Drafter | None:
         """A contrast needs a decode for every token, which leaves a draft nothing to save."""
         request, transcript, settings = self.request, self.transcript, self.request.settings
-        if not (most and self.writer.runs_ahead and settings.max_tokens) or settings.contrasts:
+        if not (most and self.writer.runs_ahead and settings.max_tokens):
+            return None
+        if settings.contrasts or settings.reads_attention:
             return None
         vocab = lanes.writer.model.vocab
         model = DraftModel(lanes.draft, request, transcript, vocab) if lanes.draft else None
@@ -249,7 +257,9 @@ def _cursors(
     cursor = partial(
         Cursor, transcript=transcript, shortest_run=shortest_run, runs_ahead=runs_ahead
     )
-    writer = cursor(lanes.writer, reusable=reusable, is_writer=True)
+    writer = cursor(
+        lanes.writer, reusable=reusable, is_writer=True, reads_attention=settings.reads_attention
+    )
     if not (lanes.scout and settings.use_scout and settings.forks):
         return writer, None
     reusable = None if reuses else 0

@@ -8,6 +8,9 @@ from entropy_sampler.engine.prefixes import PrefixCache
 from entropy_sampler.sampling.widths import RoundCosts
 from llama_capi import Context
 
+_CELL_STEP = 256
+_ATTENTION_COST = 8  # A product in attention took 6 to 10 times one with a quantised weight.
+
 
 class Timings(Protocol):
     def load(self) -> RoundCosts:
@@ -30,6 +33,16 @@ class Lane:
     @cached_property
     def costs(self) -> RoundCosts:
         return self.timings.load()
+
+    def costs_after(self, length: int) -> RoundCosts:
+        """The costs, which were timed on an empty cache, for rows that attend to `length` tokens.
+
+        It is an estimate and no timing, so that a seed's text does not depend on the clock.
+        """
+        model = self.model
+        cells = min(length, model.sliding_window or length) // _CELL_STEP * _CELL_STEP
+        share = 2 * cells * model.n_embd * model.n_layer / max(1, model.n_params)
+        return self.costs.with_dearer_rows(_ATTENTION_COST * share)
 
     def start_afresh(self) -> None:
         """Forgets every sequence, whatever our record of them says."""

@@ -32,8 +32,6 @@ class Fork:
     """What has been decoded after the candidate: guesses, or the rest of its word."""
     followed: int = 0
     """How many of those belong to its word."""
-    word: Branch | None = None
-    """A second fork that holds `ahead`, if the cursor could not cut those tokens off again."""
 
     @property
     def last_row(self) -> Row:
@@ -50,22 +48,20 @@ class Fork:
 
     def end_of_word(self) -> Branch:
         """The branch in which to decode the word's next token."""
-        if not self.cursor.runs_ahead:
-            self.word = self.word or self.branch.fork()
-            return self.word
         self.branch.cut(len(self.ahead) - self.followed)
         del self.ahead[self.followed :]
         return self.branch
 
     def adopt(self) -> None:
-        self.cursor.adopt(self.branch, self.row, self.ahead if self.cursor.runs_ahead else ())
-
-    def release_word(self) -> None:
-        if self.word is not None:
-            self.word.release()
+        """A recurrent model cannot cut the word off again, and so decodes the candidate anew."""
+        if self.cursor.runs_ahead:
+            self.cursor.adopt(self.branch, self.row, self.ahead)
+        elif self.branch.truncate(self.branch.length - len(self.ahead)):
+            self.cursor.adopt(self.branch, self.row)
+        else:
+            self.release()
 
     def release(self) -> None:
-        self.release_word()
         self.branch.release()
 
 
@@ -94,7 +90,7 @@ class LookAhead:
                 forks = yield from self._fork_round(query, leases, may_draft=leader is None)
                 while forks:
                     leader, following = self._measure(query, forks, leader)
-                    forks = yield from self._follow_words(query, following, leases)
+                    forks = yield from self._follow_words(query, following)
             leases.pop_all()  # Only the leader's is still held.
         return leader
 
@@ -132,7 +128,7 @@ class LookAhead:
         return forks
 
     def _follow_words(
-        self, query: Query, following: list[tuple[Fork, int]], leases: ExitStack
+        self, query: Query, following: list[tuple[Fork, int]]
     ) -> Decoding[list[Fork]]:
         """Decodes the next token of each word whose candidate can still win."""
         forks: list[Fork] = []
@@ -141,7 +137,6 @@ class LookAhead:
             if query.is_needed(fork.index):
                 forks.append(fork)
                 chains.append((fork.end_of_word(), [token]))
-                leases.callback(fork.release_word)
             else:
                 fork.release()
         rows = (yield Round(chains)) if chains else []
@@ -153,7 +148,9 @@ class LookAhead:
     def _costs(self) -> Sequence[float]:
         if self.settings.fork_width:
             return ()
-        return costs_by_width(self.cursor.lane.costs, self.width, self.cursor.lane.texts)
+        lane = self.cursor.lane
+        costs = lane.costs_after(self.cursor.length) if self.drafter else lane.costs
+        return costs_by_width(costs, self.width, lane.texts)
 
     def _measure(
         self, query: Query, forks: list[Fork], leader: Fork | None
@@ -175,7 +172,6 @@ class LookAhead:
                     following.append((fork, likeliest))
                     continue
                 measured = query.search.score.measure(fork.last_row)
-            fork.release_word()
             loser: Fork | None = fork
             if query.search.report(fork.index, measured):
                 leader, loser = fork, leader

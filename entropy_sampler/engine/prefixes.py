@@ -126,6 +126,13 @@ class PrefixCache:
                 self._drop(prefix)
         return branch.remove_span(start, stop)
 
+    def give_way(self) -> bool:
+        """Drops the next prefix to go, and returns whether there was one."""
+        if self._prefixes:
+            self._drop(self._prefixes[0])
+            return True
+        return False
+
     def clear(self) -> None:
         for prefix in list(self._prefixes):
             self._drop(prefix)

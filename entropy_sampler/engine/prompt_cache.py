@@ -40,7 +40,7 @@ def check_is_ours(path: Path) -> None:
 
 
 class PromptCache:
-    def __init__(self, path: Path, engine: Engine, *, on_gpu: bool) -> None:
+    def __init__(self, path: Path, engine: Engine, *, on_gpu: bool, adaptation: str = "") -> None:
         self._path = path
         self._engine = engine
         self._held: list[int] = []
@@ -51,6 +51,7 @@ class PromptCache:
             "model": (model_fingerprint(model.path), "another model"),
             "library": (library_fingerprint(model.library), "another build of libllama"),
             "layout": (list(engine.context.cache_layout), "other cache types or attention"),
+            "adaptation": (adaptation, "other adapters or RoPE flags"),
             "on_gpu": (on_gpu, "another device"),
         }
 
@@ -110,7 +111,7 @@ class PromptCache:
     def _check_header(self, line: bytes) -> int:
         """The number of tokens."""
         try:
-            header = json.loads(line)
+            header = {"adaptation": "", **json.loads(line)}
             for key, (value, origin) in self._identity.items():
                 if header[key] != value:
                     raise _UnusableError(f"is from {origin}")

@@ -51,14 +51,14 @@ class Limits:
 def sequences_needed(settings: Settings, width: int, takes_snapshots: bool) -> int:
     """The most sequence ids that one text can hold at once."""
     count = 1 + (takes_snapshots and settings.rewinds)
-    if settings.forks:  # The leader, a round's forks, and those that follow words.
-        count += 1 + width * (2 if settings.word_depth else 1)
+    if settings.forks:  # The leader, and a round's forks.
+        count += 1 + width
     return count + settings.contrasts * (1 + settings.forks)  # Each may hold a guess too.
 
 
 def check_settings(settings: Settings, vocab: Vocab) -> None:
     """Raises for what only a model can refuse, such as a grammar or a token id."""
-    Transcript([], settings, vocab, Selector(settings, vocab).start)
+    Transcript([], settings, vocab, Selector(settings, vocab).start, Framing())
 
 
 def check_prompt(prompt: list[int], vocab: Vocab, max_length: int) -> None:

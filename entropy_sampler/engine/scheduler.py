@@ -14,7 +14,9 @@ from entropy_sampler.engine.output import Listener
 from entropy_sampler.engine.request import Limits, Request, sequences_needed
 from entropy_sampler.engine.work import Chain, Decoding, Prefill, Round, Work
 from entropy_sampler.errors import GenerationError, SettingsError
+from entropy_sampler.events import Attention
 from entropy_sampler.profiles import Profile
+from entropy_sampler.sampling.attention import measure_attention
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.widths import WIDEST
 from llama_capi import Batch, CacheFullError, DecodeError
@@ -51,6 +53,7 @@ class Engine:
         self.running: dict[Job, _Running] = {}  # Oldest first.
         self._batch = Batch(context.n_batch)
         self._sequences = context.n_seq_max - writer.prefixes.capacity
+        self._windows = min(filter(None, (lane.context.windows for lane in self.lanes)), default=0)
         self._is_crowded = False
         self._waits = 0
 
@@ -60,6 +63,11 @@ class Engine:
 
     def prepare(self, request: Request, listener: Listener) -> Job:
         """Checks the request. Unlike the other methods, any thread may call this."""
+        if request.settings.reads_attention and self.context.attention is None:
+            raise SettingsError(
+                "entropix-attention needs a model that was loaded for it. Start with --attention "
+                "(attention=True in Python)."
+            )
         width = self._width(request)
         job = Job(request, listener, self._lanes, self.limits, width, self.profile)
         if job.sequences > self._sequences:
@@ -106,7 +114,9 @@ class Engine:
             raise
 
     def _parallel(self, request: Request) -> int:
-        return max(self.limits.parallel, request.parallel)
+        """A cache with few windows keeps one of them for forks and cached prompts."""
+        wanted = max(self.limits.parallel, request.parallel)
+        return min(wanted, self._windows - 1) if self._windows else wanted
 
     def _width(self, request: Request) -> int:
         """The most candidates in a round that a text's share of ids and the spare cells allow."""
@@ -115,6 +125,10 @@ class Engine:
         ahead = settings.word_depth + self.limits.most_guesses * (not settings.contrasts)
         spare_cells = self.context.n_ctx - self.limits.max_length - ahead
         width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
+        if self._windows:
+            width = min(
+                width, max(1, self._windows // self._parallel(request) - settings.contrasts)
+            )
         takes_snapshots = any(needs_snapshots(lane.model) for lane in self.lanes)
         share = self._sequences // self._parallel(request)
         while width > 1 and sequences_needed(settings, width, takes_snapshots) > share:
@@ -177,18 +191,24 @@ class Engine:
 
     def _plan(self, lane: Lane) -> _Plan:
         """The next batch: every round that fits, and then a slice of prefill."""
-        works, room = self._work_on(lane).items(), self.context.n_batch
+        works, context = self._work_on(lane).items(), lane.context
+        rows, sequences = context.max_rows, context.windows or context.n_seq_max
         plan: _Plan = []
         for job, work in works:
-            if isinstance(work, Round) and work.remaining <= room:
+            if isinstance(work, Round) and work.remaining <= rows and len(work.chains) <= sequences:
                 plan.append((job, work.chains))
-                room -= work.remaining
-        room = min(room, self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice)
+                rows, sequences = rows - work.remaining, sequences - len(work.chains)
+        room = self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice
+        room = min(room, context.n_batch - (context.max_rows - rows))
         prefills = [(job, work) for job, work in works if isinstance(work, Prefill)]
         for job, work in sorted(prefills, key=lambda pair: pair[1].remaining):
-            if tokens := work.tokens[work.branch.length : work.branch.length + room]:
+            count = min(room, rows) if work.on_row else room * (rows > 0)
+            if sequences and (
+                tokens := work.tokens[work.branch.length : work.branch.length + count]
+            ):
                 plan.append((job, [(work.branch, tokens)]))
-                room -= len(tokens)
+                room, sequences = room - len(tokens), sequences - 1
+                rows -= len(tokens) if work.on_row else 1
         return plan
 
     def _pause_youngest(self) -> bool:
@@ -206,7 +226,7 @@ class Engine:
         self._batch.clear()
         wanted = [self._pack(self.running[job].work, chains) for job, chains in plan]
         try:
-            lane.context.decode(self._batch)
+            attention = iter(self._run_batch(lane, plan, wanted))
         except DecodeError as error:
             if not (isinstance(error, CacheFullError) and self._make_more_room(lane)):
                 size = "larger" if isinstance(error, CacheFullError) else "smaller"
@@ -222,7 +242,7 @@ class Engine:
             started = time.perf_counter()
             for branch, tokens in chains:
                 for token in tokens:
-                    branch.append(token)
+                    branch.append(token, next(attention, None))
             if job.has_read_prompt:
                 job.busy_seconds += row_seconds * _size(chains)
                 if lane is self.scout:
@@ -235,6 +255,23 @@ class Engine:
             with self._isolating(job):
                 self._resume(self.running[job], [lane.context.logits(i) for i in indices])
             job.busy_seconds += (time.perf_counter() - started) * job.has_read_prompt
+
+    def _run_batch(
+        self, lane: Lane, plan: _Plan, wanted: list[list[int]]
+    ) -> list[Attention | None]:
+        """Decodes, and returns each token's attention if any text reads that."""
+        tap, read = lane.context.attention, set[int]()
+        if tap:
+            for (job, _), indices in zip(plan, wanted, strict=True):
+                read.update(indices if job.writer.reads_attention else ())
+            tap.wanted = read
+        lane.context.decode(self._batch)
+        if not (tap and read):
+            return []
+        return [
+            measure_attention(*tap.heads(index)) if index in read else None
+            for index in range(len(self._batch))
+        ]
 
     def _pack(self, work: Work, chains: list[Chain]) -> list[int]:
         """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""
@@ -264,10 +301,7 @@ class Engine:
 
     def _make_more_room(self, lane: Lane) -> bool:
         """Frees cells when the cache is full by libllama's count, though not by ours."""
-        if len(lane.prefixes):
-            lane.prefixes.clear()
-            return True
-        return self._pause_youngest()
+        return lane.cache.trim_windows() or lane.prefixes.give_way() or self._pause_youngest()
 
     @contextmanager
     def _isolating(self, job: Job) -> Iterator[None]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from entropy_sampler.engine.contrast import contrasts_for
+from entropy_sampler.engine.contrast import Contrast, contrasts_for
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
@@ -25,15 +25,22 @@ class Steering:
         self._weight = request.settings.divergence
         self._divergence = _divergence(request, lane.model.vocab) if self._weight else None
 
+    @property
+    def active_contrasts(self) -> list[Contrast]:
+        return [] if self._transcript.is_plain else self.contrasts
+
     def penalties(self) -> dict[int, float]:
         """What to take off tokens' logits before the stages, which then let others through."""
+        if self._transcript.is_plain:
+            return {}
         taken = self._divergence.taken(self._transcript.written) if self._divergence else ()
         penalties = dict.fromkeys(taken, _TAKEN_PENALTY * self._weight)
         return penalties | dict.fromkeys(self._transcript.discouraged, _DISCOURAGEMENT)
 
     def steer(self, candidates: Candidates, row: Row) -> Candidates:
         """Reweighs what the stages left, and so cannot bring in nonsense. `row` is the writer's."""
-        if len(candidates) < 2 or not (self.contrasts or self._divergence):
+        is_steered = (self.contrasts or self._divergence) and not self._transcript.is_plain
+        if len(candidates) < 2 or not is_steered:
             return candidates
         tokens, logits = candidates.tokens, candidates.logits
         if self.contrasts:
@@ -46,7 +53,7 @@ class Steering:
 
     def record(self, token: int) -> None:
         """Tells the other texts of a token that is about to be appended, or likely to be."""
-        if self._divergence:
+        if self._divergence and not self._transcript.is_plain:
             self._divergence.record(self._transcript.tokens[-1], token, self._transcript.written)
 
 

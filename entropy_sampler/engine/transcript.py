@@ -3,16 +3,18 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from entropy_sampler.engine.phases import Phase, Phases
 from entropy_sampler.events import Step
 from entropy_sampler.sampling.editor import Editor
 from entropy_sampler.sampling.logprobs import Scored
 from entropy_sampler.sampling.selector import State
 from entropy_sampler.settings import Settings
+from entropy_sampler.text.framing import Framing
 from entropy_sampler.text.phrases import Phrases, Scan
 from llama_capi import Vocab
 
@@ -34,6 +36,16 @@ class Written:
     state: State
 
 
+class _Place(NamedTuple):
+    """All that a rewind restores: what stood after one token."""
+
+    state: State
+    scan: Scan
+    phase: Phase
+    edited: int
+    """How many tokens the editor has read."""
+
+
 class Transcript:
     """The last few tokens are held, so that a ban or the editor can take them back unseen."""
 
@@ -43,7 +55,7 @@ class Transcript:
         settings: Settings,
         vocab: Vocab,
         start: State,
-        healed: bytes = b"",
+        framing: Framing,
         editor: Editor | None = None,
     ) -> None:
         self.tokens = array("q", prompt)  # NumPy reads it far faster than a list.
@@ -58,25 +70,47 @@ class Transcript:
         """Whether the token that was drawn last is still there."""
         self.is_stuck = False
         """Whether masks and bans left no way on, within the bounds on rewinding."""
-        self.constraint: Constraint | None = None
-        if settings.grammar or settings.json_schema:
+        healed, reply = framing.healed, framing.reply
+        has_grammar = bool(settings.grammar or settings.json_schema or reply.must_call)
+        self._phases = Phases(reply, settings, vocab, must_answer=has_grammar and bool(healed))
+        self._constraint: Constraint | None = None
+        if has_grammar:
             from entropy_sampler.grammar import constraint
 
-            self.constraint = constraint.Constraint(settings, vocab, after_space=bool(healed))
+            is_answering = self._phases.start.part == "answer"
+            self._constraint = constraint.Constraint(
+                settings,
+                vocab,
+                after_space=bool(healed) and is_answering,
+                header=reply.reasoning.answer_header
+                if reply.reasoning and not is_answering
+                else "",
+                tools=reply.tools,
+            )
         self._editor = editor
         self._healed = healed
         self._starts_blank = False
         self._vocab = vocab
         self._phrases = Phrases(settings.banned_strings)
         self._margin = _FURTHER_TOKENS if self._phrases else int(settings.go_back)
-        self._held: list[tuple[Written, Scan]] = []
-        self._committed = (start, Scan())
+        self._held: list[tuple[Written, _Place]] = []
+        self._committed = _Place(start, Scan(), self._phases.start, 0)
         self._forbidden: dict[int, set[int]] = {}  # By place in the text.
         self._rewinds_at_progress = 0
 
     @property
     def state(self) -> State:
-        return self._held[-1][0].state if self._held else self._committed[0]
+        return self._place.state
+
+    @property
+    def constraint(self) -> "Constraint | None":
+        """The grammar, once the answer has begun."""
+        return self._constraint if self._place.phase.is_in_answer else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the next token belongs to reasoning or a tool call, and is sampled plainly."""
+        return self._phases.is_plain(self._place.phase)
 
     @property
     def settled(self) -> int:
@@ -91,7 +125,7 @@ class Transcript:
     @property
     def discouraged(self) -> set[int]:
         """The tokens that the editor wants next only if nothing else can come."""
-        return self._editor.discouraged() if self._editor else set()
+        return self._editor.discouraged() if self._editor and not self.is_plain else set()
 
     @property
     def new_tokens(self) -> int:
@@ -103,6 +137,11 @@ class Transcript:
         """What token healing took from the prompt, if the next token has to start with it."""
         return b"" if self.written else self._healed
 
+    def piece_of(self, token: int) -> bytes:
+        """What the token would add to the text."""
+        piece = self._vocab.piece(token, special=token in self._phases.shown_tokens)
+        return piece.removeprefix(self.owed)
+
     def healing_mask(self) -> NDArray[np.bool_]:
         """The tokens that start with `owed`."""
         mask = np.zeros(len(self._vocab), dtype=bool)
@@ -111,24 +150,28 @@ class Transcript:
 
     def allowed(self) -> NDArray[np.bool_] | None:
         """The mask of the tokens that may come next, or None if all may."""
-        mask = self.constraint.allowed() if self.constraint else None
-        if not self.owed:
+        mask = self._phases.allowed(self._place.phase, self._constraint)
+        if not self.owed or self._place.phase.forced:
             return mask
         return self.healing_mask() if mask is None else mask & self.healing_mask()
 
     def append(self, written: Written) -> bool:
         """Returns False if the token completed a phrase or a loop, which is then taken back."""
-        scan, token = self._scan, written.step.token_id
-        if self._phrases:
-            scan = self._phrases.advance(scan, written.piece, self.written)
+        before, token, scan = self._place, written.step.token_id, Scan()
+        phase = self._phases.after(before.phase, token)
+        is_prose = self._phases.is_prose(before.phase, phase)
+        if self._phrases and is_prose:
+            scan = self._phrases.advance(before.scan, written.piece, self.written)
         if self.owed:
             self._starts_blank = not written.piece
         self.tokens.append(token)
-        self._held.append((written, scan))
+        self._held.append((written, _Place(written.state, scan, phase, before.edited + is_prose)))
         self.written, self.draws, self.ends_in_last_draw = self.written + 1, self.draws + 1, True
-        if self.constraint is not None:
-            self.constraint.accept(token)
-        unwanted = self._editor.read(token, written.piece, len(self._held)) if self._editor else 0
+        if self._constraint is not None:
+            for back in range(before.phase.answered - phase.answered, 0):
+                self._constraint.accept(self.tokens[back])
+        editor = self._editor if is_prose else None
+        unwanted = editor.read(token, written.piece, self._editable) if editor else 0
         if scan.found_at is None:
             return not self._revise(unwanted)
         # An earlier rewind can revive a phrase whose opening has been sent since.
@@ -139,7 +182,8 @@ class Transcript:
 
     def revise_ending(self) -> bool:
         """Takes back a last word that the editor rejects, and returns whether it did."""
-        return self._revise(self._editor.read_end(len(self._held)) if self._editor else 0)
+        editor = None if self.is_plain else self._editor
+        return self._revise(editor.read_end(self._editable) if editor else 0)
 
     def back_out(self) -> None:
         """Takes the last token back and forbids it there, since no token may follow it."""
@@ -156,32 +200,37 @@ class Transcript:
 
     def remove(self, count: int) -> None:
         """Takes back the last `count` tokens, which must be held, and all state after them."""
+        before = self._place
         del self.tokens[len(self.tokens) - count :], self._held[len(self._held) - count :]
         self.written, self.ends_in_last_draw = self.written - count, False
         self._forbidden = {at: ids for at, ids in self._forbidden.items() if at <= self.written}
-        if self.constraint is not None:
-            self.constraint.take_back(count)
-        if self._editor is not None:
-            self._editor.take_back(count)
+        if self._constraint and (answered := before.phase.answered - self._place.phase.answered):
+            self._constraint.take_back(answered)
+        if self._editor and (edited := before.edited - self._place.edited):
+            self._editor.take_back(edited)
 
     def commit(self, *, final: bool = False, hold: int = 0) -> Iterator[Written]:
         """Yields the tokens that can no longer be taken back. With `final`, that is all of them.
 
         Otherwise at least the last `hold` stay held.
         """
-        open_from = self._scan.open_from
+        open_from = self._place.scan.open_from
         at_risk = 0 if open_from is None else self.written - open_from
-        hold = max(hold, self._editor.at_risk if self._editor else 0)
+        hold = max(hold, self._editor.at_risk if self._editor and not self.is_plain else 0)
         while len(self._held) > (0 if final else max(hold, at_risk + self._margin)):
             self._forbidden.pop(self.written - len(self._held), None)
-            written, scan = self._held.pop(0)
-            self._committed = (written.state, scan)
+            written, self._committed = self._held.pop(0)
             self._rewinds_at_progress = self.rewinds
             yield written
 
     @property
-    def _scan(self) -> Scan:
-        return self._held[-1][1] if self._held else self._committed[1]
+    def _place(self) -> _Place:
+        return self._held[-1][1] if self._held else self._committed
+
+    @property
+    def _editable(self) -> int:
+        """How many of the held tokens the editor has read."""
+        return self._place.edited - self._committed.edited
 
     def _revise(self, count: int) -> bool:
         """Unlike a ban's rewinds, the editor's never leave the text stuck."""

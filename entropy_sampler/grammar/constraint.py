@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llguidance
 import numpy as np
@@ -14,36 +14,46 @@ from numpy.typing import NDArray
 
 from entropy_sampler.errors import ConstraintError, SettingsError
 from entropy_sampler.grammar.gbnf import to_lark
+from entropy_sampler.grammar.lark import JSON_LAYOUT, LarkWriter
 from entropy_sampler.grammar.schemas import check_schema
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
+from entropy_sampler.text.tools.calls import Tools
 from llama_capi import Vocab
 
 _COMPILER_STACK_BYTES = 256 << 20
-
-# With free white space, a small model may write nothing else.
-_JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-}
 
 
 class _Source(NamedTuple):
     grammar: str
     schema: str
-    after_space: bool
+    outer: str
+    """A grammar in Lark that has the other as `@inner`, or that stands alone."""
 
 
 class Constraint:
     """Follows one text through the settings' grammar or schema.
 
     With `after_space`, its first token also holds a space that token healing took from the prompt.
+    `header` comes before the text. Calls of `tools` may stand in its place, or must.
     """
 
-    def __init__(self, settings: Settings, vocab: Vocab, *, after_space: bool = False) -> None:
-        source = _Source(settings.grammar, settings.json_schema, after_space)
+    def __init__(
+        self,
+        settings: Settings,
+        vocab: Vocab,
+        *,
+        after_space: bool = False,
+        header: str = "",
+        tools: Tools | None = None,
+    ) -> None:
+        lark, source = LarkWriter(vocab), _Source(settings.grammar, settings.json_schema, "")
+        options = [f"{lark.text(header)} @inner", *([tools.grammar(lark)] if tools else [])]
+        if tools and tools.is_required:
+            source, options = _Source("", "", ""), options[1:]
+        if after_space or header or tools:
+            start = f"{lark.text(' ' * after_space)} ({' | '.join(options)})"
+            source = source._replace(outer=lark.grammar(start))
         self._matcher = _fresh_matcher(vocab, source)
         self._size = len(vocab)
 
@@ -134,21 +144,22 @@ def _fresh_matcher(vocab: Vocab, source: _Source) -> llguidance.LLMatcher:
 
 
 def _compile(
-    tokenizer: llguidance.LLTokenizer, grammar: str, schema: str, after_space: bool
+    tokenizer: llguidance.LLTokenizer, grammar: str, schema: str, outer: str
 ) -> llguidance.LLMatcher:
     if grammar:
         source = llguidance.LLMatcher.grammar_from_lark(to_lark(grammar))
-    else:
+    elif schema:
         check_schema(schema)
         try:
             schema = "{}" if schema.strip() == "true" else schema
-            source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
+            source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
         except ValueError as error:
             raise SettingsError(f"json_schema is not valid: {str(error)[:400]}.") from None
-    if after_space:
+    else:
+        source = llguidance.LLMatcher.grammar_from_lark(outer)
+    if outer and (grammar or schema):
         (inner,) = [{"lark_grammar": source}] if grammar else json.loads(source)["grammars"]
-        outer = {"lark_grammar": 'start: " " @inner'}
-        source = json.dumps({"grammars": [outer, inner | {"name": "inner"}]})
+        source = json.dumps({"grammars": [{"lark_grammar": outer}, inner | {"name": "inner"}]})
     limits = llguidance.LLParserLimits(verbose_errors=False)
     # llguidance recurses along a chain of rules or references, and an overflow would abort.
     with ThreadPoolExecutor(1) as thread:
@@ -162,9 +173,8 @@ def _compile(
                 threading.stack_size(usual)
         matcher = built.result()
     if matcher.is_error():
-        raise SettingsError(
-            f"{'grammar' if grammar else 'json_schema'} cannot be used: {_fault(matcher)}."
-        )
+        name = "grammar" if grammar else "json_schema" if schema else "a tool's parameters"
+        raise SettingsError(f"{name} cannot be used: {_fault(matcher)}.")
     return matcher
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from entropy_sampler.engine.request import Request
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.cache import cache_home, storage_errors
-from entropy_sampler.provision.identity import model_fingerprint
+from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice, progress
 from entropy_sampler.text.fitting import PromptFitter
@@ -44,7 +44,11 @@ def write_texts(
     wanted = [(prompts[n % len(prompts)], n // len(prompts)) for n in range(count)]
     keys = [_digest(prompt.text, prompt.raw, repeat) for prompt, repeat in wanted]
     changed = {name: v for name, v in vars(settings).items() if v != getattr(Settings(), name)}
-    name = _digest(model_fingerprint(model.path), options.reasoning, sorted(changed.items()))
+    name = _digest(
+        model_fingerprint(model.path),
+        options.reasoning + adaptation_fingerprint(options),
+        sorted(changed.items()),
+    )
     path = cache_home() / "profile-texts" / f"{name}.jsonl"
     texts = _read_stored(path)
     missing = [n for n, key in enumerate(keys) if key not in texts]

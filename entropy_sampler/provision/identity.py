@@ -3,6 +3,8 @@
 import hashlib
 from pathlib import Path
 
+from entropy_sampler.machine import user_path
+from entropy_sampler.options import ADAPTATION, LoadOptions
 from entropy_sampler.provision.filenames import parts_of
 from entropy_sampler.provision.native import PATCH_FEATURE
 from llama_capi import Library
@@ -23,6 +25,16 @@ def model_fingerprint(path: Path) -> str:
                 file.seek(max(0, size * probe // _PROBES - _PROBE_BYTES))
                 digest.update(file.read(_PROBE_BYTES))
     return digest.hexdigest()[:32]
+
+
+def adaptation_fingerprint(options: LoadOptions) -> str:
+    """Tells apart the adapters and RoPE flags that a model runs with. Without any it is empty."""
+    adapters = [(model_fingerprint(user_path(path)), scale) for path, scale in options.adapters]
+    rope = {name: getattr(options, name) for name in ADAPTATION if not name.startswith("lora")}
+    changed = [(name, value) for name, value in rope.items() if value != getattr(LoadOptions, name)]
+    if not (adapters or changed):
+        return ""
+    return hashlib.sha256(repr((adapters, changed)).encode()).hexdigest()[:32]
 
 
 def library_fingerprint(library: Library) -> str:

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import llama_capi
 from entropy_sampler import machine
 from entropy_sampler.errors import LibraryError, StorageError
 from entropy_sampler.options import LIBRARY_VARIABLE
 from entropy_sampler.provision import native
+from entropy_sampler.provision.backends import TOOLKITS, Backend, best_backend
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.terminal import notice
 
@@ -23,28 +24,52 @@ PATCH_ADVICE = (
     "`entropy-sampler setup native` builds a faster library than this one. A seed may then give "
     "another text."
 )
-Kind = Literal["cuda", "native", "prebuilt"]  # Fastest first.
+Kind = Literal["cuda", "native", "prebuilt"]
+_FASTEST_FIRST: list[tuple[Kind, Backend]] = [
+    ("native", "cuda"), ("cuda", "cpu"), ("native", "metal"), ("native", "vulkan"),
+    ("native", "cpu"), ("prebuilt", "cpu"),
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class FoundLibrary:
     path: Path
     source: Kind | Literal["given", "system"]
+    backend: Backend = "cpu"
+    """What a native build was made for."""
 
     @property
     def lacks_patch(self) -> bool:
         """Whether it is a native build that `setup native` would make faster."""
-        return self.source == "native" and not self.path.is_relative_to(_prefix("native"))
+        is_for_cpu = self.source == "native" and self.backend == "cpu"
+        return is_for_cpu and not self.path.is_relative_to(_prefix("native"))
 
 
 def open_library(given: str | os.PathLike[str] | None = None) -> llama_capi.Library:
-    found = find_library(given) or install_best_library()
+    if (found := find_library(given)) is None:
+        found = install_best_library()
+        for advice in idle_gpu_advice(load_found(found)):
+            notice(advice)
     told = cache_home() / "libraries" / "told-of-patch.json"
     if found.lacks_patch and _wants_patch() and not told.exists():
         notice(PATCH_ADVICE)
         with suppress(StorageError, OSError):
             write_record(told)
     return load_found(found)
+
+
+def idle_gpu_advice(library: llama_capi.Library) -> list[str]:
+    """How to put a GPU to use that this library cannot."""
+    if library.has_gpu:
+        return []
+    if machine.has_nvidia_gpu():
+        kind = "native" if best_backend() == "cuda" else "cuda"
+        return [f"This library cannot use your NVIDIA GPU. Run `entropy-sampler setup {kind}`."]
+    return [
+        f"This library cannot use your {vendor} GPU. With {TOOLKITS['vulkan']}, "
+        "`entropy-sampler setup native` builds one that can."
+        for vendor in sorted(machine.gpu_vendors())
+    ]
 
 
 def load_found(found: FoundLibrary) -> llama_capi.Library:
@@ -66,11 +91,11 @@ def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | 
             )
         return FoundLibrary(file, "given")
 
-    chosen = read_record(_choice_file(), "kind")
-    for kind in sorted(get_args(Kind), key=lambda kind: kind != chosen):
+    chosen = read_record(_choice_file(), "kind"), read_record(_choice_file(), "backend") or "cpu"
+    for kind, backend in sorted(_FASTEST_FIRST, key=lambda build: build != chosen):
         for patched in (_wants_patch(), not _wants_patch()):
-            if file := llama_capi.find_library_file(_prefix(kind, patched)):
-                return FoundLibrary(file, kind)
+            if file := llama_capi.find_library_file(_prefix(kind, patched, backend)):
+                return FoundLibrary(file, kind, backend)
 
     for file in dict.fromkeys(filter(None, map(llama_capi.find_library_file, _system_folders()))):
         if (fault := _fault(file)) is None:
@@ -89,6 +114,13 @@ def best_kinds() -> list[Kind]:
 
 def install_best_library(*, force: bool = False, patched: bool = True) -> FoundLibrary:
     *better, last = best_kinds()
+    backend = best_backend()
+    # For NVIDIA's GPUs, conda-forge's CUDA build is faster than one for Vulkan.
+    if backend != "cpu" and machine.find_compiler() and (backend == "cuda" or "cuda" not in better):
+        try:
+            return install_library("native", force=force, backend=backend)
+        except LibraryError as error:
+            notice(f"The build for {backend} did not work out: {error}\nTrying another kind.")
     for kind in better:
         # An old compiler may fail on the patch alone, and the prebuilt library is far slower.
         for with_patch in (
@@ -101,13 +133,15 @@ def install_best_library(*, force: bool = False, patched: bool = True) -> FoundL
     return install_library(last, force=force)
 
 
-def install_library(kind: Kind, *, force: bool = False, patched: bool = True) -> FoundLibrary:
+def install_library(
+    kind: Kind, *, force: bool = False, patched: bool = True, backend: Backend = "cpu"
+) -> FoundLibrary:
     """Puts a library of this kind in the cache, unless it is there."""
-    prefix = _prefix(kind, patched)
+    prefix = _prefix(kind, patched, backend)
 
     def make(draft: Path, scratch: Path) -> None:
         if kind == "native":
-            native.build(draft, scratch, patched=patched)
+            native.build(draft, scratch, patched=patched, backend=backend)
         else:
             from entropy_sampler.provision import prebuilt
 
@@ -127,20 +161,22 @@ def install_library(kind: Kind, *, force: bool = False, patched: bool = True) ->
         shutil.rmtree(retired, ignore_errors=True)
     else:
         make_once(prefix, make)
-    return FoundLibrary(_library_in(prefix), kind)
+    return FoundLibrary(_library_in(prefix), kind, backend)
 
 
 def prefer_library(found: FoundLibrary) -> None:
     """Makes this kind win over others in the cache."""
-    write_record(_choice_file(), kind=found.source, patched=not found.lacks_patch)
+    write_record(
+        _choice_file(), kind=found.source, patched=not found.lacks_patch, backend=found.backend
+    )
 
 
 def _wants_patch() -> bool:
     return read_record(_choice_file(), "patched") is not False
 
 
-def _prefix(kind: Kind, patched: bool = True) -> Path:
-    name = native.folder_name(patched=patched) if kind == "native" else kind
+def _prefix(kind: Kind, patched: bool = True, backend: Backend = "cpu") -> Path:
+    name = native.folder_name(patched=patched, backend=backend) if kind == "native" else kind
     return cache_home() / "libraries" / name
 
 

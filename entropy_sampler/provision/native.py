@@ -1,4 +1,4 @@
-"""Builds libllama for this processor from a pinned source."""
+"""Builds libllama for this processor, and perhaps its GPU, from a pinned source."""
 
 import hashlib
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from entropy_sampler import machine
 from entropy_sampler.errors import LibraryError
+from entropy_sampler.provision.backends import TOOLKITS, Backend, build_options, has_toolkit
 from entropy_sampler.provision.cache import disk_full, require_space
 from entropy_sampler.terminal import ShowProgress, notice, progress
 
@@ -47,29 +48,38 @@ def can_patch() -> bool:
     return platform.machine().lower() == "x86_64" and "avx2" in machine.processor_flags()
 
 
-def folder_name(*, patched: bool = True) -> str:
+def folder_name(*, patched: bool = True, backend: Backend = "cpu") -> str:
     """Names the processor's instruction sets too: a home folder may serve several machines."""
     prefixes = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
     flags = sorted(flag for flag in machine.processor_flags() if flag.startswith(prefixes))
     name = f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
+    if backend != "cpu":
+        return f"{name}-{backend}"
     return f"{name}-patch{_PATCH_VERSION}" if patched and can_patch() else name
 
 
-def build(prefix: Path, scratch: Path, *, patched: bool = True) -> None:
+def build(prefix: Path, scratch: Path, *, patched: bool = True, backend: Backend = "cpu") -> None:
     """Leaves the libraries in `prefix/lib` and their headers in `prefix/include`."""
     if machine.find_compiler() is None:
         raise LibraryError(
             "a native build needs a C++ compiler, and there is none. Install one (g++ or "
             "clang++), or run `entropy-sampler setup prebuilt`."
         )
-    require_space(scratch, _SPACE_NEEDED)
-    notice(f"Building llama.cpp {COMMIT} for this processor, once: about 4 minutes on 2 cores.")
+    if not has_toolkit(backend):
+        raise LibraryError(f"a build for {backend} needs {TOOLKITS[backend]}.")
+    require_space(scratch, _SPACE_NEEDED * (1 if backend == "cpu" else 10))
+    if backend == "cpu":
+        notice(f"Building llama.cpp {COMMIT} for this processor, once: about 4 minutes on 2 cores.")
+    else:
+        notice(
+            f"Building llama.cpp {COMMIT} for {backend}, once. With few cores it may take an hour."
+        )
     source, objects = scratch / "llama.cpp", scratch / "build"
     _unpack(_download(scratch / _ARCHIVE), source)
-    if patched and can_patch():
+    if patched and can_patch() and backend == "cpu":
         _apply_patch(source)
     (scratch / "CMakeLists.txt").write_text(_PROJECT)
-    _compile(scratch, objects)
+    _compile(scratch, objects, backend)
 
     shutil.copytree(objects / "bin", prefix / "lib", symlinks=True)
     for headers in (source / "include", source / "ggml/include"):
@@ -140,7 +150,7 @@ def _apply_patch(source: Path) -> None:
         )
 
 
-def _compile(project: Path, objects: Path) -> None:
+def _compile(project: Path, objects: Path, backend: Backend) -> None:
     import cmake
     import ninja
 
@@ -155,7 +165,10 @@ def _compile(project: Path, objects: Path) -> None:
         "GGML_NATIVE": "ON",
         "GGML_CCACHE": "OFF",
         "LLAMA_BUILD_COMMIT": COMMIT,
+        **build_options(backend),
     }
+    if sys.platform == "darwin":  # The libraries have to find each other once they are moved.
+        options |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "@loader_path"}
     configure = [program, "-S", str(project), "-B", str(objects), "-G", "Ninja"]
     configure += [f"-D{name}={value}" for name, value in options.items()]
     jobs = str(min(machine.usable_cores(), 16))

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from entropy_sampler.errors import LibraryError
+from entropy_sampler.provision.backends import needs_cuda_12
 from entropy_sampler.provision.cache import disk_full, require_space
 from entropy_sampler.terminal import notice
 
@@ -14,7 +15,8 @@ _SPACE_NEEDED = 1_200_000_000
 
 def package_spec(*, cuda: bool) -> str:
     # On macOS the solver's own choice is the Metal build.
-    build = "cuda*" if cuda else "*" if sys.platform == "darwin" else "cpu*"
+    for_gpu = "cuda12*" if cuda and needs_cuda_12() else "cuda*"
+    build = for_gpu if cuda else "*" if sys.platform == "darwin" else "cpu*"
     return f"llama.cpp {_TESTED_VERSIONS} {build}"
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
-from entropy_sampler.text.reasoning import TAGS
+from entropy_sampler.text.reasoning import FORMATS
 from entropy_sampler.text.trail import Trail, plain_words
 from entropy_sampler.text.words import continues_word
 
@@ -19,7 +19,7 @@ _MOST_FAILURES = 7
 _RESTING_TOKENS = 256
 _REQUEST_CHARACTERS = 1000
 _LINE_BYTES = 80
-_END_OF_REASONING = TAGS[1].encode()
+_ENDS_OF_REASONING = tuple(tags.closing.encode() for tags in FORMATS)
 _ASKS_FOR_REPEATS = re.compile(
     r" (refrains?|chorus\w*|repeat\w*|repetiti\w+|verbatim|word for word|cop(y|ies)|songs?|lyrics"
     r"|villanelle|pantoum|triolet|chant|litany|(\d+|three|four|five|six|seven|eight|nine|ten) times"
@@ -46,8 +46,8 @@ class LoopGuard:
         """The offset from which the text's end is a repeat, if it is, and whether to go back."""
         if len(trail) < self._rests_until:
             return None, False
-        is_tag = self._vocab.piece(trail.tokens[-1], special=True) == _END_OF_REASONING
-        if is_tag or trail.written.endswith(_END_OF_REASONING):
+        is_tag = self._vocab.piece(trail.tokens[-1], special=True) in _ENDS_OF_REASONING
+        if is_tag or trail.written.endswith(_ENDS_OF_REASONING):
             self._answer_from = len(trail.words) - 1  # An answer may repeat its own draft.
         words, start = trail.words, None
         since = max(self._answer_from, len(words) - _SEARCHED_CHARACTERS)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.events import Mode
+from entropy_sampler.events import Attention, Mode
 from entropy_sampler.sampling import entropix
+from entropy_sampler.sampling.attention import choose_draw
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.chain import Stage, build_chain
 from entropy_sampler.sampling.entropix import Entropix, Uncertainty
@@ -17,7 +18,7 @@ from entropy_sampler.sampling.feedback import Feedback, start_feedback
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import Pool
 from entropy_sampler.sampling.rows import Floats, Row, log_sum_exp
-from entropy_sampler.sampling.vocabulary import Vocabulary, tokenize_continuation
+from entropy_sampler.sampling.vocabulary import Vocabulary, text_of, tokenize_continuation
 from entropy_sampler.settings import BAN, MAX_CANDIDATES, Settings
 from entropy_sampler.text.words import splits_text
 
@@ -48,11 +49,11 @@ class Selector:
     """With `reports_p` off, `log_p` is worked out only if the confidence threshold needs it."""
 
     def __init__(self, settings: Settings, vocab: Vocabulary, *, reports_p: bool = True) -> None:
-        self._settings = settings
+        self.settings = settings
         self._vocab = vocab
         self._reports_p = reports_p
         self._chains: dict[tuple[str | None, float], list[Stage]] = {}
-        is_entropix = settings.strategy == "entropix"
+        is_entropix = settings.strategy != "standard"
         self.start = State(start_feedback(settings), Entropix() if is_entropix else None)
         self.is_end = np.zeros(len(vocab), dtype=bool)
         self.is_end[list(vocab.end_tokens)] = True
@@ -62,6 +63,7 @@ class Selector:
                 f"logit_bias names token {outside[0]}, but ids run from 0 to {len(vocab) - 1}."
             )
         biases = {t: -math.inf if bias <= BAN else bias for t, bias in settings.logit_bias.items()}
+        biases = dict.fromkeys(vocab.suppressed_tokens, -math.inf) | biases
         if settings.ignore_eos:
             biases |= dict.fromkeys(vocab.end_tokens, -math.inf)
         self._biased = np.array(list(biases), dtype=np.intp)
@@ -91,15 +93,25 @@ class Selector:
         return pool
 
     def offer(
-        self, pool: Pool, history: Sequence[int], state: State, noise: Noise, heat: float = 0
+        self,
+        pool: Pool,
+        history: Sequence[int],
+        state: State,
+        noise: Noise,
+        heat: float = 0,
+        attention: Attention | None = None,
     ) -> Offer:
         """Runs the chain. `heat` is added to the temperature of a token that is drawn again."""
-        uncertainty, modes = None, state.entropix
+        uncertainty, modes, chain = None, state.entropix, None
         if modes is not None:
             uncertainty = entropix.measure_uncertainty(pool.row, pool.peak)
-            modes = self._insert_think_text(
-                modes.seeing(uncertainty, self._settings), pool, history
-            )
+            if attention is None:
+                modes = modes.seeing(uncertainty, self.settings)
+            elif not modes.inserting:
+                mode, chosen = choose_draw(uncertainty, attention, self.settings)
+                chain = self._build_chain(chosen, heat)
+                modes = Entropix(mode=mode, has_inserted=self._ends_in_think_text(history))
+            modes = self._insert_think_text(modes, pool, history)
             state = replace(state, entropix=replace(modes, inserting=modes.inserting[1:]))
             if modes.inserting:
                 pool.keep(np.array(modes.inserting[:1]))
@@ -107,9 +119,9 @@ class Selector:
         if heat:
             pool.set_row(pool.row + noise.normal(len(pool.row)) * np.float32(entropix.REDRAW_NOISE))
 
-        for stage in self._chain(modes.mode if modes else None, heat):
+        for stage in self._chain(modes.mode if modes else None, heat) if chain is None else chain:
             stage(pool, history, noise)
-        if self._settings.looks_ahead:
+        if self.settings.looks_ahead:
             pool.keep_top(MAX_CANDIDATES)
         if state.feedback is not None:
             if pool.temperature == 0:
@@ -132,24 +144,30 @@ class Selector:
 
     def _may_be_confident(self, pool: Pool) -> bool:
         """The top token's share of the candidates bounds its p, and needs no pass over the row."""
-        threshold = self._settings.confidence_threshold
+        threshold = self.settings.confidence_threshold
         return threshold < 1 and threshold * float(np.exp(pool.logits()).sum()) <= 1.001
 
     def _chain(self, mode: Mode | None, heat: float) -> list[Stage]:
         if (mode, heat) not in self._chains:
-            settings = self._settings
+            settings = self.settings
             if mode is not None:
                 settings = settings.updated(entropix.MODES[mode])
-            if settings.mirostat:  # It does its own cutting, as in llama.cpp.
-                settings = replace(settings, samplers=("temperature",), dynatemp_range=0)
-                settings = replace(settings, tfs_z=1, top_h=1)
-            settings = replace(settings, temperature=settings.temperature + heat)
-            self._chains[mode, heat] = build_chain(settings, self._vocab)
+            self._chains[mode, heat] = self._build_chain(settings, heat)
         return self._chains[mode, heat]
+
+    def _build_chain(self, settings: Settings, heat: float) -> list[Stage]:
+        if settings.mirostat:  # It does its own cutting, as in llama.cpp.
+            settings = replace(settings, samplers=("temperature",), dynatemp_range=0)
+            settings = replace(settings, tfs_z=1, top_h=1)
+        return build_chain(replace(settings, temperature=settings.temperature + heat), self._vocab)
+
+    def _ends_in_think_text(self, history: Sequence[int]) -> bool:
+        text = self.settings.think_text
+        return bool(text) and text_of(self._vocab, history[-len(text.encode()) :]).endswith(text)
 
     def _insert_think_text(self, modes: Entropix, pool: Pool, history: Sequence[int]) -> Entropix:
         """Starts it between words, once in a stretch of the think mode. A mask ends it."""
-        text = self._settings.think_text
+        text = self.settings.think_text
         if text and modes.mode == "think" and not modes.has_inserted:
             ending = b"".join(map(self._vocab.piece, history[-4:]))
             if not splits_text(ending, self._vocab.piece(int(pool.row.argmax()))):

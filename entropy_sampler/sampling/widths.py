@@ -21,6 +21,11 @@ class RoundCosts:
         """What one more row costs on average."""
         return max(0.0, (self.seconds[-1] - self.seconds[0]) / (self.rows[-1] - self.rows[0]))
 
+    def with_dearer_rows(self, factor: float) -> "RoundCosts":
+        """Each row costs `factor` times `row_seconds` more."""
+        extra, points = factor * self.row_seconds, zip(self.rows, self.seconds, strict=True)
+        return RoundCosts(self.rows, tuple(seconds + rows * extra for rows, seconds in points))
+
     def of(self, rows: int) -> float:
         """Straight lines join the points. Past the last, a row costs what it did on average."""
         beyond = self.row_seconds * max(0, rows - self.rows[-1])

@@ -31,8 +31,8 @@ def create_app(backend: Backend, options: ServerOptions, *, is_loopback: bool) -
         docs_url=None,  # Those pages load scripts from other sites.
         redoc_url=None,
     )
-    app.state.backend = backend
-    for routes in (chat, completions, llama_completion, info, playground):
+    app.state.backend, app.state.options = backend, options
+    for routes in (chat, completions, llama_completion, info, *[playground] * options.ui):
         app.include_router(routes.router)
     for kind in (ApiError, HTTPException, EntropySamplerError, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -40,7 +40,8 @@ def create_app(backend: Backend, options: ServerOptions, *, is_loopback: bool) -
     # Innermost first. A preflight carries no key, and a page must be able to read a 401.
     if options.api_key is not None:
         app.add_middleware(
-            guards.Guard, check=guards.key_check(options.api_key, {"/health", *playground.FILES})
+            guards.Guard,
+            check=guards.key_check(options.api_key, {"/health", "/v1/health", *playground.FILES}),
         )
     if options.cors_origin:
         app.add_middleware(

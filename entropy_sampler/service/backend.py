@@ -28,7 +28,12 @@ from entropy_sampler.text.prompts import PromptEncoder
 
 class Backend:
     def __init__(
-        self, engine: Engine, encoder: PromptEncoder, defaults: Settings, max_queue: int
+        self,
+        engine: Engine,
+        encoder: PromptEncoder,
+        defaults: Settings,
+        max_queue: int,
+        alias: str | None = None,
     ) -> None:
         self.engine = engine
         self.encoder = encoder
@@ -36,7 +41,9 @@ class Backend:
         # Read once, at the start: a request can choose among these, and never names a file.
         self.presets = {name: defaults.updated(values) for name, values in named_presets().items()}
         self.vocab = engine.context.model.vocab
-        self.model_name = engine.context.model.path.stem
+        self.model_name = alias or engine.context.model.path.stem
+        # It has llama-server's form, in which a build that does not know its number says 0.
+        self.fingerprint = f"b0-{engine.context.model.library.commit}"
         self.started = int(time.time())
         self.worker = Worker(engine)
         self.metrics = Metrics(engine)
@@ -114,15 +121,14 @@ class Generation:
         finally:
             self._backend.worker.cancel(self.jobs, then=self._release)
 
-    async def events(self) -> AsyncIterator[tuple[int, Token | Finished]]:
+    async def events(self) -> AsyncIterator[tuple[int, Event]]:
         remaining = len(self.jobs)
         while remaining:
             index, event = await self._inbox.get()
             if isinstance(event, GenerationError):
                 raise event
-            if isinstance(event, Token | Finished):
-                remaining -= isinstance(event, Finished)
-                yield index, event
+            remaining -= isinstance(event, Finished)
+            yield index, event
 
     def _receive(self, index: int, event: Event | GenerationError) -> None:
         if isinstance(event, Token) and not self._has_token:

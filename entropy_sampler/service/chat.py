@@ -1,21 +1,26 @@
-"""POST /v1/chat/completions."""
+"""The chat routes: a reply, the prompt that a conversation makes, and that prompt's length."""
 
+import secrets
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from starlette.concurrency import run_in_threadpool
 
+from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.events import Finished, Token
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.bodies import documented
-from entropy_sampler.service.errors import ApiError, unsupported
-from entropy_sampler.service.fields import Body
+from entropy_sampler.service.bodies import documented, read_body
+from entropy_sampler.service.conversations import CALL_ID_LENGTH, ConversationFields
+from entropy_sampler.service.errors import as_llama_error, unsupported
 from entropy_sampler.service.openai_shapes import OpenAiFields, OpenAiFormat
-from entropy_sampler.service.options import MAX_LOGPROBS, MAX_MESSAGES
-from entropy_sampler.service.replies import Json, generate, token_entry
+from entropy_sampler.service.options import MAX_LOGPROBS
+from entropy_sampler.service.replies import Json, backend_of, generate, token_entry
+from entropy_sampler.text.chats import with_system_text
 from entropy_sampler.text.fitting import PromptFitter
-from entropy_sampler.text.reasoning import TAGS, ReasoningSplitter, starts_inside_reasoning
+from entropy_sampler.text.replies import reader_for
+from entropy_sampler.text.tools.calls import Call, to_json
 
 router = APIRouter()
 
@@ -23,122 +28,137 @@ router = APIRouter()
 _BACKGROUND_TASK = "### Task:"
 
 
-class Part(Body):
-    type: str = Field(max_length=100)
-    text: str | None = None
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-
-    def for_template(self) -> dict[str, str]:
-        if self.role in ("tool", "function") or self.tool_calls or self.function_call:
-            raise ApiError(400, "tool calls are not supported by this server.", param="messages")
-        parts = self.content if isinstance(self.content, list) else []
-        for part in parts:
-            if part.type != "text" or part.text is None:
-                message = (
-                    f"only text is supported by this server, not a part of type {part.type!r}."
-                )
-                raise ApiError(400, message, param="messages")
-        text = (
-            self.content if isinstance(self.content, str) else "".join(p.text or "" for p in parts)
-        )
-        extras = self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text,
-            **extras,
-        }
-
-
-class TemplateSwitches(Body):
-    enable_thinking: bool | None = None
-
-
-class ChatFields(OpenAiFields):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class ChatFields(ConversationFields, OpenAiFields):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    chat_template_kwargs: TemplateSwitches | None = None
-    tools: Any = None
-    tool_choice: Any = None
-    functions: Any = None
     audio: Any = None
     modalities: Any = None
 
     def refuse_unsupported(self) -> None:
-        if self.tool_choice not in (None, "none", "auto"):
-            raise unsupported("tool_choice", "tools are")
-        for name in ("tools", "functions"):
-            if getattr(self, name) and self.tool_choice != "none":
-                raise unsupported(name, "tools are")
         if self.audio or self.modalities not in (None, [], ["text"]):
             raise unsupported("audio" if self.audio else "modalities", "audio is")
+
+    def budgets(self) -> list[Any]:
+        nested = [each for each in (self.reasoning, self.thinking) if isinstance(each, dict)]
+        keys = ("max_tokens", "budget_tokens")
+        return super().budgets() + [each.get(key) for each in nested for key in keys]
 
 
 class ChatFormat(OpenAiFormat):
     id_prefix = "chatcmpl"
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
+    empty_part: ClassVar[Json] = {"delta": {}}
+    no_text: str | None = ""
+    """The `content` of a chunk that has none."""
 
     def __init__(self, backend: Backend, fields: ChatFields) -> None:
-        messages = [message.for_template() for message in fields.messages]
-        switches = (fields.chat_template_kwargs or TemplateSwitches()).model_dump(exclude_none=True)
-        text = backend.encoder.render_chat(messages, **switches)
+        messages, chat = fields.conversation(), fields.chat_options(backend.encoder)
         settings = backend.settings_for(fields)
+        prompt = PromptFitter(backend.encoder, settings).chat(messages, chat)
         generation = backend.prepare(
             fields,
             settings,
-            [PromptFitter(backend.encoder, settings).chat(messages, text, **switches)],
+            [prompt],
             top_logprobs=fields.top_logprobs or 0 if fields.logprobs else None,
             expendable=len(messages) == 1 and messages[0]["content"].startswith(_BACKGROUND_TASK),
         )
         super().__init__(backend, generation, fields)
-        begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-        is_inside = starts_inside_reasoning(backend.encoder.revealed(text), begun)
-        is_all_answer = bool(generation.settings.grammar or generation.settings.json_schema)
-        start = (False, True) if is_all_answer else (is_inside, bool(begun))
-        self._splitters = [ReasoningSplitter(*start) for _ in generation.jobs]
+        self._is_one_call = bool(chat.tools and not chat.tools.is_parallel)
+        self._readers = [reader_for(prompt.framing.reply) for _ in generation.jobs]
+        self._calls = [0] * len(generation.jobs)
 
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
         if position == 0:
-            yield {"delta": {"role": "assistant", "content": ""}}
-        text, job = event.text, self.generation.jobs[index]
-        part: Json = {}
-        if isinstance(event, Token):
-            token = event.step.token_id
-            if not self._vocab.piece(token) and self._vocab.text(token) in TAGS:
-                text += self._vocab.text(token)  # Some models make the tags control tokens.
-            if job.request.top_logprobs is not None:
-                scored = job.output.logprobs[position]
-                entry = token_entry(self._vocab, token, scored.healed, logprob=scored.logprob)
-                entry["top_logprobs"] = [
-                    token_entry(self._vocab, other, scored.healed, logprob=value)
-                    for other, value in scored.top
-                ]
-                part["logprobs"] = {"content": [entry], "refusal": None}
-        reasoning, content = self._splitters[index].push(text, final=isinstance(event, Finished))
-        delta = {"reasoning_content": reasoning, "content": content}
+            yield {"delta": {"role": "assistant", "content": self.no_text}}
+        read = self._readers[index].push(event.text, final=isinstance(event, Finished))
+        calls = [entry for call in read.calls if (entry := self._call_entry(index, call))]
+        delta = {"reasoning_content": read.reasoning, "content": read.content, "tool_calls": calls}
         delta = {key: value for key, value in delta.items() if value}
+        wants_logprobs = self.generation.jobs[index].request.top_logprobs is not None
         if isinstance(event, Token):
-            yield {"delta": delta or {"content": ""}, **part}
+            part = {"logprobs": self._logprobs(index, position)} if wants_logprobs else {}
+            yield {"delta": delta or {"content": self.no_text}, **part}
             return
         if delta:
             yield {"delta": delta}
-        is_empty = job.request.top_logprobs is not None and position == 0
-        yield {"delta": {}, "logprobs": {"content": [], "refusal": None} if is_empty else None}
+        is_empty = wants_logprobs and position == 0
+        has_called = self._calls[index] and event.result.finish_reason == "stop"
+        yield {
+            "delta": {},
+            "logprobs": {"content": [], "refusal": None} if is_empty else None,
+            **({"finish_reason": "tool_calls"} if has_called else {}),
+        }
 
     def finish(self, choice: Json) -> Json:
-        choice["message"] = {**choice.pop("delta"), "refusal": None}
+        message: Json = {**choice.pop("delta"), "refusal": None}
+        choice["message"] = message
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        message["content"] = message["content"] or (None if "tool_calls" in message else "")
         return choice
+
+    def _call_entry(self, index: int, call: Call) -> Json | None:
+        if self._is_one_call and self._calls[index]:
+            return None
+        self._calls[index] += 1
+        return {
+            "index": self._calls[index] - 1,
+            "id": secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH],
+            "type": "function",
+            "function": {"name": call.name, "arguments": to_json(call.arguments)},
+        }
+
+    def _logprobs(self, index: int, position: int) -> Json:
+        scored = self.generation.jobs[index].output.logprobs[position]
+        entry = token_entry(self._vocab, scored.token, scored.healed, logprob=scored.logprob)
+        entry["top_logprobs"] = [
+            token_entry(self._vocab, other, scored.healed, logprob=value)
+            for other, value in scored.top
+        ]
+        return {"content": [entry], "refusal": None}
+
+
+class LlamaChatFormat(ChatFormat):
+    """Where llama-server differs from OpenAI, its own route follows it."""
+
+    no_text = None
 
 
 @router.post("/v1/chat/completions", **documented(ChatFields))
 async def chat_completions(request: Request) -> Response:
     return await generate(request, ChatFields, ChatFormat)
+
+
+@router.post("/chat/completions", include_in_schema=False)
+async def llama_chat_completions(request: Request) -> Response:
+    try:
+        return await generate(request, ChatFields, LlamaChatFormat)
+    except PromptTooLongError as error:
+        raise as_llama_error(error) from None
+
+
+@router.post("/apply-template", **documented(ChatFields))
+async def apply_template(request: Request) -> Json:
+    backend, fields = backend_of(request), await read_body(request, ChatFields)
+    return {
+        "prompt": await run_in_threadpool(
+            lambda: backend.encoder.revealed(_render(backend, fields))
+        )
+    }
+
+
+@router.post("/v1/chat/completions/input_tokens", **documented(ChatFields))
+@router.post("/chat/completions/input_tokens", include_in_schema=False)
+async def input_tokens(request: Request) -> Json:
+    backend, fields = backend_of(request), await read_body(request, ChatFields)
+    tokens = await run_in_threadpool(
+        lambda: backend.encoder.encode_rendered(_render(backend, fields))
+    )
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+
+def _render(backend: Backend, fields: ChatFields) -> str:
+    messages, style = fields.conversation(), backend.settings_for(fields).style
+    styled = with_system_text(messages, style) if style else messages
+    return backend.encoder.render_chat(styled, fields.chat_options(backend.encoder)).text

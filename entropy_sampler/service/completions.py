@@ -1,7 +1,7 @@
 """POST /v1/completions."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator
@@ -47,6 +47,7 @@ class CompletionFields(OpenAiFields):
 class CompletionFormat(OpenAiFormat):
     id_prefix = "cmpl"
     chunk_object = whole_object = "text_completion"
+    empty_part: ClassVar[Json] = {"text": ""}
 
     def __init__(self, backend: Backend, fields: CompletionFields) -> None:
         given = fields.prompts

@@ -47,6 +47,15 @@ def unsupported(param: str, what: str) -> ApiError:
     return ApiError(400, message, param=param, code="unsupported_parameter")
 
 
+def as_llama_error(error: PromptTooLongError) -> ApiError:
+    """With the type and the two sizes that llama-server gives."""
+    converted, (tokens, limit, _) = as_api_error(error), error.args
+    count = tokens if isinstance(tokens, int) else limit + 1
+    details = {"type": "exceed_context_size_error", "n_prompt_tokens": count, "n_ctx": limit}
+    converted.body["error"] |= details
+    return converted
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
@@ -54,7 +63,9 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
         case PromptTooLongError():
-            return ApiError(400, str(error), code="context_length_exceeded")
+            # Clients such as LiteLLM know this fault by llama-server's words for it.
+            message = f"the request exceeds the available context size: {error}"
+            return ApiError(400, message, code="context_length_exceeded")
         case PromptError() | SettingsError() | ConstraintError():
             return ApiError(400, str(error))
         case GenerationError():

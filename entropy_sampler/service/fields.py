@@ -83,6 +83,10 @@ class GenerationFields(_SettingFields):
     stream: bool | None = None
     return_steps: bool | None = Field(None, description="Adds each step's candidates.")
     cache_prompt: bool | None = None
+    timings_per_token: Any = None
+    return_progress: Any = None
+    thinking_budget_tokens: Any = None
+    reasoning_budget_tokens: Any = None
 
     # Settings that clients send in more forms than their declaration allows.
     seed: int | None = None
@@ -120,6 +124,10 @@ class GenerationFields(_SettingFields):
     def refuse_unsupported(self) -> None:
         """Raises for fields that would change what the answer means if they were ignored."""
 
+    def budgets(self) -> list[Any]:
+        """What clients send in place of `reasoning_budget`."""
+        return [self.reasoning_budget_tokens, self.thinking_budget_tokens]
+
     def settings(self, tokenize: Callable[[str], list[int]]) -> dict[str, Any]:
         """What this request changes, under the settings' own names."""
         changes = {field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)}
@@ -127,6 +135,9 @@ class GenerationFields(_SettingFields):
         changes["max_tokens"] = next(
             (_clip(n, -1, 2**31 - 1) for n in limits if n is not None), None
         )
+        budgets = [each for each in self.budgets() if type(each) is int]
+        if budgets and changes["reasoning_budget"] is None:
+            changes["reasoning_budget"] = _clip(budgets[0], -1, 2**31 - 1)
         if self.n_keep is not None:
             changes["n_keep"] = _clip(self.n_keep, KEEP_OPENING, 2**31 - 1)
         if self.n_cache_reuse is not None:

@@ -9,6 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.bodies import documented, read_body
+from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import Body, TokenIds
 from entropy_sampler.service.replies import Json, backend_of
 
@@ -38,6 +39,32 @@ async def models(request: Request) -> Json:
     backend = backend_of(request)
     names = dict.fromkeys([backend.model_name, *backend.presets])
     return {"object": "list", "data": [_model_card(backend, name) for name in names]}
+
+
+@router.get("/models")
+async def llama_models(request: Request) -> Json:
+    """The model alone, since llama-server's clients take its one entry for the model."""
+    backend = backend_of(request)
+    return {"object": "list", "data": [_model_card(backend, backend.model_name)]}
+
+
+@router.get("/slots")
+async def slots(request: Request) -> list[Json]:
+    """One entry for each text that can run at once. It holds nothing that a client wrote."""
+    backend = backend_of(request)
+    if not request.app.state.options.slots:
+        raise ApiError(501, "this server was started with --no-slots.")
+    limits, running = backend.engine.limits, list(backend.engine.running)
+    entries: list[Json] = [
+        {"id": n, "n_ctx": limits.max_length, "speculative": limits.most_guesses > 0}
+        | {"is_processing": n < len(running)}
+        for n in range(limits.parallel)
+    ]
+    for entry, job in zip(entries, running, strict=False):
+        written, most = len(job.output.token_ids), job.request.settings.max_tokens
+        left = most - written if most >= 0 else -1
+        entry["next_token"] = [{"has_next_token": True, "n_decoded": written, "n_remain": left}]
+    return entries
 
 
 @router.get("/v1/models/{name:path}")
@@ -82,6 +109,7 @@ async def props(request: Request) -> Json:
             "params": dataclasses.asdict(backend.defaults),
         },
         "total_slots": limits.parallel,
+        "build_info": backend.fingerprint,
         "model_alias": backend.model_name,
         "model_path": backend.engine.context.model.path.name,
         "chat_template": encoder.template_source or "",
@@ -92,6 +120,7 @@ async def props(request: Request) -> Json:
 
 
 @router.get("/health")
+@router.get("/v1/health", include_in_schema=False)
 async def health() -> Json:
     return {"status": "ok"}
 

@@ -2,10 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, field_validator
 
 from entropy_sampler.events import Finished, Result, Step, Token
 from entropy_sampler.service.backend import Backend
@@ -14,6 +17,7 @@ from entropy_sampler.service.errors import unsupported
 from entropy_sampler.service.fields import Body, GenerationFields
 from entropy_sampler.service.options import MAX_INFILL_FILES, MAX_N_PROBS
 from entropy_sampler.service.replies import Json, generate, token_entry
+from entropy_sampler.service.timings import timings
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.fitting import Fitted, PromptFitter
 
@@ -26,6 +30,8 @@ class _NativeFields(GenerationFields):
     n_probs: int | None = Field(None, ge=0, le=MAX_N_PROBS)
     post_sampling_probs: bool | None = None
     image_data: Any = None
+    return_tokens: Any = None
+    response_fields: list[str] | None = Field(None, max_length=256, fail_fast=True)
 
     def refuse_unsupported(self) -> None:
         if self.image_data:
@@ -38,6 +44,16 @@ class _NativeFields(GenerationFields):
 class LlamaFields(_NativeFields):
     prompt: str | _Pieces | Annotated[list[str | _Pieces], Field(fail_fast=True)]
     suffix: str | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _take_text_of_objects(cls, prompt: Any) -> Any:
+        def text_of(item: Any) -> Any:
+            if isinstance(item, dict) and item.get("multimodal_data"):
+                raise ValueError("images and audio are not supported by this server")
+            return item.get("prompt_string", item) if isinstance(item, dict) else item
+
+        return list(map(text_of, prompt)) if isinstance(prompt, list) else text_of(prompt)
 
     @property
     def prompts(self) -> list[Any]:
@@ -75,6 +91,7 @@ class LlamaFormat:
     def __init__(self, backend: Backend, fields: _NativeFields) -> None:
         self._fields = fields
         self._vocab = backend.vocab
+        self._decode = backend.encoder.decode
         settings = backend.settings_for(fields)
         is_post = bool(fields.n_probs and fields.post_sampling_probs)
         self.generation = backend.prepare(
@@ -87,9 +104,9 @@ class LlamaFormat:
         self._written = [0] * len(self.generation.jobs)
 
     def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]:
-        chunk: Json = {"index": index, "content": event.text, "tokens": [], "stop": False}
+        chunk = self.empty_chunk(index) | {"content": event.text}
         if isinstance(event, Finished):
-            yield chunk | self._ending(event.result)
+            yield chunk | self._ending(index, event.result)
             return
         chunk["tokens"] = [event.step.token_id]
         if self._fields.n_probs:
@@ -99,7 +116,12 @@ class LlamaFormat:
         if self._fields.return_steps:
             chunk["steps"] = [event.step]
         self._written[index] += 1
+        if self._fields.timings_per_token:
+            chunk["timings"] = timings(self.generation.jobs[index], self._written[index])
         yield chunk
+
+    def empty_chunk(self, index: int) -> Json:
+        return {"index": index, "content": "", "tokens": [], "stop": False}
 
     def closing(self) -> Iterator[Json | str]:
         return iter(())
@@ -114,7 +136,7 @@ class LlamaFormat:
     def _joined(self, chunks: list[Json]) -> Json:
         reply = {**chunks[-1], "content": "".join(chunk["content"] for chunk in chunks)}
         lists = {
-            "tokens": True,
+            "tokens": self._fields.return_tokens is not False,
             "completion_probabilities": self._fields.n_probs,
             "steps": self._fields.return_steps,
         }
@@ -122,7 +144,7 @@ class LlamaFormat:
             reply[key] = [item for chunk in chunks for item in chunk.get(key, ())]
         if entries := reply.get("completion_probabilities"):
             entries[-1]["token"] += chunks[-1]["content"]
-        return reply
+        return _picked(reply, paths) if (paths := self._fields.response_fields) else reply
 
     def _probabilities(self, index: int, step: Step) -> Json:
         job, position = self.generation.jobs[index], self._written[index]
@@ -140,7 +162,7 @@ class LlamaFormat:
         top = [entry(token, prob=chance) for token, chance in shown]
         return entry(step.token_id, prob=chances[step.token_id], top_probs=top)
 
-    def _ending(self, result: Result) -> Json:
+    def _ending(self, index: int, result: Result) -> Json:
         stats, written = result.stats, len(result.token_ids)
         stop_type = "limit" if result.finish_reason == "length" else "eos"
         return {
@@ -151,21 +173,24 @@ class LlamaFormat:
             "truncated": stats.dropped_tokens > 0 or result.finish_cause == "context",
             "model": self.generation.model,
             "seed": result.seed,
-            "generation_settings": dataclasses.asdict(result.settings),
+            "generation_settings": dataclasses.asdict(result.settings)
+            | {"n_predict": result.settings.max_tokens},
             "tokens_predicted": written,
             "tokens_evaluated": len(result.prompt_token_ids),
             "tokens_cached": stats.cached_tokens,
-            "timings": {
-                "cache_n": stats.cached_tokens,
-                "prompt_n": len(result.prompt_token_ids) - stats.cached_tokens,
-                "prompt_ms": stats.prefill_seconds * 1000,
-                "predicted_n": written,
-                "predicted_ms": stats.seconds * 1000,
-                "predicted_per_second": written / stats.seconds if stats.seconds else 0,
-                "draft_n": stats.drafted_tokens,
-                "draft_n_accepted": stats.kept_draft_tokens,
-            },
+            "has_new_line": "\n" in result.text,
+            "prompt": self._decode(result.prompt_token_ids),
+            "timings": timings(self.generation.jobs[index], written),
         }
+
+
+def _picked(reply: Json, paths: list[str]) -> Json:
+    """Only the fields that a client names, as in `generation_settings/seed`."""
+    picked = {}
+    for path in paths:
+        with suppress(KeyError, TypeError):
+            picked[path] = reduce(getitem, path.split("/"), reply)
+    return picked
 
 
 def _plain_chances(step: Step, temperature: float) -> dict[int, float]:

@@ -105,7 +105,7 @@ class Observe:
             raise
         finally:
             route = getattr(scope.get("route"), "path", "other")
-            if scope["type"] == "http" and route not in ("/health", "/metrics"):
+            if scope["type"] == "http" and route not in ("/health", "/v1/health", "/metrics"):
                 seconds = time.perf_counter() - started
                 self._metrics.requests.labels(route, status).inc()
                 self._metrics.request_seconds.labels(route).observe(seconds)

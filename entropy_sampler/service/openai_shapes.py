@@ -7,6 +7,7 @@ from entropy_sampler.events import Finished, Result, Token
 from entropy_sampler.service.backend import Backend, Generation
 from entropy_sampler.service.fields import Body, GenerationFields
 from entropy_sampler.service.replies import Json
+from entropy_sampler.service.timings import timings
 
 
 class StreamOptions(Body):
@@ -15,6 +16,7 @@ class StreamOptions(Body):
 
 class OpenAiFields(GenerationFields):
     stream_options: StreamOptions | None = None
+    verbose: Any = None
 
 
 class OpenAiFormat:
@@ -23,12 +25,19 @@ class OpenAiFormat:
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
+    empty_part: ClassVar[Json]
 
     def __init__(self, backend: Backend, generation: Generation, fields: OpenAiFields) -> None:
         self.generation = generation
         self._vocab = backend.vocab
         self._returns_steps = fields.return_steps
         self._includes_usage = fields.stream_options and fields.stream_options.include_usage
+        self._times_each_token = fields.timings_per_token
+        self._fingerprint = backend.fingerprint
+        prompt = generation.jobs[0].request.prompt
+        self._verbose = (
+            {"__verbose": {"prompt": backend.encoder.decode(prompt)}} if fields.verbose else {}
+        )
         self._results: dict[int, Result] = {}
         self._written = [0] * len(generation.jobs)
 
@@ -42,21 +51,28 @@ class OpenAiFormat:
 
     def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]:
         parts = list(self.parts(index, event, self._written[index]))
-        self._written[index] += 1
+        self._written[index] += isinstance(event, Token)
         if isinstance(event, Finished):
             self._results[index] = event.result
-            parts[-1]["finish_reason"] = event.result.finish_reason
+            parts[-1].setdefault("finish_reason", event.result.finish_reason)
             parts[-1]["finish_cause"] = event.result.finish_cause
         if self._returns_steps:
             parts[-1]["steps"] = [event.step] if isinstance(event, Token) else []
         usage = {"usage": None} if self._includes_usage else {}
         for part in parts:
             choice = {"index": index, "logprobs": None, "finish_reason": None, **part}
-            yield {**self._envelope(self.chunk_object, [choice]), **usage}
+            chunk = {**self._envelope(self.chunk_object, [choice]), **usage}
+            if part is parts[-1] and (isinstance(event, Finished) or self._times_each_token):
+                chunk["timings"] = self._timings(index)
+            yield chunk
+
+    def empty_chunk(self, index: int) -> Json:
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **self.empty_part}
+        return self._envelope(self.chunk_object, [choice])
 
     def closing(self) -> Iterator[Json | str]:
         if self._includes_usage:
-            yield {**self._envelope(self.chunk_object, []), "usage": self._usage()}
+            yield {**self._envelope(self.chunk_object, []), **self._totals()}
         yield "[DONE]"
 
     def whole(self, chunks: list[Json]) -> Json:
@@ -65,7 +81,13 @@ class OpenAiFormat:
             (choice,) = chunk["choices"]
             parts[choice["index"]].append(choice)
         choices = [self.finish(_add_up(choice_parts)) for choice_parts in parts]
-        return {**self._envelope(self.whole_object, choices), "usage": self._usage()}
+        return {**self._envelope(self.whole_object, choices), **self._totals(), **self._verbose}
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "timings": self._timings(0)}
+
+    def _timings(self, index: int) -> Json:
+        return timings(self.generation.jobs[index], self._written[index])
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -73,6 +95,7 @@ class OpenAiFormat:
             "object": kind,
             "created": self.generation.created,
             "model": self.generation.model,
+            "system_fingerprint": self._fingerprint,
             "seed": self.generation.settings.seed,
             "choices": choices,
         }

@@ -10,12 +10,14 @@ MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_JSON_DEPTH = 200  # The parser's own limit.
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
 MAX_N_PROBS = 100
 MAX_ROLLING_TOKENS = 32_768
 MAX_INFILL_FILES = 1024
+CACHED_PREFIXES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,11 @@ class ServerOptions(Declared):
         8, "Texts written at once; the rest wait.", ge=1, le=64, flags=("--parallel", "-np")
     )
     max_queue: int = declare(256, "Texts that may wait; more get a 429.", ge=0, le=100_000)
+    alias: str | None = declare(
+        None, "The model's name in replies. Default: its file's.", flags=("--alias", "-a")
+    )
+    slots: bool = declare(True, "Serve /slots, which tells how busy the server is.")
+    ui: bool = declare(True, "Serve the playground.")
     api_key: str | None = declare(
         None, f"The key that clients must send. Default: ${API_KEY_VARIABLE}, else none."
     )

@@ -11,11 +11,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from entropy_sampler.errors import GenerationError
-from entropy_sampler.events import Finished, Token
+from entropy_sampler.events import Finished, PromptProgress, Token
 from entropy_sampler.service.backend import Backend, Generation
 from entropy_sampler.service.bodies import read_body
 from entropy_sampler.service.errors import as_api_error
 from entropy_sampler.service.fields import GenerationFields
+from entropy_sampler.service.timings import Progress
 from llama_capi import Vocab
 
 Json = dict[str, Any]
@@ -35,6 +36,9 @@ class Format(Protocol):
     generation: Generation
 
     def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]: ...
+
+    def empty_chunk(self, index: int) -> Json:
+        """A chunk without text, which can carry the prompt's progress."""
 
     def closing(self) -> Iterator[Json | str]:
         """What a stream ends with."""
@@ -61,16 +65,18 @@ async def generate(
     fields = await read_body(request, model)
     fields.refuse_unsupported()
     # Rendering and tokenizing a long prompt would hold up the other streams.
-    return _Reply(await run_in_threadpool(prepare, backend, fields), bool(fields.stream))
+    return _Reply(await run_in_threadpool(prepare, backend, fields), fields)
 
 
 class _Reply(Response):
     """Watches the socket throughout, so a client that leaves stops its work at once."""
 
-    def __init__(self, shapes: Format, stream: bool) -> None:
+    def __init__(self, shapes: Format, fields: GenerationFields) -> None:
         super().__init__()
         self._shapes = shapes
-        self._stream = stream
+        self._stream = fields.stream
+        jobs = shapes.generation.jobs if fields.return_progress else []
+        self._progress = {index: Progress(job) for index, job in enumerate(jobs)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._shapes.generation.running():
@@ -89,7 +95,8 @@ class _Reply(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         chunks: list[Json] = []
         async for index, event in self._shapes.generation.events():
-            chunks += self._shapes.chunks(index, event)
+            if not isinstance(event, PromptProgress):
+                chunks += self._shapes.chunks(index, event)
             await asyncio.sleep(0)  # A backlog of events must not keep the loop to itself.
         body = await run_in_threadpool(lambda: _encode(self._shapes.whole(chunks)))
         await Response(body, media_type="application/json")(scope, receive, send)
@@ -108,9 +115,14 @@ class _Reply(Response):
         has_begun, pings = False, asyncio.create_task(keep_alive())
         try:
             async for index, event in self._shapes.generation.events():
-                has_begun = True
-                for chunk in self._shapes.chunks(index, event):
-                    await write(_event(chunk))
+                for report in self._progress[index].reports(event) if self._progress else ():
+                    await write(
+                        _event(self._shapes.empty_chunk(index) | {"prompt_progress": report})
+                    )
+                if not isinstance(event, PromptProgress):
+                    has_begun = True
+                    for chunk in self._shapes.chunks(index, event):
+                        await write(_event(chunk))
             for last in self._shapes.closing():
                 await write(_event(last))
         except GenerationError as error:

@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import uvicorn
 
@@ -16,14 +17,16 @@ from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import model_defaults
 from entropy_sampler.service.app import create_app
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
+from entropy_sampler.service.options import API_KEY_VARIABLE, CACHED_PREFIXES, ServerOptions
+from entropy_sampler.service.starting import answering_while_loading
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_engine, warn_of_idle_settings
+from entropy_sampler.startup.fitting import fit_to_gpus
 from entropy_sampler.startup.loading import open_model
+from entropy_sampler.startup.sizes import Load
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.prompts import PromptEncoder
 
-_CACHED_PREFIXES = 32
 _GRACE_SECONDS = 5
 
 
@@ -34,7 +37,7 @@ def serve(
     chat_template: str | None,
 ) -> None:
     # The port comes first: a first run may spend minutes on the model and the library.
-    with _listen(options.host, options.port) as listener, open_model(load) as model:
+    with _listen(options.host, options.port) as listener, ExitStack() as opened:
         address, port = listener.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
         if not is_loopback and options.api_key is None:
@@ -42,23 +45,8 @@ def serve(
                 f"warning: listening on {address} with no API key, so anyone who can reach this "
                 f"machine can use the model. Set --api-key or {API_KEY_VARIABLE}."
             )
-        defaults = apply_flags(model_defaults(model.metadata))
-        engine = open_engine(
-            model,
-            load,
-            fork_width=defaults.fork_width,
-            parallel=options.parallel,
-            cached_prefixes=_CACHED_PREFIXES,
-            is_shared=True,
-            needs_costs=not defaults.fork_width,  # Any request may name a preset that looks ahead.
-        )
-        # Flags that every request would trip over are refused now.
-        check_settings(defaults, model.vocab)
-        if defaults.profile_strength:
-            engine.profile()
-        warn_of_idle_settings(defaults, load)
-        encoder = PromptEncoder(model, engine.limits.max_length, chat_template, load)
-        backend = Backend(engine, encoder, defaults, options.max_queue)
+        with answering_while_loading(listener):
+            backend = _open_backend(options, load, apply_flags, chat_template, opened)
         config = uvicorn.Config(
             create_app(backend, options, is_loopback=is_loopback),
             log_config=None,
@@ -75,22 +63,54 @@ def serve(
         signal.signal(signal.SIGTERM, lambda *_: None)
         host = f"[{address}]" if ":" in address else address
         try:
-            _Server(config, backend, f"http://{host}:{port}").run([listener])
+            _Server(config, backend, f"http://{host}:{port}", options.ui).run([listener])
         finally:
             backend.worker.stop()  # Before the model is freed.
 
 
+def _open_backend(
+    options: ServerOptions,
+    load: LoadOptions,
+    apply_flags: Callable[[Settings], Settings],
+    chat_template: str | None,
+    opened: ExitStack,
+) -> Backend:
+    asked = apply_flags(Settings())
+    load = load.updated({"attention": True} if asked.reads_attention else {})
+    load = fit_to_gpus(load, Load(options.parallel, CACHED_PREFIXES, asked.fork_width))
+    model = opened.enter_context(open_model(load))
+    defaults = apply_flags(model_defaults(model.metadata))
+    engine = open_engine(
+        model,
+        load,
+        fork_width=defaults.fork_width,
+        parallel=options.parallel,
+        cached_prefixes=CACHED_PREFIXES,
+        is_shared=True,
+        needs_costs=not defaults.fork_width,  # Any request may name a preset that looks ahead.
+    )
+    # Flags that every request would trip over are refused now.
+    check_settings(defaults, model.vocab)
+    if defaults.profile_strength:
+        engine.profile()
+    warn_of_idle_settings(defaults, load)
+    encoder = PromptEncoder(model, engine.limits.max_length, chat_template, load)
+    return Backend(engine, encoder, defaults, options.max_queue, options.alias)
+
+
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, backend: Backend, url: str) -> None:
+    def __init__(self, config: uvicorn.Config, backend: Backend, url: str, has_ui: bool) -> None:
         super().__init__(config)
         self._backend = backend
         self._url = url
+        self._has_ui = has_ui
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         scout = self._backend.engine.scout
         name = self._backend.model_name + (f" (scout: {scout.model.path.stem})" if scout else "")
-        notice(f"Serving {name} at {self._url} (open it for the playground)")
+        hint = " (open it for the playground)" * self._has_ui
+        notice(f"Serving {name} at {self._url}{hint}")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Texts get a few seconds to end; then their clients get an error, not a cut line."""

@@ -1,17 +1,16 @@
 """Puts an engine together for an open model: its small models, its sizes and its round costs."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache, partial
 
 from entropy_sampler.engine.cursor import can_run_ahead, needs_snapshots
 from entropy_sampler.engine.lane import Lane, Lanes
-from entropy_sampler.engine.request import Limits, sequences_needed
+from entropy_sampler.engine.request import Limits
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import ModelError, SettingsError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.profiles import find_profile
-from entropy_sampler.sampling.widths import WIDEST
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.calibration import StoredCosts
 from entropy_sampler.startup.loading import (
@@ -22,15 +21,19 @@ from entropy_sampler.startup.loading import (
     open_model,
     uses_gpu,
 )
+from entropy_sampler.startup.sizes import FORK_CELLS, Load
 from entropy_sampler.terminal import notice
 from llama_capi import MAX_SEQUENCES, Model
+from llama_capi.windows import SharedWindows
 
-_FORK_CELLS = 256  # libllama sizes its cache in steps of 256 anyway.
-_RECURRENT_WIDTH = 2
 _SPARE_TOKENS = 256  # The sizes of one family pad the same vocabulary differently.
-_NEEDS_MOST = Settings(alpha=0, word_depth=1, go_back=True)
-_NO_BEARING_ON_SPEED = {"model", "scout_model", "lib", "n_ctx", "reasoning", "date", "profile"}
-_NO_BEARING_ON_SPEED |= {"draft_model", "draft_lookup", "draft_max"}
+_MOST_ROWS = 256  # libllama reserves memory for this many rows of logits, on the GPU too.
+_BEARING_ON_SPEED = {
+    "n_gpu_layers", "split_mode", "main_gpu", "tensor_split", "flash_attn", "cache_type_k",
+    "cache_type_v",
+}  # fmt: skip
+# These count only when they are given, so that the first release's round costs stay valid.
+_BEARING_IF_GIVEN = ("device", "n_cpu_moe", "override_tensor", "attention", "lora", "lora_scaled")
 
 
 def open_engine(
@@ -58,25 +61,29 @@ def open_engine(
         if draft := _open_draft_model(model, options):
             on_failure.enter_context(draft)
         is_recurrent = any(needs_snapshots(each) for each in (model, scout) if each)
-        width = max(fork_width, _RECURRENT_WIDTH if is_recurrent else WIDEST)
-        if is_recurrent:  # Every id costs a whole state.
-            cached_prefixes = min(cached_prefixes, 3 * parallel)
-        sequences = parallel * sequences_needed(_NEEDS_MOST, width, is_recurrent) + cached_prefixes
-        cells = (options.n_ctx or model.n_ctx_train) + _FORK_CELLS
+        load = Load(parallel, cached_prefixes, fork_width)
+        cached_prefixes = load.prefixes(is_recurrent=is_recurrent)
+        cells = (options.n_ctx or model.n_ctx_train) + FORK_CELLS
+        sequences = load.sequences(is_recurrent=is_recurrent)
+        if any(each.sliding_window for each in (model, scout, draft) if each):
+            sequences = min(sequences, MAX_SEQUENCES - SharedWindows.SPARE_IDS)
 
         def open_lane(reader: Model) -> Lane:
-            context_of = partial(open_context, reader, options, is_shared=is_shared)
-            setup = _setup(options, is_shared)
-            costs = StoredCosts(reader, setup, partial(context_of, _FORK_CELLS))
+            own = options if reader is model else options.for_other_model(None)
+            context_of = partial(open_context, reader, own, is_shared=is_shared)
+            costs = StoredCosts(reader, _setup(own, is_shared), partial(context_of, FORK_CELLS))
             if needs_costs or options.most_guesses:
-                costs.load()
-            context = on_failure.enter_context(context_of(cells, min(sequences, MAX_SEQUENCES)))
-            return Lane(context, costs, cached_prefixes)
+                _load_costs(costs, in_own_thread=is_shared)
+            architecture = reader.metadata("general.architecture")
+            windows = load.windows(architecture, reader.sliding_window, cells, own)
+            windows = windows and min(windows, sequences)
+            context = context_of(cells, sequences, windows=windows, max_rows=_MOST_ROWS)
+            return Lane(on_failure.enter_context(context), costs, cached_prefixes)
 
         limits = Limits(
             max_length=max_length(model, options),
             parallel=parallel,
-            prefill_slice=BATCH_SIZE if uses_gpu(model, options) else 128,
+            prefill_slice=max(BATCH_SIZE, options.ubatch_size) if uses_gpu(model, options) else 128,
             most_guesses=options.most_guesses,
         )
         small_lanes = (open_lane(small) if small else None for small in (scout, draft))
@@ -86,6 +93,19 @@ def open_engine(
             engine.context.on_close(small.close)
         on_failure.pop_all()
     return engine
+
+
+def _load_costs(costs: StoredCosts, *, in_own_thread: bool) -> None:
+    """OpenMP keeps a team for each thread that has decoded, until that thread ends.
+
+    With more such threads than cores, every team sleeps between steps and runs at half speed. A
+    server decodes in another thread than this one, so it leaves no team behind here.
+    """
+    if not in_own_thread:
+        costs.load()
+        return
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(costs.load).result()
 
 
 def open_scout(model: Model, options: LoadOptions) -> Model | None:
@@ -112,13 +132,15 @@ def _open_draft_model(model: Model, options: LoadOptions) -> Model | None:
 
 def _open_small_model(model: Model, options: LoadOptions, name: str, verb: str, role: str) -> Model:
     with ExitStack() as on_refusal:
-        small = on_refusal.enter_context(open_model(replace(options, model=name), model.library))
+        small = on_refusal.enter_context(open_model(options.for_other_model(name), model.library))
         if reason := _vocabulary_mismatch(model, small):
             raise ModelError(
                 f"{small.path.name} cannot {verb} for {model.path.name}: {reason}. Give a {role} "
                 "with the same vocabulary, such as a smaller model of the same family."
             )
-        if (length := max_length(small, options)) < max_length(model, options):
+        if (length := max_length(small, options.for_other_model(name))) < max_length(
+            model, options
+        ):
             raise SettingsError(
                 f"the {role} {small.path.name} reads at most {length} tokens. "
                 "Lower --ctx-size to that."
@@ -148,5 +170,8 @@ def _vocabulary_mismatch(writer: Model, small: Model) -> str | None:
 
 def _setup(options: LoadOptions, is_shared: bool) -> object:
     """What decides a decode's speed, beside the model and the library."""
-    values = vars(options) | {"threads": options.thread_count, "is_shared": is_shared}
-    return sorted(item for item in values.items() if item[0] not in _NO_BEARING_ON_SPEED)
+    values = {name: getattr(options, name) for name in _BEARING_ON_SPEED}
+    given = {name: value for name in _BEARING_IF_GIVEN if (value := getattr(options, name))}
+    return sorted(
+        (values | given | {"threads": options.thread_count, "is_shared": is_shared}).items()
+    )

@@ -1,29 +1,44 @@
 """Opens a model and its contexts as the options say, and explains what goes wrong."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import llama_capi
 from entropy_sampler.errors import LibraryError, ModelError, SettingsError
+from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.provision.native import PATCH_FEATURE
+from entropy_sampler.startup.footprint import EXPERTS
 from entropy_sampler.terminal import notice
-from llama_capi import Context, Library, Model
+from llama_capi import Context, Device, Library, Model, Rope
 
 BATCH_SIZE = 512
 _ALL_F32 = "0"
 
 
-def open_model(options: LoadOptions, library: Library | None = None) -> Model:
+def find_model(options: LoadOptions, library: Library | None = None) -> tuple[Library, Path]:
     # A mistyped model or --lib should be reported before minutes of work on the other.
     library = library or (open_library(options.lib) if options.lib else None)
     path = resolve_model(options.model, options.lib)
-    library = library or open_library()
+    return library or open_library(), path
+
+
+def open_model(options: LoadOptions, library: Library | None = None) -> Model:
+    library, path = find_model(options, library)
+    experts = [(rf"blk\.{layer}{EXPERTS}", "CPU") for layer in range(options.n_cpu_moe)]
     try:
-        return Model(
-            library, path, n_gpu_layers=options.n_gpu_layers, **_gpu_choice(library, options)
+        model = Model(
+            library,
+            path,
+            n_gpu_layers=options.n_gpu_layers,
+            devices=_device_names(options),
+            overrides=options.tensor_overrides + experts,
+            use_mmap=options.mmap,
+            use_mlock=options.mlock,
+            **_gpu_choice(library, options),
         )
     except llama_capi.ModelError as error:
         raise ModelError(f"{error}. {_cure(str(error), library.has_gpu)}") from error
@@ -31,6 +46,28 @@ def open_model(options: LoadOptions, library: Library | None = None) -> Model:
         raise _unusable_library(error) from error
     except ValueError as error:
         raise SettingsError(f"{error}.") from error
+    try:
+        for adapter, scale in options.adapters:
+            model.add_adapter(user_path(adapter), scale)
+    except llama_capi.LlamaError as error:
+        model.close()
+        raise ModelError(f"{error}. Give a LoRA adapter's GGUF, made for this model.") from error
+    return model
+
+
+def gpus_in_use(library: Library, options: LoadOptions) -> list[Device]:
+    """As libllama chooses them: an integrated GPU only if there is no other."""
+    gpus = [device for device in library.devices if device.is_gpu]
+    if (names := _device_names(options)) is None:
+        gpus = [gpu for gpu in gpus if not gpu.is_integrated] or gpus
+    else:
+        gpus = [gpu for name in names for gpu in gpus if gpu.name.lower() == name.lower()]
+    return gpus[options.main_gpu :][:1] if options.split_mode == "none" else gpus
+
+
+def _device_names(options: LoadOptions) -> list[str] | None:
+    names = re.findall(r"[^,\s]+", options.device)
+    return [name for name in names if name.lower() != "none"] if names else None
 
 
 def _gpu_choice(library: Library, options: LoadOptions) -> dict[str, Any]:
@@ -59,16 +96,28 @@ def model_name(model: Model) -> str:
 
 
 def uses_gpu(model: Model, options: LoadOptions) -> bool:
-    return options.n_gpu_layers != 0 and model.library.has_gpu
+    return options.n_gpu_layers != 0 and bool(gpus_in_use(model.library, options))
 
 
 def max_length(model: Model, options: LoadOptions) -> int:
     """Past its trained length a model with learnt positions aborts, and others babble."""
-    return min(options.n_ctx or model.n_ctx_train, model.n_ctx_train or options.n_ctx)
+    longest = model.n_ctx_train or options.n_ctx
+    if model.has_rope and options.stretch:
+        longest = max(longest, int((options.yarn_orig_ctx or longest) * options.stretch))
+    elif model.has_rope and options.rope_freq_base:  # How far that reaches is the user's judgement.
+        longest = max(longest, options.n_ctx)
+    return min(options.n_ctx or model.n_ctx_train, longest)
 
 
 def open_context(
-    model: Model, options: LoadOptions, cells: int, sequences: int, *, is_shared: bool = False
+    model: Model,
+    options: LoadOptions,
+    cells: int,
+    sequences: int,
+    *,
+    is_shared: bool = False,
+    windows: int | None = None,
+    max_rows: int | None = None,
 ) -> Context:
     # On a CPU without our patch, ordinary attention is the faster for one text. But it reads every
     # cell in use, while flash attention skips those of other texts.
@@ -79,15 +128,23 @@ def open_context(
     is_exact = model.metadata("general.file_type") == _ALL_F32
     type_k, type_v = (("f32" if is_exact else "f16") if name == "auto" else name for name in types)
     usual = None if (may_flash and not is_exact) or "q" in type_k + type_v else False
+    if options.attention and "q" in type_k + type_v:
+        raise SettingsError("attention cannot be read from a quantised cache. Drop one of them.")
+    usual = False if options.attention else usual
     try:
         return Context(
             model,
             n_ctx=cells,
-            n_batch=BATCH_SIZE,
+            n_batch=max(BATCH_SIZE, options.ubatch_size),
+            n_ubatch=options.ubatch_size,
             n_seq_max=sequences,
             n_threads=options.thread_count,
             flash_attn={"auto": usual, "on": True, "off": False}[options.flash_attn],
             cache_type=(type_k, type_v),
+            rope=_rope(options),
+            windows=windows,
+            max_rows=max_rows,
+            taps_attention=options.attention,
         )
     except llama_capi.ContextError as error:
         cure = "Lower --ctx-size or --parallel, or give --cache-type-k q8_0 --cache-type-v q8_0."
@@ -99,9 +156,23 @@ def open_context(
     except ValueError as error:
         raise SettingsError(f"{error}.") from error
     except llama_capi.ModelError as error:
-        raise ModelError(f"{error}. Use a decoder-only language model.") from error
+        cure = (
+            "Drop --attention" if "attention" in str(error) else "Use a decoder-only language model"
+        )
+        raise ModelError(f"{error}. {cure}.") from error
     except llama_capi.LibraryError as error:
         raise _unusable_library(error) from error
+
+
+def _rope(options: LoadOptions) -> Rope:
+    factors = ("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
+    return Rope(
+        rope_scaling_type=None if options.rope_scaling == "auto" else options.rope_scaling,
+        rope_freq_base=options.rope_freq_base or None,
+        rope_freq_scale=1 / options.stretch if options.stretch else None,
+        yarn_orig_ctx=options.yarn_orig_ctx or None,
+        **{name: value for name in factors if (value := getattr(options, name)) >= 0},
+    )
 
 
 def _unusable_library(error: Exception) -> LibraryError:
@@ -110,7 +181,9 @@ def _unusable_library(error: Exception) -> LibraryError:
 
 def _cure(reason: str, has_gpu: bool) -> str:
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
-        return "It may need a newer libllama: pass one with --lib."
+        return "It may need a newer libllama: run `entropy-sampler setup native`, or give --lib."
+    if "regex" in reason or "regular expression" in reason:
+        return "Check the pattern of --override-tensor."
     if "alloc" in reason or "out of memory" in reason.lower():
         return "Use a smaller model or quantisation." + " Or lower --n-gpu-layers." * has_gpu
     if reason.startswith("cannot load"):

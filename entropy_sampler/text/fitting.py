@@ -5,18 +5,23 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from entropy_sampler.errors import PromptError, PromptTooLongError
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.breaks import next_break
+from entropy_sampler.text.chats import ChatOptions, with_system_text
 from entropy_sampler.text.framing import LEAST_ROOM, Framing
+from entropy_sampler.text.mending import Message
 from entropy_sampler.text.prompt_files import Prompt
-from entropy_sampler.text.prompts import PromptEncoder, check_prompt_tokens
-
-if TYPE_CHECKING:
-    from entropy_sampler.text.template import Message
+from entropy_sampler.text.prompts import (
+    USUAL_CHAT,
+    PromptEncoder,
+    check_messages,
+    check_prompt_tokens,
+)
+from entropy_sampler.text.replies import Reply
 
 _LEAST_SPAN_CHARACTERS = 16_384
 _CHARACTERS_PER_TOKEN = 8  # About twice what prose has.
@@ -60,22 +65,19 @@ class PromptFitter:
             return self.infill(pieces[0])
         return self._continued(pieces)
 
-    def chat(
-        self, messages: Sequence["Message"], rendered: str | None = None, **variables: object
-    ) -> Fitted:
-        """`variables` are for the template. `rendered` is its text, if the caller has that."""
+    def chat(self, messages: Sequence[Message], chat: ChatOptions = USUAL_CHAT) -> Fitted:
         encoder = self._encoder
-        if rendered is None:
-            rendered = encoder.render_chat(messages, **variables)
         if self._settings.style:
-            messages = _with_style(messages, self._settings.style)
-            rendered = encoder.render_chat(messages, **variables)
-        framing = replace(self._framing, negative=self._negative_chat(messages, variables))
+            check_messages(messages)
+            messages = with_system_text(messages, self._settings.style)
+        rendered, reply = encoder.render_chat(messages, chat)
+        negative = self._negative_chat(messages, chat)
+        framing = replace(self._framing, negative=negative, reply=self._under_grammar(reply))
         if not self._may_cut:
             return self._fit(encoder.encode_rendered(rendered), framing)
         tokens, unread = self._tokenize_ends(rendered, encoder.tokenize_rendered)
         tokens = encoder.with_one_bos(tokens)
-        opening, turn_break = self._chat_layout(messages, rendered, variables)
+        opening, turn_break = self._chat_layout(messages, rendered, chat)
         opening_tokens = encoder.with_one_bos(encoder.tokenize_rendered(opening))
         pairs = enumerate(zip(opening_tokens, tokens, strict=False))
         shared = next((at for at, (one, other) in pairs if one != other), len(opening_tokens))
@@ -126,9 +128,17 @@ class PromptFitter:
             framing = replace(framing, negative=self._checked_negative(opening + ending))
         return self._cut(tokens, replace(framing, healed=healed))
 
-    def _negative_chat(
-        self, messages: Sequence["Message"], variables: dict[str, object]
-    ) -> tuple[int, ...]:
+    def _under_grammar(self, reply: Reply) -> Reply:
+        """A grammar starts at the first token if it is meant for the reasoning too."""
+        settings, tags = self._settings, reply.reasoning
+        if not (settings.grammar or settings.json_schema or reply.must_call):
+            return reply
+        if tags and settings.plain_reasoning and tags.closing not in settings.grammar:
+            return reply
+        has_header = tags and tags.answer_header and reply.starts_in == "start"
+        return replace(reply, starts_in="header" if has_header else "answer", has_begun=True)
+
+    def _negative_chat(self, messages: Sequence[Message], chat: ChatOptions) -> tuple[int, ...]:
         """The ends of the last turn's messages, under the negative prompt as the system prompt."""
         if not self._settings.has_negative:
             return ()
@@ -136,7 +146,7 @@ class PromptFitter:
         most = min(_NEGATIVE_CONTEXT_TOKENS * 4, self._encoder.limit // 8 + 1)
         turn = [{**m, "content": m["content"][-most:]} for m in last if m["role"] != "system"]
         system = {"role": "system", "content": self._settings.negative_prompt}
-        rendered = self._encoder.render_chat([system, *turn], **variables)
+        rendered = self._encoder.render_chat([system, *turn], replace(chat, tools=None)).text
         return self._checked_negative(self._encoder.tokenize_rendered(rendered))
 
     def _checked_negative(self, tokens: list[int]) -> tuple[int, ...]:
@@ -209,7 +219,7 @@ class PromptFitter:
         return tokenize(text), 0
 
     def _chat_layout(
-        self, messages: Sequence["Message"], rendered: str, variables: dict[str, object]
+        self, messages: Sequence[Message], rendered: str, chat: ChatOptions
     ) -> tuple[str, bytes]:
         """The text before the first turn's own words, and the pattern of a break between turns.
 
@@ -219,7 +229,7 @@ class PromptFitter:
         roles = ("user", "assistant", "user")
         marked = [{"role": r, "content": mark} for r, mark in zip(roles, _MARKS, strict=True)]
         try:
-            probe = self._encoder.render_chat([*messages[:count], *marked], **variables)
+            probe = self._encoder.render_chat([*messages[:count], *marked], chat).text
         except PromptError:
             return "", b""
         header = probe.partition(_MARKS[0])[0]
@@ -252,10 +262,3 @@ class PromptFitter:
 
     def _plain(self, text: str) -> list[int]:
         return self._encoder.tokenize(text, parse_special=False)
-
-
-def _with_style(messages: Sequence["Message"], style: str) -> list["Message"]:
-    first, *rest = messages
-    if first["role"] == "system":
-        return [{**first, "content": f"{first['content']}\n\n{style}"}, *rest]
-    return [{"role": "system", "content": style}, *messages]

@@ -1,8 +1,9 @@
 """What the engine needs to know of a prompt beside its tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from entropy_sampler.settings import KEEP_OPENING, Settings
+from entropy_sampler.text.replies import Reply
 from llama_capi import Vocab
 
 LEAST_ROOM = 16
@@ -23,6 +24,8 @@ class Framing:
     """The start of a text that this one has to lead into."""
     negative: tuple[int, ...] = ()
     """The negative prompt, laid out to stand where the prompt does."""
+    reply: Reply = field(default_factory=Reply)
+    """How a chat's reply is laid out: its reasoning, and the tools that it may call."""
 
     def kept(self, settings: Settings, prompt_length: int, vocab: Vocab) -> int:
         """How many tokens at the start always stay. As in llama.cpp, a BOS is not counted."""

@@ -3,27 +3,32 @@
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from entropy_sampler.errors import PromptError, PromptTooLongError
 from entropy_sampler.options import LoadOptions
+from entropy_sampler.text.chats import ChatLayout, ChatOptions, Rendered
+from entropy_sampler.text.mending import Message
+from entropy_sampler.text.reasoning import reasoning_format_of
+from entropy_sampler.text.tools.calls import CallFormat
 from llama_capi import Model, Vocab
-
-if TYPE_CHECKING:
-    from entropy_sampler.text.template import ChatTemplate, Message
+from llama_capi.chat import apply_template, built_in_templates
 
 # While the template runs, a control token's text in a message is hidden between noncharacters.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
 _TYPICAL_TOKEN_CHARACTERS = 32
 _USUAL_OPTIONS = LoadOptions()
+USUAL_CHAT = ChatOptions()
 
 
 class PromptEncoder:
-    """`chat_template` replaces the model's own. `limit` is the context's size.
+    """`chat_template` replaces the model's own: Jinja source, or the name of one of libllama's.
 
-    `options` tell the template the date, and whether to let the model think.
+    `limit` is the context's size. `options` tell the template the date, and whether the
+    model may think.
     """
 
     def __init__(
@@ -34,13 +39,23 @@ class PromptEncoder:
         options: LoadOptions = _USUAL_OPTIONS,
     ) -> None:
         if chat_template is not None and "messages" not in chat_template:
-            raise PromptError("the chat template never uses `messages`. Give a Jinja template.")
+            if chat_template not in (names := built_in_templates(model.library)):
+                raise PromptError(
+                    "the chat template never uses `messages`. Give a Jinja template, or one of "
+                    f"these names: {', '.join(names)}."
+                )
+            chat_template = (
+                f"{{{{ built_in('{chat_template}', messages, add_generation_prompt) }}}}"
+            )
         self.template_source = chat_template or model.chat_template
         self.vocab = model.vocab
         self.limit = limit
         self._options = options
+        self._library = model.library
+        own_for_tools = model.metadata("tokenizer.chat_template.tool_use")
+        self._source_for_tools = None if chat_template else own_for_tools
         if chat_template is not None:
-            self._template  # noqa: B018 - a faulty one is reported now, not at the first chat
+            self._layout  # noqa: B018 - a faulty one is reported now, not at the first chat
 
     def encode_raw(self, text: str) -> list[int]:
         """Control tokens written in `text` count as such."""
@@ -56,20 +71,21 @@ class PromptEncoder:
             tokens += self.tokenize_raw(piece) if isinstance(piece, str) else [piece]
         return self.with_one_bos(tokens) if isinstance(pieces[0], str) else tokens
 
-    def encode_chat(self, messages: Sequence["Message"]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Control tokens written in a message stay text."""
-        return self.encode_rendered(self.render_chat(messages))
+        return self.encode_rendered(self.render_chat(messages).text)
 
-    def render_chat(self, messages: Sequence["Message"], **variables: object) -> str:
+    @property
+    def call_format(self) -> CallFormat | None:
+        """How the template teaches the model to call tools, if in a way that we can read."""
+        return self._layout_for_tools.template.call_format
+
+    def render_chat(self, messages: Sequence[Message], chat: ChatOptions = USUAL_CHAT) -> Rendered:
         """The template's text, with the messages' control tokens hidden."""
-        if not messages:
-            raise PromptError("there are no messages. Give at least one.")
-        if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
-            raise PromptError("every message needs a `role` and a `content`, both strings.")
-        hidden = [{key: self._hide(text) for key, text in m.items()} for m in messages]
+        check_messages(messages)
         if (reasoning := self._options.reasoning_in_force) != "auto":
-            variables.setdefault("enable_thinking", reasoning == "on")
-        return self._template.render(hidden, **variables)
+            chat = replace(chat, variables={"enable_thinking": reasoning == "on", **chat.variables})
+        return (self._layout_for_tools if chat.tools else self._layout).render(messages, chat)
 
     def revealed(self, rendered: str) -> str:
         return _HIDDEN.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), rendered)
@@ -109,18 +125,34 @@ class PromptEncoder:
         return "" if token is None else self.vocab.text(token)
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
-        from entropy_sampler.text.template import ChatTemplate
-
+    def _layout(self) -> ChatLayout:
         if self.template_source is None:
             raise PromptError(
                 "this model has no chat template, so it takes no messages or system prompt. "
                 "Give one with --chat-template, or use a raw prompt."
             )
-        bos, eos = self.token_text(self.vocab.bos), self.token_text(self.vocab.eos)
-        return ChatTemplate(
-            self.template_source, bos_token=bos, eos_token=eos, date=self._options.date
+        return self._layout_of(self.template_source)
+
+    @cached_property
+    def _layout_for_tools(self) -> ChatLayout:
+        return self._layout_of(self._source_for_tools) if self._source_for_tools else self._layout
+
+    def _layout_of(self, source: str) -> ChatLayout:
+        from entropy_sampler.text.template import ChatTemplate
+
+        def built_in(name: str, messages: Sequence[Message], opens_reply: bool) -> str:
+            pairs = [(message["role"], message["content"]) for message in messages]
+            return apply_template(self._library, name, pairs, opens_reply=opens_reply)
+
+        template = ChatTemplate(
+            source,
+            bos_token=self.token_text(self.vocab.bos),
+            eos_token=self.token_text(self.vocab.eos),
+            date=self._options.date,
+            functions={"built_in": built_in},
         )
+        tags = reasoning_format_of(source, lambda text: len(self.tokenize_raw(text)) == 1)
+        return ChatLayout(template, tags, self._hide)
 
     @cached_property
     def _control_tokens(self) -> dict[str, int]:
@@ -135,10 +167,14 @@ class PromptEncoder:
     def _longest_token(self) -> int:
         return max(len(self.vocab.piece(t, special=True)) for t in range(len(self.vocab)))
 
-    def _hide(self, text: str) -> str:
-        if not isinstance(text, str):
-            return text
-        text = text.replace(_OPEN, _conceal(_OPEN))
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._hide, value))
+        if not isinstance(value, str):
+            return value
+        text = value.replace(_OPEN, _conceal(_OPEN))
         return self._control_text.sub(lambda match: _conceal(match[0]), text)
 
     def refuse_hopeless(self, characters: int) -> None:
@@ -158,7 +194,7 @@ class PromptEncoder:
 
 def sort_prompt(
     prompt: Any, encoder: PromptEncoder, system: str | None, raw: bool
-) -> tuple[list["Message"], Sequence[str | int]]:
+) -> tuple[list[Message], Sequence[str | int]]:
     """A caller's prompt as messages, or else as pieces to continue. The other one is empty."""
     if isinstance(prompt, str):
         if (system is not None or encoder.template_source is not None) and not raw:
@@ -177,6 +213,17 @@ def sort_prompt(
         return [], [prompt] if isinstance(prompt, str) else [*map(operator.index, prompt)]
     except TypeError:
         raise PromptError("a prompt that is a list holds messages, or token ids.") from None
+
+
+def check_messages(messages: Sequence[Message]) -> None:
+    if not messages:
+        raise PromptError("there are no messages. Give at least one.")
+    if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
+        raise PromptError("every message needs a `role` and a `content`, both strings.")
+    for call in (call for message in messages for call in message.get("tool_calls") or ()):
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not (isinstance(function, Mapping) and {"name", "arguments"} <= function.keys()):
+            raise PromptError("every tool call needs a `function`, with `name` and `arguments`.")
 
 
 def check_prompt_tokens(tokens: Sequence[int], vocab: Vocab) -> None:

@@ -1,23 +1,49 @@
-"""Tells a thinking model's reasoning from its answer, in a stream."""
+"""The ways in which models mark their reasoning, and telling it from the answer in a stream."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from entropy_sampler.text.stream import start_of_partial
 
-TAGS = _OPEN, _CLOSE = "<think>", "</think>"
+
+@dataclass(frozen=True, slots=True)
+class ReasoningFormat:
+    opening: str
+    closing: str
+    answer_header: str = ""
+    """What stands before the answer, whether or not there was reasoning."""
 
 
-def starts_inside_reasoning(prompt: str, begun: str) -> bool:
-    """Whether a prompt, which ends with the `begun` part of the reply, leaves a tag open."""
-    opening = prompt.rstrip().removesuffix(begun.strip()).rstrip()
-    is_open = opening.endswith(_OPEN) or begun.lstrip().startswith(_OPEN)
-    return is_open and _CLOSE not in begun
+THINK = ReasoningFormat("<think>", "</think>")  # Qwen3, DeepSeek, SmolLM3, GLM and many more.
+HARMONY = ReasoningFormat(  # gpt-oss
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+)
+FORMATS = (
+    HARMONY,
+    ReasoningFormat("<|channel>thought", "<channel|>"),  # Gemma 4
+    ReasoningFormat("[THINK]", "[/THINK]"),  # Magistral and Ministral
+    ReasoningFormat("<seed:think>", "</seed:think>"),  # Seed-OSS
+    ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
+    ReasoningFormat("<mm:think>", "</mm:think>"),  # MiniMax M3
+    ReasoningFormat("<ifm|think>", "</ifm|think>"),  # K2
+    THINK,
+)
+
+
+def reasoning_format_of(template: str, is_token: Callable[[str], bool]) -> ReasoningFormat | None:
+    """The format that a model's template names, or else the one that it has tokens for."""
+    named = (tags for tags in FORMATS if tags.opening in template)
+    return next(named, None) or next((tags for tags in FORMATS if is_token(tags.opening)), None)
 
 
 class ReasoningSplitter:
     """Reasoning counts only at the start of a reply. Space around the tags is dropped."""
 
-    def __init__(self, is_inside: bool, has_begun: bool = False) -> None:
+    def __init__(
+        self, is_inside: bool, has_begun: bool = False, tags: ReasoningFormat = THINK
+    ) -> None:
+        self._opening, self._closing = tags.opening, tags.closing
         self._part: Literal["start", "reasoning", "answer"] = (
             "reasoning" if is_inside else "answer" if has_begun else "start"
         )
@@ -28,18 +54,22 @@ class ReasoningSplitter:
         """The reasoning and the answer that `text` releases."""
         text, self._held, reasoning = self._held + text, "", ""
         if self._part == "start":
-            if (bare := text.lstrip()).startswith(_OPEN):
-                self._part, self._follows_tag, text = "reasoning", True, bare.removeprefix(_OPEN)
-            elif _OPEN.startswith(bare) and not final:
+            if (bare := text.lstrip()).startswith(self._opening):
+                self._part, self._follows_tag, text = (
+                    "reasoning",
+                    True,
+                    bare.removeprefix(self._opening),
+                )
+            elif self._opening.startswith(bare) and not final:
                 self._held = text
                 return "", ""
             else:
                 self._part = "answer"
         if self._part == "reasoning":
             text = self._without_opening_space(text)
-            reasoning, tag, answer = text.partition(_CLOSE)
+            reasoning, tag, answer = text.partition(self._closing)
             if not tag:
-                cut = len(text) if final else start_of_partial(text, _CLOSE)
+                cut = len(text) if final else start_of_partial(text, self._closing)
                 reasoning = text[:cut].rstrip()
                 self._held = text[len(reasoning) :]
                 return reasoning, ""

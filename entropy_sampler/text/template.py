@@ -1,8 +1,11 @@
 """Renders a chat template in a sandbox, with what Transformers gives templates."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,31 +15,49 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from entropy_sampler.errors import PromptError
-
-Message = Mapping[str, str]
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.chats import Ending
+from entropy_sampler.text.mending import AFTER_PROMPT, Message, mended
+from entropy_sampler.text.tools import call_format_of
+from entropy_sampler.text.tools.hermes import Hermes
 
 _END_OF_CONTENT = "\ufdd2"  # A noncharacter, which no template holds.
+_MARK = re.compile(r"Zq\d+qZ")
+_LANGUAGES = ("source_lang_code", "target_lang_code")
 
 
 class ChatTemplate:
-    """`date`, in ISO's form, stands in for the present."""
+    """`date`, in ISO's form, stands in for the present. The source may call `functions`."""
 
     def __init__(
-        self, source: str, *, bos_token: str = "", eos_token: str = "", date: str | None = None
+        self,
+        source: str,
+        *,
+        bos_token: str = "",
+        eos_token: str = "",
+        date: str | None = None,
+        functions: Mapping[str, Callable[..., str]] | None = None,
     ) -> None:
+        self.source = source
+        self.call_format = call_format_of(source)
+        self._has_warned = False
         fixed = datetime.fromisoformat(date) if date else None
+        self._date = fixed
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
             raise_exception=_refuse,
-            strftime_now=lambda pattern: (fixed or datetime.now()).strftime(pattern),
+            strftime_now=self._now,
             bos_token=bos_token,
             eos_token=eos_token,
             tools=None,
             documents=None,
+            **(functions or {}),
         )
+        if fixed:  # Llama 3's templates take the date only under this name.
+            environment.globals["date_string"] = self._now("%d %b %Y")
         try:
             self._template = environment.from_string(source)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
@@ -45,13 +66,49 @@ class ChatTemplate:
                 f"{error}. Give another with --chat-template, or use --raw."
             ) from error
 
-    def render(self, messages: Sequence[Message], **variables: object) -> str:
-        """The text that leads up to the reply. A last message of the assistant's is continued."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        ending: Ending = "reply",
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text that leads up to the reply. Messages that it would refuse or drop are mended."""
+        lay_out = partial(self._lay_out, ending, {**self._needed_variables, **(variables or {})})
+        is_shown = partial(_is_shown, lay_out)
+        if [message["role"] for message in messages] == ["user"] or is_shown(messages):
+            return lay_out(messages)
+        if better := mended(messages, is_shown, self.call_format or Hermes()):
+            return lay_out(better)
+        text = lay_out(messages)
+        if not self._has_warned:
+            self._has_warned = True
+            notice("warning: the chat template leaves some of the messages out of the prompt.")
+        return text
+
+    def _now(self, pattern: str) -> str:
+        return (self._date or datetime.now()).strftime(pattern)
+
+    @cached_property
+    def _needed_variables(self) -> dict[str, Any]:
+        """Some templates that were made for tools fail unless they are told that there are none."""
+        greeting = [{"role": "user", "content": "Hello."}]
+        without_tools = {"tools": [], "functions": "[]", "datetime": self._now("%b %d %Y")}
+        for variables in ({}, without_tools):
+            with suppress(PromptError):
+                self._lay_out("new", variables, greeting)
+                return variables
+        return {}
+
+    def _lay_out(
+        self, ending: Ending, variables: Mapping[str, Any], messages: Sequence[Message]
+    ) -> str:
         *earlier, last = messages
-        if last["role"] != "assistant":
-            return self._render(messages, add_generation_prompt=True, **variables)
+        if last["role"] != "assistant" or ending != "reply":
+            return self._render(messages, variables, opens_reply=ending != "none")
+        if last.get(AFTER_PROMPT):
+            return self._render(earlier, variables, opens_reply=True) + str(last["content"])
         marked = {**last, "content": last["content"] + _END_OF_CONTENT + " "}
-        whole = self._render([*earlier, marked], add_generation_prompt=False, **variables)
+        whole = self._render([*earlier, marked], variables, opens_reply=False)
         text, mark, after = whole.rpartition(_END_OF_CONTENT)
         if not mark:
             raise PromptError(
@@ -59,9 +116,14 @@ class ChatTemplate:
             )
         return text if after.startswith(" ") else text.rstrip()  # As the template trims it.
 
-    def _render(self, messages: Sequence[Message], **variables: Any) -> str:
+    def _render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, opens_reply: bool
+    ) -> str:
+        if f"[{_LANGUAGES[0]}]" in self.source.replace('"', ""):
+            messages = [_for_translation(message, variables) for message in messages]
         try:
-            return self._template.render(messages=messages, **variables)
+            given = {"messages": messages, "add_generation_prompt": opens_reply}
+            return self._template.render({**variables, **given})
         except PromptError:
             raise
         except Exception as error:  # A template can raise anything that Python can.
@@ -69,6 +131,33 @@ class ChatTemplate:
                 f"the chat template failed ({type(error).__name__}: {error}). "
                 "Give another with --chat-template, or use --raw."
             ) from error
+
+
+def _is_shown(lay_out: Callable[[list[Message]], str], messages: Sequence[Message]) -> bool:
+    """Whether the template shows every message and call of a conversation of this shape."""
+    marks: set[str] = set()
+
+    def mark() -> str:
+        marks.add(text := f"Zq{len(marks)}qZ")
+        return text
+
+    def marked(message: Message) -> Message:
+        if not (calls := message.get("tool_calls")):
+            return {**message, "content": message["content"] and mark()}
+        named = [{**call, "function": {**call["function"], "name": mark()}} for call in calls]
+        return {**message, "tool_calls": named}
+
+    try:
+        return set(_MARK.findall(lay_out(list(map(marked, messages))))) >= marks
+    except PromptError:
+        return False
+
+
+def _for_translation(message: Message, variables: Mapping[str, Any]) -> Message:
+    """TranslateGemma wants the languages in each of the user's messages."""
+    languages = {name: variables.get(name, "en") for name in _LANGUAGES}
+    content = [{"type": "text", "text": message["content"], **languages}]
+    return {**message, "content": content} if message["role"] == "user" else message
 
 
 class _GenerationTag(Extension):

@@ -13,12 +13,14 @@ from entropy_sampler.machine import user_path
 from entropy_sampler.options import FIRST_DEFAULT_MODEL, LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
 from entropy_sampler.profiles import Profile, find_profile, read_profile
-from entropy_sampler.provision.identity import model_fingerprint
+from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
 from entropy_sampler.provision.models import portable_name, resolve_model
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_scout
+from entropy_sampler.startup.fitting import fit_to_gpus
 from entropy_sampler.startup.loading import max_length, model_name, open_model
+from entropy_sampler.startup.sizes import Load
 from entropy_sampler.terminal import notice, progress
 from entropy_sampler.text.fitting import Fitted, PromptFitter
 from entropy_sampler.text.prompts import PromptEncoder
@@ -34,6 +36,7 @@ from llama_capi import Model
 DEFAULT_TOKENS = 100
 MAX_SAMPLES = 1_000_000
 _SCORING_PARALLEL = 4
+_ON_BY_DEFAULT = {"loop_guard", "plain_reasoning"}  # The first release had neither.
 _FIRST_DEFAULT_FILE = "SmolLM2-360M-Instruct-Q8_0.gguf"
 
 
@@ -66,19 +69,24 @@ class Sweep:
         if began_on == _FIRST_DEFAULT_FILE and not options.names_model:
             options = replace(options, model=FIRST_DEFAULT_MODEL)
         options = replace(options, date=options.date or store.fact("date") or str(date.today()))
+        if self.client is None:  # The context stays as it is, since the samples may depend on it.
+            options = replace(options, fit="layers" if options.fit == "on" else options.fit)
+            options = fit_to_gpus(options, Load(self.tuning.parallel))
         replace(self, options=options)._run_with(store)
 
     def _run_with(self, store: Store) -> None:
         if not self.options.scout_model and {"use_scout", "scout_veto"} & self.axes.keys():
             raise SettingsError("the grid sweeps a scout, but there is none. Give --scout-model.")
         scorer_name = self.tuning.scorer or self.options.model
-        scorer = replace(self.options, model=scorer_name, scout_model=None, draft_model=None)
+        scorer = self.options.for_other_model(scorer_name) if self.tuning.scorer else self.options
+        scorer = replace(scorer, scout_model=None, draft_model=None, attention=False)
         # A mistyped scorer is reported before hours pass.
         scorer_path = resolve_model(scorer.model, scorer.lib)
         with self._open(self.options) as model:
             store.claim(_identify(model), self._identify_scout(model), self.prompts)
             store.keep_to("date", self.options.date or "", "--date")
             store.keep_to("reasoning", self.options.reasoning_in_force, "--reasoning")
+            store.keep_to("adaptation", adaptation_fingerprint(self.options), "--lora or RoPE flag")
             plan = self._plan(store, model, scorer_path.name, model_fingerprint(scorer_path))
             self._write(store, plan, model)
         with self._open(scorer) as model:
@@ -96,14 +104,14 @@ class Sweep:
 
     def _plan(self, store: Store, model: Model, scorer: str, fingerprint: str) -> Plan:
         # The rivals have no loop guard, and look-ahead must not get the credit for one.
-        usual = {"max_tokens": DEFAULT_TOKENS, "seed": 0, "loop_guard": False}
+        usual = {"max_tokens": DEFAULT_TOKENS, "seed": 0, **dict.fromkeys(_ON_BY_DEFAULT, False)}
         start = model_defaults(model.metadata).updated(usual)
         base = build_settings(self.preset, self.changes, start)
         configurations = plan_configurations(base, self.axes, self.rivals)
-        if store.predates_loop_guard and "loop_guard" not in {*self.changes, *self.axes}:
+        if store.predates_loop_guard:
+            off = dict.fromkeys(_ON_BY_DEFAULT - {*self.changes, *self.axes}, False)
             configurations = [
-                replace(each, settings=replace(each.settings, loop_guard=False))
-                for each in configurations
+                replace(each, settings=each.settings.updated(off)) for each in configurations
             ]
         if (size := len(configurations) * len(self.prompts) * self.tuning.seeds) > MAX_SAMPLES:
             raise SettingsError(f"the sweep has {size:,} samples; the limit is {MAX_SAMPLES:,}.")

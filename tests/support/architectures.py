@@ -33,7 +33,7 @@ def _add_vocabulary(writer):
     return len(tokens)
 
 
-def _layer_shapes(architecture, layer):
+def _layer_shapes(architecture, attends):
     attention = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (_WIDTH, _WIDTH))
     forward = dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), (_WIDTH, _WIDTH))
     forward["ffn_norm"] = (_WIDTH,)
@@ -52,36 +52,37 @@ def _layer_shapes(architecture, layer):
         return state_space
     if architecture == "jamba":
         norms = {"ssm_dt_norm": (_RANK,), "ssm_b_norm": (_STATE,), "ssm_c_norm": (_STATE,)}
-        return forward | (attention if layer else state_space | norms)
+        return forward | (attention if attends else state_space | norms)
     norms = dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (_WIDTH,))
     return attention | forward | norms | dict.fromkeys(("attn_q_norm", "attn_k_norm"), (32,))
 
 
-def write_model(path, architecture, layers=None):
-    """gemma3 has a sliding window, mamba is recurrent, and jamba is a hybrid."""
+def write_model(path, architecture, layers=None, *, window=WINDOW, length=2048, period=2):
+    """gemma3 has a sliding window, and mamba is recurrent. jamba attends each `period` layers."""
     writer = gguf.GGUFWriter(path, architecture)
     layers = layers or (6 if architecture == "gemma3" else 2)
+    attending = [(layer + 1) % period == 0 for layer in range(layers)]
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_context_length(2048)
+    writer.add_context_length(length)
     writer.add_embedding_length(_WIDTH)
     writer.add_block_count(layers)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_feed_forward_length(0 if architecture == "mamba" else _WIDTH)
     writer.add_head_count(0 if architecture == "mamba" else 2)
     if architecture == "gemma3":
-        writer.add_sliding_window(WINDOW)
+        writer.add_sliding_window(window)
     else:
         writer.add_ssm_conv_kernel(_CONV)
         writer.add_ssm_inner_size(_INNER)
         writer.add_ssm_state_size(_STATE)
         writer.add_ssm_time_step_rank(_RANK)
     if architecture == "jamba":
-        writer.add_head_count_kv([0, 2])
+        writer.add_head_count_kv([2 * attends for attends in attending])
 
     size = _add_vocabulary(writer)
     shapes = {"token_embd": (size, _WIDTH), "output_norm": (_WIDTH,), "output": (size, _WIDTH)}
     for layer in range(layers):
-        own = _layer_shapes(architecture, layer) | {"attn_norm": (_WIDTH,)}
+        own = _layer_shapes(architecture, attending[layer]) | {"attn_norm": (_WIDTH,)}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     chance = np.random.default_rng(0)
     for name, shape in shapes.items():

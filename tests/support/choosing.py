@@ -9,6 +9,7 @@ class MadeUpVocab:
 
     def __init__(self, size, end_tokens=()):
         self._size = size
+        self.suppressed_tokens = frozenset()
         self.end_tokens = frozenset(end_tokens)
 
     def __len__(self):

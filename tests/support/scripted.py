@@ -17,19 +17,33 @@ SCRIPTS = [
     [*b"3", THINK, *b"hm\n", END_THINK, *b"\tYes"],
 ]
 TEMPLATE = (
-    "{% if messages[0].role == 'assistant' %}{{ raise_exception('a user must begin') }}{% endif %}"
+    "{% if 'rude' in messages[0].content %}{{ raise_exception('be polite') }}{% endif %}"
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}{% endfor %}"
     "{% if enable_thinking %}<think>{% endif %}"
 )
 
 
 def write_scripted(folder):
-    tiny.write_checkpoint(folder, template=TEMPLATE, add_bos=True)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    tokenizer["added_tokens"] += [
+    added = [
         {"id": THINK, "content": "<think>", "special": False},
         {"id": END_THINK, "content": "</think>", "special": True},
     ]
+    return _write(folder, TEMPLATE, added, SCRIPTS)
+
+
+def write_speaker(folder, template, scripts, control=()):
+    """Each text in `scripts` is one token. A script starts with the token that sets it off."""
+    texts = dict.fromkeys(text for script in [*scripts, control] for text in script)
+    ids = {text: ord(text) for text in texts if len(text) == 1}
+    ids |= {text: 285 + n for n, text in enumerate(text for text in texts if len(text) > 1)}
+    added = [{"id": ids[t], "content": t, "special": t in control} for t in texts if len(t) > 1]
+    return _write(folder, template, added, [[ids[text] for text in script] for script in scripts])
+
+
+def _write(folder, template, added, scripts):
+    tiny.write_checkpoint(folder, template=template, add_bos=True)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["added_tokens"] += added
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
     # With the layers silenced, a token's embedding selects its row of logits.
@@ -37,7 +51,7 @@ def write_scripted(folder):
     weights["model.norm.weight"] += 1
     embeddings, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
     embeddings[:, 0], head[tiny.IM_END, 0] = 1, 3
-    pairs = [pair for script in SCRIPTS for pair in pairwise(script)]
+    pairs = [pair for script in scripts for pair in pairwise(script)]
     assert len(dict(pairs)) == len(pairs)
     for slot, (token, successor) in enumerate(pairs, start=1):
         embeddings[token], head[successor, slot] = np.eye(64)[slot], 3

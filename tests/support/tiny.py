@@ -104,8 +104,8 @@ def write_checkpoint(folder, *, template=TEMPLATE, add_bos=False, shards=1, dtyp
     return folder
 
 
-def forward(tokens, frequencies, *, tied=False, layers=2, without_rope=()):
-    """The last token's logits, as Transformers computes Llama's."""
+def forward(tokens, frequencies, *, tied=False, layers=2, without_rope=(), scores=None):
+    """The last token's logits, as Transformers computes Llama's. `scores` gets each layer's."""
     w = {name.removesuffix(".weight"): v.astype("f8") for name, v in make_weights(layers).items()}
     count = len(tokens)
     angles = np.tile(np.outer(np.arange(count), frequencies), 2)
@@ -126,6 +126,8 @@ def forward(tokens, frequencies, *, tied=False, layers=2, without_rope=()):
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (heads(h, f"{layer}.self_attn.{name}_proj") for name in "qkv")
         q, k = (q, k) if index in without_rope else (rotate(q), rotate(k))
+        if scores is not None:
+            scores.append(q @ k.transpose(0, 2, 1) / 4)
         attention = np.tril(np.exp(q @ k.transpose(0, 2, 1) / 4))
         mixed = attention / attention.sum(-1, keepdims=True) @ v
         x = x + mixed.transpose(1, 0, 2).reshape(count, 64) @ w[f"{layer}.self_attn.o_proj"].T

@@ -1,0 +1,68 @@
+"""The memory of the KV cache and of recurrent states, beside what llama-server would take."""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from logging.handlers import BufferingHandler
+from typing import Any
+
+from entropy_sampler.bench.common import describe_setup
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.service.options import CACHED_PREFIXES, ServerOptions
+from entropy_sampler.startup.assembly import open_engine
+from entropy_sampler.startup.loading import open_context, open_model
+from llama_capi import Context
+
+_LLAMA_SERVER_SLOTS = 4
+
+
+def run(options: LoadOptions) -> dict[str, Any]:
+    """llama-server's row is a context with its defaults: four slots in one pool of cells."""
+    with open_model(options) as model:
+
+        def serve(chosen: LoadOptions) -> Context:
+            texts = ServerOptions.parallel
+            return open_engine(
+                model, chosen, parallel=texts, cached_prefixes=CACHED_PREFIXES
+            ).context
+
+        cells, slots = options.n_ctx or model.n_ctx_train, _LLAMA_SERVER_SLOTS
+        windows = slots if model.sliding_window else None
+        contexts: dict[str, Callable[[], Context]] = {
+            "llama-server": lambda: open_context(model, options, cells, slots, windows=windows),
+            "serve": lambda: serve(options),
+            "generate": lambda: open_engine(model, options, parallel=2).context,
+        }
+        if model.sliding_window:
+            contexts["serve --swa-full"] = lambda: serve(replace(options, swa_full=True))
+        sizes = {name: cache_megabytes(make) for name, make in contexts.items()}
+        theirs = sum(sizes["llama-server"])
+        results = [
+            {
+                "measure": name,
+                "cells_mb": kv,
+                "states_mb": states,
+                "overhead": (kv + states) / theirs,
+            }
+            for name, (kv, states) in sizes.items()
+        ]
+        return {"setup": describe_setup(model, options) | {"context": cells}, "results": results}
+
+
+def cache_megabytes(make: Callable[[], Context]) -> tuple[float, float]:
+    """The sizes of the KV cache and of the states, as libllama logs them for a new context."""
+    logger, lines = logging.getLogger("llama_capi"), BufferingHandler(capacity=1 << 30)
+    level = logger.level
+    logger.addHandler(lines)
+    logger.setLevel(logging.DEBUG)
+    try:
+        make().close()
+    finally:
+        logger.removeHandler(lines)
+        logger.setLevel(level)
+    text = "\n".join(record.getMessage() for record in lines.buffer)
+    cells, states = (
+        re.findall(rf"{kind} buffer size = +([\d.]+) MiB", text) for kind in ("KV", "RS")
+    )
+    return sum(map(float, cells)), sum(map(float, states))

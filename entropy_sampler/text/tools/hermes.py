@@ -1,0 +1,46 @@
+"""`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Hermes, Qwen3 and SmolLM3 write."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from entropy_sampler.text.tools.calls import (
+    Call,
+    CallFormat,
+    Lark,
+    Schema,
+    as_call,
+    read_json,
+    to_json,
+)
+
+
+class Hermes(CallFormat):
+    openings: tuple[str, ...] = ("<tool_call>",)
+    closing = "</tool_call>"
+
+    @classmethod
+    def taught_by(cls, template: str) -> Self | None:
+        has_json = 'arguments":' in template.replace("\\", "")
+        return cls() if "<tool_call>" in template and has_json else None
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:
+        value, rest = read_json(text.removeprefix(self.openings[0]))
+        call = as_call(value)
+        return [call] if call and rest in ("", self.closing) else None
+
+    def write(self, call: Call) -> str:
+        return f"{self.openings[0]}\n{to_json(call._asdict())}\n{self.closing}"
+
+    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+        head = f'{self.openings[0]}\n{{"name": {to_json(name)}, "arguments": '
+        return " ".join((lark.text(head), lark.json(schema), lark.text(f"}}\n{self.closing}")))
+
+    def sequence(self, call: str, lark: Lark, *, is_parallel: bool) -> str:
+        return f'{call} ("\\n" {call})*' if is_parallel else call
+
+
+def instructions(definitions: Sequence[Mapping[str, Any]]) -> str:
+    """Teaches this format to a model whose template knows no tools."""
+    listed = "\n".join(to_json(definition["function"]) for definition in definitions)
+    example = Hermes().write(Call("NAME", {"ARGUMENT": "VALUE"}))
+    return f"You have these tools:\n{listed}\n\nReply by calling one, in this form:\n{example}"

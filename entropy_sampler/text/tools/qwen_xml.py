@@ -1,0 +1,110 @@
+"""`<function=NAME><parameter=KEY>`, as Qwen3-Coder, Qwen3.5, Nemotron and Seed-OSS write."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+from entropy_sampler.text.tools.calls import Call, Lark, Schema, read_json, to_json
+from entropy_sampler.text.tools.hermes import Hermes
+
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+_NEXT_PARAMETER = re.compile(r"(?:\A|</parameter>)\s*(?:<parameter=([^>\n]+)>|\Z)")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_TYPES = {
+    dict: {"object"}, list: {"array"}, bool: {"boolean"}, type(None): {"null"},
+    int: {"integer", "number"}, float: {"integer", "number"}, str: {"string"},
+}  # fmt: skip
+_NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+
+
+class QwenXml(Hermes):
+    """Text stands in it without quotes. A schema that this cannot express gets Hermes's JSON."""
+
+    def __init__(self, tag: str = "tool_call") -> None:
+        self.openings, self.closing = (f"<{tag}>",), f"</{tag}>"
+
+    @classmethod
+    def taught_by(cls, template: str) -> Self | None:
+        tag = next((t for t in ("tool_call", "seed:tool_call") if f"<{t}>" in template), None)
+        return cls(tag) if tag and "<function=" in template and "<parameter=" in template else None
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:
+        inner = text.removeprefix(self.openings[0]).removesuffix(self.closing)
+        if not (function := _FUNCTION.fullmatch(inner)):
+            return super().read(text, schemas)
+        before, *parts = _NEXT_PARAMETER.split(function[2])
+        if before or parts[-2:] != [None, ""]:
+            return None
+        declared = schemas.get(function[1], {}).get("properties")
+        arguments = {
+            key: _value(value, declared.get(key) if isinstance(declared, dict) else None)
+            for key, value in zip(parts[:-2:2], parts[1:-2:2], strict=True)
+        }
+        return [Call(function[1], arguments)]
+
+    def write(self, call: Call) -> str:
+        parameters = "".join(
+            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n"
+            "</parameter>\n"
+            for key, value in call.arguments.items()
+        )
+        function = f"<function={call.name}>\n{parameters}</function>"
+        return f"{self.openings[0]}\n{function}\n{self.closing}"
+
+    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+        if not _is_expressible(schema):
+            return super().rule(name, schema, lark)
+        parts, ending = [lark.text(f"{self.openings[0]}\n<function={name}>\n")], "\n</parameter>\n"
+        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        for key, own in schema["properties"].items():
+            if own.get("type") != "string":
+                value = f"{lark.json(shared | own)} {lark.text(ending)}"
+            elif "enum" in own:
+                value = f"({' | '.join(lark.text(choice + ending) for choice in own['enum'])})"
+            else:
+                value = lark.text_until(ending)
+            head = lark.text(f"<parameter={key}>\n")
+            parts.append(f"({head} {value}){'?' * (key not in schema.get('required', ()))}")
+        return " ".join([*parts, lark.text(f"</function>\n{self.closing}")])
+
+
+def _is_expressible(schema: Schema) -> bool:
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    return (
+        schema.keys() <= {"type", "properties", "required", "additionalProperties", *_NOTES}
+        and schema.get("additionalProperties") is False
+        and all(isinstance(key, str) and key in properties for key in required)
+        and all(re.fullmatch(r"[^>\n]+", key) and _is_simple(properties[key]) for key in properties)
+    )
+
+
+def _is_simple(own: Any) -> bool:
+    if not isinstance(own, dict) or '"#"' in to_json(own) or "#/properties" in to_json(own):
+        return False
+    choices = own.get("enum", [""])
+    is_text = isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices)
+    return own.get("type") != "string" or bool(is_text and own.keys() <= {"type", "enum", *_NOTES})
+
+
+def _value(written: str, schema: Any) -> Any:
+    """It is JSON if it reads as a type that the parameter may have, and else it is text."""
+    text = written.removeprefix("\n").removesuffix("\n")
+    if isinstance(schema, dict) and schema.get("type") == "string":
+        return text
+    value, rest = read_json(_PYTHON_WORDS.get(text.strip(), text))
+    allowed = _types_of(schema)
+    is_json = text.strip() and not rest and (not allowed or allowed & _JSON_TYPES[type(value)])
+    return value if is_json else text
+
+
+def _types_of(schema: Any) -> set[str]:
+    """Empty if the schema does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
+        each = list(map(_types_of, options))
+        return set().union(*each) if all(each) else set()
+    named = schema.get("type", [])
+    return set(map(str, named)) if isinstance(named, list) else {str(named)}
