@@ -27,6 +27,7 @@ def mended(
         _merge_neighbours,
         _user_first,
         _continue_after_prompt,
+        _with_empty_reasoning,
     ]
 
     def changed_by(chosen: list[_Mend]) -> list[Message]:
@@ -35,7 +36,7 @@ def mended(
     if not is_shown(best := changed_by(mends)):
         return None
     # Those that take the text furthest from what the model was trained on are given up first.
-    for spare in [mends[index] for index in (4, 2, 1, 3, 0, 6, 5, 7)]:
+    for spare in [mends[index] for index in (8, 4, 2, 1, 3, 0, 6, 5, 7)]:
         fewer = [mend for mend in mends if mend is not spare]
         if (candidate := changed_by(fewer)) == best or is_shown(candidate):
             mends, best = fewer, candidate
@@ -116,3 +117,8 @@ def _continue_after_prompt(messages: list[Message]) -> list[Message]:
     """Mistral Nemo shows the system prompt only when the last message is the user's."""
     *earlier, last = messages
     return [*earlier, {**last, AFTER_PROMPT: True}] if last["role"] == "assistant" else messages
+
+
+def _with_empty_reasoning(messages: list[Message]) -> list[Message]:
+    """K2 refuses a turn of the assistant's that has no field for its reasoning."""
+    return [{"reasoning_content": "", **m} if m["role"] == "assistant" else m for m in messages]

@@ -22,6 +22,8 @@ STRICT = {
     "drops later system messages": "{% for m in messages "
     "if m.role != 'system' or m == messages[0] %}"
     "<{{ m.role }}>{{ m.content }}{% endfor %}" + REPLY,
+    "needs reasoning": "{% for m in messages if m.role == 'assistant' %}"
+    "{{ m.reasoning_content + '' }}{% endfor %}" + PLAIN + REPLY,
     "needs tools": "{% for tool in tools %}{{ tool }}{% endfor %}" + PLAIN + REPLY,
 }
 
