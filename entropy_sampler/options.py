@@ -174,7 +174,7 @@ class LoadOptions(Declared):
         -1.0, "YaRN: how much to extrapolate; below 0 is the model's.", ge=-1, le=1024
     )
     yarn_attn_factor: float = declare(
-        -1.0, "YaRN: the scale of attention; below 0 is the model's.", ge=-1, le=1024
+        -1.0, "YaRN: the scale of attention, if --yarn-ext-factor is 0.", ge=-1, le=1024
     )
     yarn_beta_fast: float = declare(
         -1.0, "YaRN: the low correction; below 0 is the model's.", ge=-1, le=1024

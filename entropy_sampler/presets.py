@@ -46,11 +46,6 @@ _STALE_STYLE = "Write flowery, sentimental prose, full of clichés and stock phr
 
 BUILT_IN: Mapping[str, Preset] = {
     "default": _LOOK_AHEAD | _OWN_DRAW_OFF | _GUARDED,
-    "prose": _PLAIN
-    | _ALONE
-    | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
-    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5}
-    | {"profile_strength": 1.0, "loop_guard": True, "plain_reasoning": True},
     "article": _LOOK_AHEAD
     | _ALONE
     | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0}
@@ -60,6 +55,11 @@ BUILT_IN: Mapping[str, Preset] = {
     | _OWN_DRAW_OFF
     | _defaults_of("wave_amplitude")
     | {"wave_period": 40.0, **_GUARDED},
+    "prose": _PLAIN
+    | _ALONE
+    | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
+    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5}
+    | {"profile_strength": 1.0, "loop_guard": True, "plain_reasoning": True},
     "min-p": _RIVAL | {"min_p": 0.1},
     "top-p": _RIVAL | {"top_p": 0.9},
     "tail-free": _RIVAL | {"top_k": 1000, "tfs_z": 0.95},

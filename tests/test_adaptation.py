@@ -77,6 +77,8 @@ def test_the_flags_give_the_logits_that_they_should(tiny, given, frequencies):
 )
 def test_each_of_yarns_flags_reaches_the_model(tiny, change):
     yarn = {"rope_scaling": "yarn", "rope_scale": 4}
+    if "yarn_attn_factor" in change:
+        yarn["yarn_ext_factor"] = 0  # With any other, libllama computes that factor itself.
     assert nmse(row_of(tiny, **yarn, **change), row_of(tiny, **yarn)) > 1e-6
 
 

@@ -85,7 +85,8 @@ def test_a_server_has_to_be_started_for_it(tiny):
 
 
 def test_the_preset_turns_it_on_where_the_model_has_attention(library, tmp_path):
-    with EntropySampler(write_model(tmp_path / "g.gguf", "gemma3"), preset=PRESET) as sampler:
+    sliding = write_model(tmp_path / "g.gguf", "gemma3", 7)  # Its last layer has a window.
+    with EntropySampler(sliding, preset=PRESET) as sampler:
         assert next(sampler.stream("a long prompt", **TEXT)).step.attention.entropy <= 3  # 8 cells.
     with pytest.raises(ModelError, match="Drop --attention"):
         EntropySampler(write_model(tmp_path / "m.gguf", "mamba"), preset=PRESET)

@@ -109,13 +109,13 @@ def test_a_rewind_goes_to_the_phrases_first_token_and_forbids_only_that(tiny, ma
 def test_a_rewind_takes_all_state_back_but_the_draw_number(tiny, make_engine, monkeypatch, method):
     seen, keys, offer = [], [], Selector.offer
 
-    def record(selector, pool, history, state, noise, heat):
+    def record(selector, pool, history, state, noise, *rest):
         del seen[len(history) - len(PROMPT) + 1 :]
         if len(seen) > len(history) - len(PROMPT):
             assert seen.pop() == state
         seen.append(state)
         keys.append(noise.stop_uniform)
-        return offer(selector, pool, history, state, noise, heat)
+        return offer(selector, pool, history, state, noise, *rest)
 
     monkeypatch.setattr(Selector, "offer", record)
     wave = {"wave_period": 7, "wave_amplitude": 0.5, "repeat_penalty": 1.05, **method}

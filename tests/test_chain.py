@@ -21,7 +21,7 @@ STORY = (
 class NothingSpared:
     """The real vocabulary without end tokens or newlines, which our XTC treats differently."""
 
-    end_tokens = frozenset()
+    end_tokens = suppressed_tokens = frozenset()
 
     def __init__(self, vocab):
         self._vocab, self.tokenize = vocab, vocab.tokenize

@@ -66,7 +66,8 @@ def test_a_template_from_a_file_gets_the_system_prompt(generate, tmp_path):
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_it_ends_quietly(smol, ending):
-    with start_cli("generate", "-m", smol.path, "Hi", *ENDLESS) as process:
+    untimed = ("--fork-width", 1)  # On a busy machine, timing the rounds would show its progress.
+    with start_cli("generate", "-m", smol.path, "Hi", *ENDLESS, *untimed) as process:
         assert process.stdout.read(1)
         if ending == "interrupt":
             process.send_signal(signal.SIGINT)

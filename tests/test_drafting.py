@@ -42,9 +42,10 @@ def small(tiny, tmp_path_factory):
 
 @pytest.fixture
 def both(tiny, small, make_engine):
-    def make(model=tiny, draft=small, **limits):
+    def make(model=tiny, draft=small, attention=False, **limits):
         drafts = {"draft_model": draft} if draft else {"draft_lookup": True}
-        return (make_engine(model, costs=CHEAP_ROWS, drafts=d, **limits) for d in ({}, drafts))
+        options = [each | {"attention": attention} for each in ({}, drafts)]
+        return (make_engine(model, costs=CHEAP_ROWS, drafts=each, **limits) for each in options)
 
     return make
 
@@ -58,8 +59,9 @@ def same_text(engines, *arguments, **settings):
 
 @pytest.mark.parametrize("preset", BUILT_IN)
 def test_every_preset_writes_the_same_text(both, preset):
-    plain, drafted = same_text(both(), PROMPT, preset, **LONG)
-    if not BUILT_IN[preset].get("negative_prompt"):
+    attention = preset == "entropix-attention"
+    plain, drafted = same_text(both(attention=attention), PROMPT, preset, **LONG)
+    if not (attention or BUILT_IN[preset].get("negative_prompt")):
         assert 0 < drafted.kept_draft_tokens < drafted.drafted_tokens
         assert drafted.decodes < plain.decodes
 

@@ -105,7 +105,7 @@ def test_go_backs_bar_rises_and_falls():
 def test_go_back_ends_on_a_model_that_is_always_lost(tiny, make_engine, monkeypatch, preset):
     heats, offer = [], Selector.offer
     monkeypatch.setattr("entropy_sampler.engine.decoder.measure_uncertainty", lambda *_: (8.3, 50))
-    monkeypatch.setattr(Selector, "offer", lambda *a: heats.append(a[-1]) or offer(*a))
+    monkeypatch.setattr(Selector, "offer", lambda *a: heats.append(a[5]) or offer(*a))
     run = alone(make_engine(tiny), PROMPT, preset, go_back=True, **ENDLESS)
     assert [step.token_id for step in run.steps] == run.result.token_ids
     assert (len(run.steps), run.result.finish_reason) == (60, "length")

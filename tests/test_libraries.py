@@ -67,7 +67,7 @@ def test_the_last_release_s_build_is_used_and_its_owner_is_told_once(home, libra
 
 @pytest.mark.skipif(not native.can_patch(), reason="the patch is for x86-64")
 def test_a_compiler_that_fails_on_the_patch_builds_without_it(home, library, monkeypatch):
-    def build(draft, _scratch, *, patched):
+    def build(draft, _scratch, *, patched, **_):
         if patched:
             raise LibraryError("the compiler is too old")
         link_prefix(draft, library)

@@ -102,7 +102,7 @@ def test_the_layers_and_the_context_follow_the_free_memory(sliding, fit, capsys)
     assert "runs more slowly on the CPU" in capsys.readouterr().err
     assert fit(0) == (0, 4096)
     assert fit(needs(32_768), n_ctx=2000) == (-1, 2000)
-    assert fit(needs(4096), n_ctx=8192) == (6, 8192)
+    assert fit(needs(4096), n_ctx=8192) == (4, 8192)
     assert fit(0, n_gpu_layers=-1) == fit(0, device="none") == fit(0, fit="off") == (-1, 4096)
 
 

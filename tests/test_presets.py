@@ -81,7 +81,8 @@ def test_a_misspelt_name_and_an_absent_file(folder):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_built_in_preset_writes(tiny, make_engine, name):
-    result = alone(make_engine(tiny), [72], name, max_tokens=20, ignore_eos=True).result
+    engine = make_engine(tiny, drafts={"attention": name == "entropix-attention"})
+    result = alone(engine, [72], name, max_tokens=20, ignore_eos=True).result
     assert len(result.token_ids) == 20
     assert (result.stats.rows == 19) == (name not in ("default", "article", "wave"))
 

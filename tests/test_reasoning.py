@@ -72,6 +72,7 @@ def test_with_plain_reasoning_off_everything_applies_from_the_first_token(
 def test_the_reasoning_is_plain_samplings_and_the_answer_looks_ahead(tiny, make_engine, seed):
     engine, template = make_engine(tiny), PLAIN + "<think>"
     shared = {"reasoning_budget": 20, "max_tokens": 60, "ignore_eos": True, "seed": seed}
+    shared["logit_bias"] = {ord("a"): 7}
     steered = {"alpha": 0.5, "banned_strings": ["a"], "contrast_premise": 1}
     ours, answer, run = read(engine, template, **shared, **steered)
     assert ours == read(engine, template, "plain", **shared)[0]

@@ -144,7 +144,8 @@ def test_every_setting_is_a_request_field(server):
     given |= {"grammar": 'root ::= "a"', "use_scout": False}
     given |= {"context_shift": True, "token_healing": "any", "loop_guard": False}
     given |= {"negative_prompt": "No", "style": "Plain", "earlier_texts": ["Once"]}
-    assert settings_used(server, **given) == given
+    given |= {"plain_reasoning": False}
+    assert settings_used(server, **given) == given | {"n_predict": 0}
 
 
 @pytest.mark.parametrize("options", [None, {"include_usage": False}, {"include_usage": True}])
@@ -270,9 +271,9 @@ def test_logprobs_under_look_ahead_are_those_of_the_row_before_the_forks(server)
 @pytest.mark.parametrize(
     ("fields", "phrases"),
     [
-        ({"tools": [{"type": "function"}]}, ["tools", "not supported"]),
-        ({"tool_choice": "required"}, ["tools", "not supported"]),
-        ({"messages": [{"role": "tool", "content": "a"}]}, ["tool", "not supported"]),
+        ({"tools": [{"type": "function"}]}, ["tools.0"]),
+        ({"tool_choice": "required"}, ["tool_choice", "tools"]),
+        ({"functions": [{"name": "f"}]}, ["functions", "not supported"]),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["image_url"]),
         ({"modalities": ["text", "audio"]}, ["audio", "not supported"]),
         ({"response_format": {"type": "json_schema"}}, ["json_schema.schema"]),

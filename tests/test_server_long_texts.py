@@ -42,7 +42,7 @@ def test_every_reply_says_why_it_ended(server, route, cause, fields):
 def test_a_long_prompt_is_refused_unless_it_may_be_cut(server, route):
     assert_error(server.send(route, body_for(route, LONG)), 400, "context_shift")
     fields = {"context_shift": True, "max_tokens": 600, "ignore_eos": True, "n_keep": 5}
-    reply = server.post(route, **body_for(route, LONG), **fields)
+    reply = server.post(route, **body_for(route, LONG.strip()), **fields)  # No token is healed.
     if route == NATIVE:
         assert (reply["truncated"], reply["tokens_predicted"]) == (True, 600)
     else:

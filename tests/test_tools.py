@@ -184,9 +184,12 @@ def test_a_streamed_call_adds_up_in_openais_client(server):
 
 
 def test_bans_leave_a_call_alone_and_a_schema_leaves_room_for_one(server):
-    for fields in ({"banned_strings": ["Oslo"]}, {"json_schema": {"const": 1}}):
-        reply = server.post(CHAT, messages=USER, tools=TOOLS, **fields)["choices"][0]
-        assert reply["message"]["tool_calls"][0]["function"]["arguments"] == ARGUMENTS
+    banned, shaped = (
+        server.post(CHAT, messages=USER, tools=TOOLS, **fields)["choices"][0]
+        for fields in ({"banned_strings": ["Oslo"]}, {"json_schema": {"const": 1}})
+    )
+    assert banned["message"]["tool_calls"][0]["function"]["arguments"] == ARGUMENTS
+    assert shaped["finish_reason"] == "tool_calls"  # The grammar takes the model off its script.
 
 
 def test_with_the_choice_none_the_model_is_not_told_of_tools(server):

@@ -1,5 +1,6 @@
 """The ways of writing a text that `bench` compares. Each yields once for every token."""
 
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -219,10 +220,18 @@ def _with_engine(model: Model, options: LoadOptions, text: Text) -> Writer:
                 lane.prefixes.keep(branch, None)
                 branch.release()
         inbox: Inbox = []
+        tallies: deque[Tally] = deque()
+
+        def receive(event: Event | GenerationError) -> None:
+            # Counted now, since the same step may go on to decode for the next token.
+            inbox.append(event)
+            if isinstance(event, Token):
+                stats, seconds = job.stats, sum(x.context.decode_seconds for x in engine.lanes)
+                small = (stats.scout_rows, stats.drafted_tokens, stats.kept_draft_tokens)
+                token = event.step.token_id
+                tallies.append(Tally(token, stats.rows, stats.decodes, seconds, *small))
+
         request = Request(text.prompt, text.settings, lists_candidates=False, framing=text.framing)
-        job = engine.prepare(request, inbox.append)
-        stats = job.stats
-        for token in written_tokens(engine, job, inbox):
-            seconds = sum(lane.context.decode_seconds for lane in engine.lanes)
-            guesses = (stats.drafted_tokens, stats.kept_draft_tokens)
-            yield Tally(token, stats.rows, stats.decodes, seconds, stats.scout_rows, *guesses)
+        job = engine.prepare(request, receive)
+        for _ in written_tokens(engine, job, inbox):
+            yield tallies.popleft()

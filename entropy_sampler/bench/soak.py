@@ -17,6 +17,7 @@ from entropy_sampler.terminal import progress
 
 _STAGES = 5
 _SETTLE_SECONDS = 30
+_PRESETS = [name for name in BUILT_IN if name != "entropix-attention"]  # That one needs a flag.
 _MALFORMED: tuple[object, ...] = (
     b"{",
     b"[" * 5000,
@@ -66,7 +67,7 @@ def _send(server: Server, routes: list[str], number: int) -> str:
     body = {
         "prompt": text,
         "messages": [{"role": "user", "content": text}],
-        "model": choose.choice(list(BUILT_IN)),
+        "model": choose.choice(_PRESETS),
         "seed": number,
         "max_tokens": choose.randint(1, 12),
         "n": choose.choice([1, 1, 1, 2]),

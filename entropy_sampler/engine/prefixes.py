@@ -40,6 +40,11 @@ class PrefixCache:
         """The cells that the prefixes hold. Any thread may read it."""
         return count_cells([prefix.branch for prefix in list(self._prefixes)])
 
+    def resize(self, capacity: int) -> None:
+        while len(self._prefixes) > capacity:
+            self._drop(self._least_valuable(for_expendable=False) or self._prefixes[0])
+        self.capacity = capacity
+
     def keep(self, branch: Branch, row: Row | None, *, expendable: bool = False) -> None:
         """Keeps a fork of `branch`. An expendable one is the first to give way."""
         if not self.capacity or not branch.length:

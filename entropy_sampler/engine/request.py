@@ -46,6 +46,8 @@ class Limits:
     """Prompt tokens in a decode. It is a quarter of this while others are streaming."""
     most_guesses: int = 0
     """Guessed tokens in one text's round."""
+    most_prefixes: int = 0
+    """Cached prefixes, if more are wanted than have sequence ids of their own."""
 
 
 def sequences_needed(settings: Settings, width: int, takes_snapshots: bool) -> int:

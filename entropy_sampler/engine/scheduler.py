@@ -53,6 +53,7 @@ class Engine:
         self.running: dict[Job, _Running] = {}  # Oldest first.
         self._batch = Batch(context.n_batch)
         self._sequences = context.n_seq_max - writer.prefixes.capacity
+        self._prefix_ids = writer.prefixes.capacity
         self._windows = min(filter(None, (lane.context.windows for lane in self.lanes)), default=0)
         self._is_crowded = False
         self._waits = 0
@@ -144,6 +145,7 @@ class Engine:
                 return
             if self._can_share_prefill(job):
                 continue
+            self._lend_ids(ids_left - job.sequences)
             job.writer.open()
             promised = sum(work.remaining for work in self._work_on(self.writer).values())
             cells = promised + len(job.transcript.tokens) - job.writer.trunk.length + job.sequences
@@ -156,6 +158,12 @@ class Engine:
             loop = job.run()
             with self._isolating(job):
                 self.running[job] = _Running(loop, next(loop))
+
+    def _lend_ids(self, unused: int) -> None:
+        """Where ids are few, cached prefixes also get those that no running text needs."""
+        if self.limits.most_prefixes > self._prefix_ids:
+            for lane in self.lanes:
+                lane.prefixes.resize(min(self.limits.most_prefixes, self._prefix_ids + unused))
 
     def _can_share_prefill(self, job: Job) -> bool:
         """Whether to wait for a running job that is reading what this one may reuse."""

@@ -85,6 +85,7 @@ def open_engine(
             parallel=parallel,
             prefill_slice=max(BATCH_SIZE, options.ubatch_size) if uses_gpu(model, options) else 128,
             most_guesses=options.most_guesses,
+            most_prefixes=load.cached_prefixes,
         )
         small_lanes = (open_lane(small) if small else None for small in (scout, draft))
         lanes = Lanes(open_lane(model), *small_lanes)

@@ -20,7 +20,6 @@ from llama_capi.chat import apply_template, built_in_templates
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
 _TYPICAL_TOKEN_CHARACTERS = 32
-_USUAL_OPTIONS = LoadOptions()
 USUAL_CHAT = ChatOptions()
 
 
@@ -36,7 +35,7 @@ class PromptEncoder:
         model: Model,
         limit: int,
         chat_template: str | None = None,
-        options: LoadOptions = _USUAL_OPTIONS,
+        options: LoadOptions | None = None,
     ) -> None:
         if chat_template is not None and "messages" not in chat_template:
             if chat_template not in (names := built_in_templates(model.library)):
@@ -50,7 +49,8 @@ class PromptEncoder:
         self.template_source = chat_template or model.chat_template
         self.vocab = model.vocab
         self.limit = limit
-        self._options = options
+        self._reasoning = options.reasoning_in_force if options else "auto"
+        self._date = options.date if options else None
         self._library = model.library
         own_for_tools = model.metadata("tokenizer.chat_template.tool_use")
         self._source_for_tools = None if chat_template else own_for_tools
@@ -83,8 +83,9 @@ class PromptEncoder:
     def render_chat(self, messages: Sequence[Message], chat: ChatOptions = USUAL_CHAT) -> Rendered:
         """The template's text, with the messages' control tokens hidden."""
         check_messages(messages)
-        if (reasoning := self._options.reasoning_in_force) != "auto":
-            chat = replace(chat, variables={"enable_thinking": reasoning == "on", **chat.variables})
+        if self._reasoning != "auto":
+            thinks = self._reasoning == "on"
+            chat = replace(chat, variables={"enable_thinking": thinks, **chat.variables})
         return (self._layout_for_tools if chat.tools else self._layout).render(messages, chat)
 
     def revealed(self, rendered: str) -> str:
@@ -148,7 +149,7 @@ class PromptEncoder:
             source,
             bos_token=self.token_text(self.vocab.bos),
             eos_token=self.token_text(self.vocab.eos),
-            date=self._options.date,
+            date=self._date,
             functions={"built_in": built_in},
         )
         tags = reasoning_format_of(source, lambda text: len(self.tokenize_raw(text)) == 1)
