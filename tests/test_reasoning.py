@@ -57,6 +57,11 @@ def test_every_format_is_split_cut_short_and_followed_by_a_grammar(
         assert json.loads(answer) in SCHEMA["enum"]
 
 
+def test_reasoning_that_is_cut_short_closes_on_a_new_line(library, make_engine, tmp_path):
+    engine = make_engine(Model(library, speaker(tmp_path, FORMATS[-1])))
+    assert read(engine, reasoning_budget=1)[2].result.text == "<think>hm\n</think>Yes"
+
+
 def test_with_plain_reasoning_off_everything_applies_from_the_first_token(
     library, make_engine, tmp_path
 ):
@@ -77,7 +82,7 @@ def test_the_reasoning_is_plain_samplings_and_the_answer_looks_ahead(tiny, make_
     ours, answer, run = read(engine, template, **shared, **steered)
     assert ours == read(engine, template, "plain", **shared)[0]
     assert ("a" in ours, "a" in answer.lower()) == (True, False)
-    assert [step.alpha for step in run.steps] == [-1] * 28 + [0.5] * 32
+    assert [step.alpha for step in run.steps] == [-1] * 29 + [0.5] * 31
     assert {step.alpha for step in read(engine, template, "article", **shared)[2].steps} == {0}
 
 

@@ -50,6 +50,7 @@ class Phases:
         self._is_plain_reasoning = settings.plain_reasoning
         self._budget = 0 if reply.skips_reasoning else settings.reasoning_budget
         self._opening, self._closing = tags.opening.encode(), tags.closing.encode()
+        self._closes_on_new_line = tags.closes_on_new_line
         self._opening_tokens = tuple(self._tokenize(tags.opening)) if reply.reasoning else ()
         self._header_end = tags.answer_header[tags.answer_header.rfind("<") :].encode()
         self._call_openings = [opening.encode() for opening in calls.openings] if calls else []
@@ -122,8 +123,13 @@ class Phases:
 
     def _in_reasoning(self, tail: bytes, count: int) -> Phase:
         tail, is_spent = tail[-_TAIL_BYTES:], 0 <= self._budget <= count
-        forced = self._tokenize(self._rest_of_closing(tail).decode()) if is_spent else []
+        forced = self._tokenize(self._to_close(tail).decode()) if is_spent else []
         return Phase("reasoning", tail, reasoned=count, forced=tuple(forced))
+
+    def _to_close(self, tail: bytes) -> bytes:
+        rest = self._rest_of_closing(tail)
+        is_in_line = tail and rest == self._closing and not tail.endswith(b"\n")
+        return b"\n" + rest if is_in_line and self._closes_on_new_line else rest
 
     def _in_answer(self, before: Phase | None, tail: bytes, count: int) -> Phase:
         part = before.part if before else "header" if self._header_end else "answer"

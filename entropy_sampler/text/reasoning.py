@@ -13,9 +13,11 @@ class ReasoningFormat:
     closing: str
     answer_header: str = ""
     """What stands before the answer, whether or not there was reasoning."""
+    closes_on_new_line: bool = False
+    """Without that line break, a model whose reasoning is cut short starts another turn."""
 
 
-THINK = ReasoningFormat("<think>", "</think>")  # Qwen3, DeepSeek, SmolLM3, GLM and many more.
+THINK = ReasoningFormat("<think>", "</think>", closes_on_new_line=True)  # Qwen3, SmolLM3 and most
 HARMONY = ReasoningFormat(  # gpt-oss
     "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 )
