@@ -1,5 +1,6 @@
 """Facts about this machine."""
 
+import ctypes
 import math
 import os
 import platform
@@ -11,6 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 _GPU_VENDORS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
+
+_M_ARENA_MAX = -8  # From malloc.h.
+_MALLOC_ARENAS = 2
 
 
 def usable_cores() -> int:
@@ -110,3 +114,9 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def limit_malloc_arenas() -> None:
+    """glibc gives threads arenas of their own, each of which keeps the most that it ever held."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _MALLOC_ARENAS)

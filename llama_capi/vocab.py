@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from llama_capi.declarations import ATTR_CONTROL, ATTR_UNKNOWN, NO_TOKEN, VOCAB_BPE
+from llama_capi.declarations import (
+    ATTR_CONTROL,
+    ATTR_LSTRIP,
+    ATTR_UNKNOWN,
+    ATTR_USER_DEFINED,
+    NO_TOKEN,
+    VOCAB_BPE,
+)
 
 if TYPE_CHECKING:
     from llama_capi.model import Model
 
 _MAX_TEXT_BYTES = 1 << 30
 _MAX_RUN = 4096
+_PART_CHARACTERS = 8192
+_COPIED_TOKENS = 65_536
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN},}}|(?<!\s)\s{{{_MAX_RUN},}}")
 
 
@@ -90,7 +99,12 @@ class Vocab:
         """The tokens of `text` alone, with no BOS or EOS added."""
         is_bpe = self._api.llama_vocab_type(self._pointer) == VOCAB_BPE
         parts = _split_long_runs(text) if is_bpe else [text]
-        return [token for part in parts for token in self._tokenize(part, parse_special)]
+        tokens: list[int] = []
+        for part in parts:
+            for piece in self._split_before_special_tokens(part, parse_special):
+                for some in self._tokenize(piece, parse_special):
+                    tokens += some
+        return tokens
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """A token's bytes. Control tokens have none unless `special` is set."""
@@ -120,7 +134,38 @@ class Vocab:
     def _pointer(self) -> int:
         return int(self._api.llama_model_get_vocab(self._model.pointer))
 
-    def _tokenize(self, text: str, parse_special: bool) -> list[int]:
+    def _split_before_special_tokens(self, text: str, parse_special: bool) -> Iterator[str]:
+        """libllama's time grows with the square of their number. It cuts the text there too."""
+        start = 0
+        for place in range(_PART_CHARACTERS, len(text), _PART_CHARACTERS):
+            pattern = self._special_patterns[parse_special]
+            if found := pattern.search(text, place, place + _PART_CHARACTERS):
+                yield text[start : found.start()]
+                start = found.start()
+        yield text[start:]
+
+    @cached_property
+    def _special_patterns(self) -> dict[bool, re.Pattern[str]]:
+        """By `parse_special`. No match is in the middle of white space that a token may take."""
+        pointer, attributes = self._pointer, self._api.llama_vocab_get_attr
+        kinds = [attributes(pointer, token) for token in range(self._size)]
+
+        def pattern(mask: int) -> re.Pattern[str]:
+            texts = {self.text(t): kind for t, kind in enumerate(kinds) if kind & mask}
+            alternatives = (
+                r"(?<!\s)" * bool(kind & ATTR_LSTRIP or text[0].isspace()) + re.escape(text)
+                for text, kind in texts.items()
+                if text
+            )
+            return re.compile("|".join(alternatives) or "(?!)")
+
+        return {
+            False: pattern(ATTR_USER_DEFINED),
+            True: pattern(ATTR_USER_DEFINED | ATTR_CONTROL | ATTR_UNKNOWN),
+        }
+
+    def _tokenize(self, text: str, parse_special: bool) -> Iterator[list[int]]:
+        """In slices, since copying millions at once would keep the interpreter's lock."""
         try:
             data = text.encode()
         except UnicodeEncodeError as error:
@@ -137,7 +182,9 @@ class Vocab:
                 self._pointer, data, len(data), tokens, capacity, False, parse_special
             )
             if count >= 0:
-                return list(tokens[:count])
+                for start in range(0, count, _COPIED_TOKENS):
+                    yield tokens[start : min(count, start + _COPIED_TOKENS)]
+                return
             capacity = -count
 
 

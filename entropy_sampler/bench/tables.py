@@ -25,6 +25,7 @@ _COLUMNS = {
     "decode_share": ("llama", "{:.1%}"),
     "own_share": ("ours", "{:.1%}"),
     "peak_memory_mb": ("MiB", "{:.0f}"),
+    "health_ms": ("/health, ms", "{:.0f}"),
     "cells_mb": ("KV MiB", "{:.1f}"),
     "states_mb": ("states MiB", "{:.1f}"),
     "memory_mb": ("MiB", "{:.0f}"),

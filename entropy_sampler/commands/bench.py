@@ -14,7 +14,7 @@ from entropy_sampler.text.files import read_text_file
 
 Mode = Literal[
     "overhead", "scout", "startup", "resume", "memory", "cache", "chain", "serve", "soak", "sweep",
-    "report", "manuscript", "rolling", "trimmed", "joins", "choices", "loops",
+    "report", "manuscript", "rolling", "trimmed", "joins", "choices", "loops", "neighbours",
 ]  # fmt: skip
 
 
@@ -93,6 +93,7 @@ def bench(
     chain       time for each token in penalties, filters and bans, beside libllama's
     serve       throughput with one client and several, and what a cached chat saves
     soak        mixed, dropped and malformed requests: failures, leaks and memory
+    neighbours  what a harmful request does to /health and to a short request beside it
     sweep       a tuning sweep's throughput, beside the server's
     report      time and memory to report on a large tuning run
 
@@ -169,6 +170,10 @@ def bench(
         from entropy_sampler.bench import serving
 
         report = serving.run(load, clients, tokens or 64, repeats, baseline_lib)
+    elif mode == "neighbours":
+        from entropy_sampler.bench import neighbours
+
+        report = neighbours.run(load)
     elif mode == "soak":
         from entropy_sampler.bench import soak
 

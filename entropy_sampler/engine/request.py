@@ -35,6 +35,8 @@ class Request:
     """The other texts for this prompt, for `divergence`."""
     parallel: int = 0
     """How many texts are to run together, if that is more than the engine was sized for."""
+    owner: object = None
+    """Texts with one owner count as one client's, when the places are shared out."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -138,12 +138,16 @@ class Engine:
 
     def _admit(self) -> None:
         prefixes = self.writer.prefixes
-        for job in list(self.waiting):
+        sharing: set[Job] = set()
+        while job := self._next_in_line(sharing):
             ids_left = self._sequences - sum(other.sequences for other in self.running)
             is_full = len(self.running) >= self._parallel(job.request) or job.sequences > ids_left
             if is_full or self._is_crowded:
+                if self._pause_for(job):
+                    continue
                 return
             if self._can_share_prefill(job):
+                sharing.add(job)
                 continue
             self._lend_ids(ids_left - job.sequences)
             job.writer.open()
@@ -152,12 +156,36 @@ class Engine:
             if self.running and not prefixes.can_free(cells):
                 job.writer.close()
                 self._is_crowded = True
-                return
+                continue
             prefixes.make_room(cells)
             self.waiting.remove(job)
             loop = job.run()
             with self._isolating(job):
                 self.running[job] = _Running(loop, next(loop))
+
+    def _places_held(self) -> Counter[object]:
+        return Counter(job.request.owner for job in self.running)
+
+    def _next_in_line(self, passed_over: set[Job]) -> Job | None:
+        """The oldest waiting job of the owner that has the fewest running."""
+        places, jobs = self._places_held(), (j for j in self.waiting if j not in passed_over)
+        if not any(places):  # No running job has an owner, so the line need not be searched.
+            return next(jobs, None)
+        return min(jobs, key=lambda job: places[job.request.owner], default=None)
+
+    def _pause_for(self, job: Job) -> bool:
+        """Takes a place from an owner that has at least two more than this job's has."""
+        places = self._places_held()
+        owner = max(places, key=places.__getitem__, default=None)
+        if places[owner] < places[job.request.owner] + 2:
+            return False
+        self._pause(next(other for other in reversed(self.running) if other.request.owner is owner))
+        return True
+
+    def _pause(self, job: Job) -> None:
+        """Frees the job's cells. It reads its text again when it has a place."""
+        self._stop(job)
+        self.waiting.appendleft(job)
 
     def _lend_ids(self, unused: int) -> None:
         """Where ids are few, cached prefixes also get those that no running text needs."""
@@ -220,12 +248,10 @@ class Engine:
         return plan
 
     def _pause_youngest(self) -> bool:
-        """Frees the youngest job's cells. It reads its text again once another has ended."""
+        """It gets its place back once another job has ended."""
         if len(self.running) < 2:
             return False
-        job = next(reversed(self.running))
-        self._stop(job)
-        self.waiting.appendleft(job)
+        self._pause(next(reversed(self.running)))
         self._is_crowded = True
         return True
 

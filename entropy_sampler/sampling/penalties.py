@@ -64,7 +64,7 @@ class Dry:
         """For each breaker that starts in this token, the tokens that finish it."""
         if token not in self._tails:
             piece, rests = self._vocab.piece(token, special=True), list[bytes]()
-            for breaker in self._breakers:
+            for breaker in (each for each in self._breakers if each[0] in piece):
                 overlaps = [n for n in range(1, len(breaker)) if piece.endswith(breaker[:n])]
                 rests += [b""] if breaker in piece else [breaker[n:] for n in overlaps]
             self._tails[token] = [self._tokens_of(rest)[:_BREAKER_TOKENS] for rest in rests]

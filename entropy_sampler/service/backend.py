@@ -19,7 +19,8 @@ from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.metrics import Metrics
-from entropy_sampler.service.options import MAX_CHOICES, MAX_ROLLING_TOKENS
+from entropy_sampler.service.options import MAX_CHOICES, MAX_LISTED_TOKENS, MAX_ROLLING_TOKENS
+from entropy_sampler.service.threads import SideThreads
 from entropy_sampler.service.worker import Worker
 from entropy_sampler.settings import Settings, fresh_seed
 from entropy_sampler.text.fitting import Fitted
@@ -46,6 +47,7 @@ class Backend:
         self.fingerprint = f"b0-{engine.context.model.library.commit}"
         self.started = int(time.time())
         self.worker = Worker(engine)
+        self.threads = SideThreads()
         self.metrics = Metrics(engine)
         self.unfinished = 0
         self._capacity = engine.limits.parallel + max_queue
@@ -81,6 +83,7 @@ class Backend:
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         options.setdefault("lists_candidates", bool(fields.return_steps))
+        options["owner"] = object()
         if fields.cache_prompt is False:
             options |= {"reuses_prefix": False, "expendable": True}
         requests = [
@@ -99,12 +102,17 @@ class Generation:
         self.created = int(time.time())
         self.model = model
         self.settings = requests[0].settings
+        self.threads = backend.threads
+        self.listed = 0
+        """The candidates and log-probabilities that are held for it."""
+        self._scores_per_token = requests[0].top_logprobs or 0
+        self._hold(self._scores_per_token * sum(len(r.prompt) for r in requests if r.scores_from))
         self._backend = backend
-        # Unbounded, so that a slow reader holds up nobody. A text's length bounds it.
-        self._inbox: asyncio.Queue[tuple[int, Event | GenerationError]] = asyncio.Queue()
+        # A slow reader must hold up nobody, so its bound is an error, and not a wait.
+        self._inbox: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
         self._going = set(range(len(requests)))
         self._started = time.perf_counter()
-        self._has_token = False
+        self._has_token = self._is_over_limit = False
         self.jobs: list[Job] = [
             backend.engine.prepare(request, backend.worker.on_loop(partial(self._receive, index)))
             for index, request in enumerate(requests)
@@ -121,12 +129,15 @@ class Generation:
         finally:
             self._backend.worker.cancel(self.jobs, then=self._release)
 
-    async def events(self) -> AsyncIterator[tuple[int, Event]]:
+    async def events(self, *, are_kept: bool = False) -> AsyncIterator[tuple[int, Event]]:
+        """The candidates of events that `are_kept` go on counting towards the limit."""
         remaining = len(self.jobs)
         while remaining:
             index, event = await self._inbox.get()
-            if isinstance(event, GenerationError):
+            if isinstance(event, Exception):
                 raise event
+            if isinstance(event, Token) and not are_kept:
+                self.listed -= len(event.step.candidates)
             remaining -= isinstance(event, Finished)
             yield index, event
 
@@ -136,7 +147,25 @@ class Generation:
             self._backend.metrics.first_token_seconds.observe(time.perf_counter() - self._started)
         elif isinstance(event, Finished | GenerationError):
             self._ended(index)
-        self._inbox.put_nowait((index, event))
+        if self._is_over_limit:
+            return
+        try:
+            if isinstance(event, Token):
+                self._hold(len(event.step.candidates) + self._scores_per_token)
+            self._inbox.put_nowait((index, event))
+        except ApiError as error:
+            self._is_over_limit = True
+            self._inbox.put_nowait((index, error))
+            self._backend.worker.cancel(self.jobs, then=lambda: None)
+
+    def _hold(self, count: int) -> None:
+        self.listed += count
+        if self.listed > MAX_LISTED_TOKENS:
+            raise ApiError(
+                400,
+                f"the reply lists over {MAX_LISTED_TOKENS:,} candidates and log-probabilities, "
+                "which is the limit. Ask for fewer, or split the request.",
+            )
 
     def _ended(self, index: int) -> None:
         self._going.remove(index)

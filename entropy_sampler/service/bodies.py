@@ -1,17 +1,19 @@
 """Reads a request's JSON within the limits, and describes it in the OpenAPI schema."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pydantic_core
 from pydantic import ValidationError
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import Body
-from entropy_sampler.service.options import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from entropy_sampler.service.options import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_JSON_DEPTH
+from entropy_sampler.service.threads import SideThreads, while_connected
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 
 async def read_body(request: Request, model: type[B]) -> B:
@@ -27,7 +29,15 @@ async def read_body(request: Request, model: type[B]) -> B:
                 raise too_large
     except ClientDisconnect:
         raise ApiError(400, "the body ended early.") from None
-    return await run_in_threadpool(_parse, bytes(data), model)
+    request.state.is_large = len(data) > LARGE_BODY_BYTES
+    return await off_the_loop(request, lambda: _parse(bytes(data), model))
+
+
+async def off_the_loop(request: Request, work: Callable[[], T]) -> T:
+    """Work for a request whose body has been read. It never begins if the client leaves first."""
+    threads: SideThreads = request.app.state.backend.threads
+    running = threads.run(work, is_large=request.state.is_large)
+    return await while_connected(request.receive, running)
 
 
 def documented(model: type[Body]) -> dict[str, Any]:

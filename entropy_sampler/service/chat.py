@@ -6,12 +6,11 @@ from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
-from starlette.concurrency import run_in_threadpool
 
 from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.events import Finished, Token
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.bodies import documented, read_body
+from entropy_sampler.service.bodies import documented, off_the_loop, read_body
 from entropy_sampler.service.conversations import CALL_ID_LENGTH, ConversationFields
 from entropy_sampler.service.errors import as_llama_error, unsupported
 from entropy_sampler.service.openai_shapes import OpenAiFields, OpenAiFormat
@@ -141,19 +140,16 @@ async def llama_chat_completions(request: Request) -> Response:
 @router.post("/apply-template", **documented(ChatFields))
 async def apply_template(request: Request) -> Json:
     backend, fields = backend_of(request), await read_body(request, ChatFields)
-    return {
-        "prompt": await run_in_threadpool(
-            lambda: backend.encoder.revealed(_render(backend, fields))
-        )
-    }
+    text = await off_the_loop(request, lambda: backend.encoder.revealed(_render(backend, fields)))
+    return {"prompt": text}
 
 
 @router.post("/v1/chat/completions/input_tokens", **documented(ChatFields))
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def input_tokens(request: Request) -> Json:
     backend, fields = backend_of(request), await read_body(request, ChatFields)
-    tokens = await run_in_threadpool(
-        lambda: backend.encoder.encode_rendered(_render(backend, fields))
+    tokens = await off_the_loop(
+        request, lambda: backend.encoder.encode_rendered(_render(backend, fields))
     )
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 

@@ -13,6 +13,7 @@ from entropy_sampler.errors import (
     SettingsError,
 )
 
+CLIENT_LEFT = 499  # As nginx logs it.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 

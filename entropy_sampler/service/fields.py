@@ -16,7 +16,13 @@ from pydantic import (
 )
 
 from entropy_sampler.service.errors import ApiError
-from entropy_sampler.service.options import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from entropy_sampler.service.options import (
+    MAX_BIASED_CHARACTERS,
+    MAX_BREAKERS,
+    MAX_CHOICES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+)
 from entropy_sampler.settings import BAN, KEEP_OPENING, Settings, stage_named
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -159,6 +165,10 @@ class GenerationFields(_SettingFields):
             changes["logit_bias"] = {**(changes["logit_bias"] or {}), **ids}
         if isinstance(self.dry_sequence_breakers, str):
             changes["dry_sequence_breakers"] = _parse_breakers(self.dry_sequence_breakers)
+        breakers = changes["dry_sequence_breakers"]
+        if isinstance(breakers, list) and len(breakers) > MAX_BREAKERS:
+            message = f"there are {len(breakers):,} DRY breakers; the limit is {MAX_BREAKERS}."
+            raise ApiError(400, message, param="dry_sequence_breakers")
         # Clients send "" and {} to mean that they ask for none.
         changes["grammar"], changes["json_schema"] = (
             changes["grammar"] or None,
@@ -170,12 +180,16 @@ class GenerationFields(_SettingFields):
 
     def _biases(self, tokenize: Callable[[str], list[int]]) -> dict[int, float]:
         """Keys are ids, or text whose tokens all get the bias. `false` bans."""
-        given, biases = self.logit_bias or [], {}
+        given, biases, characters = self.logit_bias or [], {}, 0
         for key, bias in given.items() if isinstance(given, dict) else given:
             if bias is True:
                 raise ApiError(400, "a logit bias is a number, or false.", param="logit_bias")
             if isinstance(given, dict) and (digits := str(key).removeprefix("-")).isdecimal():
                 key = int(key) if len(digits) < 20 else -1
+            characters += max(1, len(key)) if isinstance(key, str) else 0
+            if characters > MAX_BIASED_CHARACTERS:
+                message = f"logit_bias has more than {MAX_BIASED_CHARACTERS:,} characters of text."
+                raise ApiError(400, f"{message} Give token ids.", param="logit_bias")
             for token in tokenize(key) if isinstance(key, str) else [key]:
                 biases[token] = BAN if bias is False else bias
         return biases

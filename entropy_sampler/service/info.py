@@ -1,19 +1,21 @@
 """The routes that generate nothing: models, tokens, properties, health and metrics."""
 
 import dataclasses
+import json
+from functools import cache
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.bodies import documented, read_body
+from entropy_sampler.service.bodies import documented, off_the_loop, read_body
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import Body, TokenIds
-from entropy_sampler.service.replies import Json, backend_of
+from entropy_sampler.service.replies import Json, backend_of, sliced_json
 
 router = APIRouter()
+
+_SLICE_TOKENS = 8192
 
 
 class TokenizeFields(Body):
@@ -81,22 +83,28 @@ async def tokenize(request: Request) -> Response:
         data = backend.vocab.piece(token, special=True)
         return text if (text := backend.vocab.text(token)).encode() == data else list(data)
 
-    def work() -> Response:
+    def entry(token: int) -> str:
+        shown = {"id": token, "piece": piece(token)} if fields.with_pieces else token
+        return json.dumps(shown, separators=(",", ":"))
+
+    def work() -> list[str]:
+        """The reply in slices, since one call that made all of it would hold up the event loop."""
         tokens = backend.encoder.tokenize(fields.content, parse_special=fields.parse_special)
         if fields.add_special:
             tokens = backend.encoder.with_one_bos(tokens)
-        if not fields.with_pieces:
-            return JSONResponse({"tokens": tokens})
-        entries = {token: {"id": token, "piece": piece(token)} for token in set(tokens)}
-        return JSONResponse({"tokens": [entries[token] for token in tokens]})
+        entry_of = cache(entry)
+        return [
+            "," * bool(start) + ",".join(map(entry_of, tokens[start : start + _SLICE_TOKENS]))
+            for start in range(0, len(tokens), _SLICE_TOKENS)
+        ]
 
-    return await run_in_threadpool(work)
+    return sliced_json(['{"tokens":[', *await off_the_loop(request, work), "]}"])
 
 
 @router.post("/detokenize", **documented(DetokenizeFields))
 async def detokenize(request: Request) -> Json:
-    fields = await read_body(request, DetokenizeFields)
-    return {"content": await run_in_threadpool(backend_of(request).encoder.decode, fields.tokens)}
+    backend, fields = backend_of(request), await read_body(request, DetokenizeFields)
+    return {"content": await off_the_loop(request, lambda: backend.encoder.decode(fields.tokens))}
 
 
 @router.get("/props")

@@ -10,11 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.scheduler import Engine
+from entropy_sampler.service.errors import CLIENT_LEFT
 
 _logger = logging.getLogger(__name__)
 _PREFIX = "entropy_sampler_"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_CLIENT_LEFT = 499  # As nginx logs it.
 
 
 class Metrics:
@@ -91,7 +91,7 @@ class Observe:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, started = _CLIENT_LEFT, time.perf_counter()
+        status, started = CLIENT_LEFT, time.perf_counter()
 
         async def note_status(message: Message) -> None:
             nonlocal status

@@ -17,6 +17,11 @@ MAX_LOGPROBS = 20
 MAX_N_PROBS = 100
 MAX_ROLLING_TOKENS = 32_768
 MAX_INFILL_FILES = 1024
+MAX_BIASED_CHARACTERS = 100_000
+MAX_BREAKERS = 256
+MAX_LISTED_TOKENS = 1_000_000
+"""Candidates and log-probabilities that are held for one request."""
+LARGE_BODY_BYTES = 64 * 1024
 CACHED_PREFIXES = 32
 
 
@@ -28,6 +33,9 @@ class ServerOptions(Declared):
         8, "Texts written at once; the rest wait.", ge=1, le=64, flags=("--parallel", "-np")
     )
     max_queue: int = declare(256, "Texts that may wait; more get a 429.", ge=0, le=100_000)
+    repeatable: bool = declare(
+        False, "A seed always repeats its text: one text at a time, and no cached prompts."
+    )
     alias: str | None = declare(
         None, "The model's name in replies. Default: its file's.", flags=("--alias", "-a")
     )

@@ -2,20 +2,22 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Finished, PromptProgress, Token
 from entropy_sampler.service.backend import Backend, Generation
-from entropy_sampler.service.bodies import read_body
-from entropy_sampler.service.errors import as_api_error
+from entropy_sampler.service.bodies import off_the_loop, read_body
+from entropy_sampler.service.errors import ApiError, as_api_error
 from entropy_sampler.service.fields import GenerationFields
+from entropy_sampler.service.threads import ClientLeftError, while_connected
 from entropy_sampler.service.timings import Progress
 from llama_capi import Vocab
 
@@ -23,6 +25,8 @@ Json = dict[str, Any]
 F = TypeVar("F", bound=GenerationFields)
 
 _KEEP_ALIVE_SECONDS = 15
+_LARGE_REPLY_ENTRIES = 10_000
+_SLICE_PARTS = 16_384
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -65,7 +69,7 @@ async def generate(
     fields = await read_body(request, model)
     fields.refuse_unsupported()
     # Rendering and tokenizing a long prompt would hold up the other streams.
-    return _Reply(await run_in_threadpool(prepare, backend, fields), fields)
+    return _Reply(await off_the_loop(request, lambda: prepare(backend, fields)), fields)
 
 
 class _Reply(Response):
@@ -79,27 +83,27 @@ class _Reply(Response):
         self._progress = {index: Progress(job) for index, job in enumerate(jobs)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._shapes.generation.running():
+        with self._shapes.generation.running(), suppress(ClientLeftError):
             work = (
                 self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
             )
-            tasks = [asyncio.create_task(work), asyncio.create_task(_client_leaves(receive))]
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()
-            finally:
-                for task in tasks:
-                    task.cancel()
+            await while_connected(receive, work)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         chunks: list[Json] = []
-        async for index, event in self._shapes.generation.events():
+        generation = self._shapes.generation
+        async for index, event in generation.events(are_kept=True):
             if not isinstance(event, PromptProgress):
                 chunks += self._shapes.chunks(index, event)
             await asyncio.sleep(0)  # A backlog of events must not keep the loop to itself.
-        body = await run_in_threadpool(lambda: _encode(self._shapes.whole(chunks)))
-        await Response(body, media_type="application/json")(scope, receive, send)
+        is_large = len(chunks) + generation.listed > _LARGE_REPLY_ENTRIES
+
+        def encode() -> list[str]:
+            whole = self._shapes.whole(chunks)
+            return _encode_in_slices(whole) if is_large else [_ENCODER.encode(whole)]
+
+        slices = await generation.threads.run(encode, is_large=is_large)
+        await sliced_json(slices)(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
         async def write(text: str) -> None:
@@ -125,26 +129,40 @@ class _Reply(Response):
                         await write(_event(chunk))
             for last in self._shapes.closing():
                 await write(_event(last))
-        except GenerationError as error:
+        except (GenerationError, ApiError) as error:
             await write(_event(as_api_error(error).body))
         finally:
             pings.cancel()
         await send({"type": "http.response.body", "body": b""})
 
 
-async def _client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def sliced_json(slices: list[str]) -> Response:
+    """A reply that goes out slice by slice, so that a large one does not hold up the event loop."""
+    if len(slices) == 1:
+        return Response(slices[0], media_type="application/json")
+
+    async def one_by_one() -> AsyncIterator[str]:
+        for part in slices:
+            yield part
+            await asyncio.sleep(0)
+
+    length = {"Content-Length": str(sum(map(len, slices)))}  # They are ASCII.
+    return StreamingResponse(one_by_one(), headers=length, media_type="application/json")
 
 
 def _event(data: Json | str) -> str:
-    return f"data: {data if isinstance(data, str) else _encode(data)}\n\n"
+    return f"data: {data if isinstance(data, str) else _ENCODER.encode(data)}\n\n"
 
 
-def _encode(value: object) -> str:
-    # ASCII only: some clients split lines at U+2028, or decode each network read alone.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=_fields_of)
+def _encode_in_slices(value: object) -> list[str]:
+    """Slower than `encode`, but that keeps the interpreter's lock until it is done."""
+    parts = _ENCODER.iterencode(value)
+    return list(iter(lambda: "".join(islice(parts, _SLICE_PARTS)), ""))
 
 
 def _fields_of(value: Any) -> Json:
     return {name: getattr(value, name) for name in value.__slots__}
+
+
+# ASCII only: some clients split lines at U+2028, or decode each network read alone.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_fields_of)

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import uvicorn
 
+from entropy_sampler import machine
 from entropy_sampler.engine.request import check_settings
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.options import LoadOptions
@@ -36,6 +37,7 @@ def serve(
     apply_flags: Callable[[Settings], Settings],
     chat_template: str | None,
 ) -> None:
+    machine.limit_malloc_arenas()
     # The port comes first: a first run may spend minutes on the model and the library.
     with _listen(options.host, options.port) as listener, ExitStack() as opened:
         address, port = listener.getsockname()[:2]
@@ -66,6 +68,7 @@ def serve(
             _Server(config, backend, f"http://{host}:{port}", options.ui).run([listener])
         finally:
             backend.worker.stop()  # Before the model is freed.
+            backend.threads.stop()
 
 
 def _open_backend(
@@ -77,15 +80,22 @@ def _open_backend(
 ) -> Backend:
     asked = apply_flags(Settings())
     load = load.updated({"attention": True} if asked.reads_attention else {})
-    load = fit_to_gpus(load, Load(options.parallel, CACHED_PREFIXES, asked.fork_width))
+    parallel, cached_prefixes = (
+        (1, 0) if options.repeatable else (options.parallel, CACHED_PREFIXES)
+    )
+    if options.repeatable and load.most_guesses:
+        raise SettingsError("drafts are planned by timings, so --repeatable cannot use them.")
+    load = fit_to_gpus(load, Load(parallel, cached_prefixes, asked.fork_width))
     model = opened.enter_context(open_model(load))
     defaults = apply_flags(model_defaults(model.metadata))
+    if options.repeatable:  # Otherwise the width would follow the stored timings.
+        defaults = defaults.updated({"fork_width": defaults.fork_width or 1})
     engine = open_engine(
         model,
         load,
         fork_width=defaults.fork_width,
-        parallel=options.parallel,
-        cached_prefixes=CACHED_PREFIXES,
+        parallel=parallel,
+        cached_prefixes=cached_prefixes,
         is_shared=True,
         needs_costs=not defaults.fork_width,  # Any request may name a preset that looks ahead.
     )

@@ -45,9 +45,10 @@ class Run:
 
     def __init__(self, engine, prompt, preset=None, *, choice=0, expendable=False, **settings):
         self.events, framing = [], settings.pop("framing", Framing())
+        owner = settings.pop("owner", None)
         chosen = build_settings(preset, {"seed": 1, **settings})
         request = Request(
-            list(prompt), chosen, choice=choice, expendable=expendable, framing=framing
+            list(prompt), chosen, choice=choice, expendable=expendable, framing=framing, owner=owner
         )
         self.job = engine.submit(engine.prepare(request, self.events.append))
 

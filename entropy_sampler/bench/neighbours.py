@@ -1,0 +1,148 @@
+"""What a harmful request does to the others: to /health, and to a short request beside it."""
+
+import json
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
+from itertools import count
+from typing import Any, NamedTuple
+
+from entropy_sampler.bench.clients import Server, running
+from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup
+from entropy_sampler.bench.memory import status_megabytes
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.startup.loading import open_model
+from entropy_sampler.terminal import progress
+
+_ROUTE = "/v1/completions"
+_LONG = {"prompt": PROMPTS[0], "max_tokens": 400, "ignore_eos": True}
+_SPARE_MEGABYTES = 2048
+_SECONDS = 12
+_POLL_SECONDS = 0.02
+
+
+class _Neighbour(NamedTuple):
+    body: dict[str, Any]
+    route: str = _ROUTE
+    clients: int = 1
+
+
+def _neighbours(control_token: str) -> dict[str, _Neighbour]:
+    listing = {"n": 128, "return_steps": True, "top_k": 256, "min_p": 0, "temperature": 2}
+    words = [f"word{number} " * 4 for number in range(100_000)]
+    return {
+        "one long text": _Neighbour(_LONG),
+        "128 texts": _Neighbour(_LONG | {"n": 128}),
+        "128 texts with steps": _Neighbour(_LONG | listing),
+        "40 prompts of control tokens": _Neighbour(
+            {"prompt": f"{control_token}a " * 40_000}, clients=40
+        ),
+        "8 MB to tokenize": _Neighbour(
+            {"content": "a b " * 2_000_000, "with_pieces": True}, "/tokenize"
+        ),
+        "an ambiguous grammar": _Neighbour(_LONG | {"grammar": "root ::= root root | [a-z ]"}),
+        "4 MB of biased text": _Neighbour(_LONG | {"logit_bias": dict.fromkeys(words, 1)}),
+        "4 MB of DRY breakers": _Neighbour(
+            _LONG | {"dry_multiplier": 1, "dry_sequence_breakers": words}
+        ),
+    }
+
+
+def run(options: LoadOptions) -> dict[str, Any]:
+    """Each neighbour is sent again as soon as it is answered. The times are the longest seen."""
+    with open_model(options) as model:
+        setup = describe_setup(model, options)
+        neighbours = _neighbours(model.vocab.text(min(model.vocab.control_tokens, default=0)))
+    results: list[dict[str, Any]] = []
+    with running(command_line("serve", options=options)) as server, progress("Timing") as show:
+        _time_short_request(server, 0)
+        _cap_memory(server.pid)
+        for name, neighbour in neighbours.items():
+            with _sending(server, neighbour) as statuses:
+                health, short = _probe(server)
+            results.append(
+                {
+                    "beside": name,
+                    "answer": ", ".join(map(str, sorted(statuses))) or "none yet",
+                    "health_ms": health * 1000,
+                    "seconds": short,
+                    "overhead": short / (results[0]["seconds"] if results else short),
+                    "peak_memory_mb": status_megabytes(server.pid, "VmHWM"),
+                }
+            )
+            show(len(results) / len(neighbours))
+    return {"setup": setup, "results": results}
+
+
+def _cap_memory(process: int) -> None:
+    if sys.platform == "linux":
+        import resource
+
+        cap = int((status_megabytes(process, "VmData") or 0) + _SPARE_MEGABYTES) << 20
+        resource.prlimit(process, resource.RLIMIT_DATA, (cap, cap))
+
+
+@contextmanager
+def _sending(server: Server, neighbour: _Neighbour) -> Iterator[set[int]]:
+    """Gives the statuses of the answers that come while the block runs."""
+    statuses: set[int] = set()
+    connections: list[HTTPConnection] = []
+    body, is_over = json.dumps(neighbour.body).encode(), threading.Event()
+
+    def keep_sending() -> None:
+        while not is_over.wait(_POLL_SECONDS):
+            with suppress(OSError, HTTPException), ExitStack() as opened:
+                connection = opened.enter_context(closing(server.send(neighbour.route, body)))
+                connections.append(connection)
+                if not is_over.is_set():
+                    response = opened.enter_context(connection.getresponse())
+                    statuses.add(response.status)
+                    while response.read(1 << 16):
+                        pass
+
+    with ThreadPoolExecutor(neighbour.clients) as clients:
+        for _ in range(neighbour.clients):
+            clients.submit(keep_sending)
+        try:
+            yield statuses
+        finally:
+            is_over.set()
+            for connection in list(connections):
+                with suppress(OSError, AttributeError):  # It may have been closed meanwhile.
+                    connection.sock.shutdown(socket.SHUT_RDWR)
+
+
+def _probe(server: Server) -> tuple[float, float]:
+    """The longest times of /health and of a short request."""
+    deadline = time.monotonic() + _SECONDS
+
+    def time_health() -> float:
+        longest = 0.0
+        while time.monotonic() < deadline:
+            started = time.perf_counter()
+            with server.request("/health") as response:
+                response.read()
+            longest = max(longest, time.perf_counter() - started)
+            time.sleep(_POLL_SECONDS)
+        return longest
+
+    with ThreadPoolExecutor(1) as thread:
+        health, short = thread.submit(time_health), 0.0
+        for seed in count():
+            short = max(short, _time_short_request(server, seed))
+            if time.monotonic() > deadline:
+                break
+        return health.result(), short
+
+
+def _time_short_request(server: Server, seed: int) -> float:
+    started = time.perf_counter()
+    server.stream(
+        _ROUTE, {"prompt": PROMPTS[1], "max_tokens": 24, "ignore_eos": True, "seed": seed}
+    )
+    return time.perf_counter() - started
