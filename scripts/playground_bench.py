@@ -1,21 +1,32 @@
-"""Times the playground with 4,000 tokens shown: playground_bench.py URL, with a server there.
+"""Times the playground on a long story: playground_bench.py URL [chromium|firefox], with a server.
 
-It needs the dev extra and Chromium. The model writes a passage, which is repeated to that length.
+It needs the dev extra and that browser. The model writes a passage, which is repeated, with its
+tints, among typed paragraphs until there are 100,000 words.
 """
 
-import shutil
 import statistics
 import sys
+import time
+from pathlib import Path
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page
 
-TOKENS = 4000
-REPEATS = 20
-FILL = """count => {
-  const key = "entropy-sampler.draft.1.write";
-  const tokens = JSON.parse(localStorage.getItem(key)).filter(piece => piece.options);
-  const draft = Array.from({length: count}, (_, index) => tokens[index % tokens.length]);
-  localStorage.setItem(key, JSON.stringify(draft));
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.browser import launched
+
+WORDS = 100_000
+REPEATS = 30
+FILL = """async count => {
+  const {Library} = await import("./static/library.js");
+  const {joined, toBlocks} = await import("./static/blocks.js");
+  const library = new Library({stored() {}});
+  await library.open();
+  const story = await library.load(library.list()[0].id);
+  const tokens = story.state.text.flat().filter(piece => piece.options);
+  const pair = () => [...structuredClone(tokens), {text: `\\n\\n${joined(tokens)}\\n\\n`}];
+  const length = Math.ceil(count / joined(pair()).trim().split(/\\s+/).length);
+  library.add("write", {notes: "", text: toBlocks(Array.from({length}, pair).flat())});
+  await library.database.flush();
 }"""
 # From an input's own time stamp to the end of the frame after it.
 WATCH = """() => {
@@ -37,7 +48,7 @@ FRAMES = """() => new Promise(resolve => {
 
 
 def show(name: str, milliseconds: list[float]) -> None:
-    print(f"{name:<22}{statistics.median(milliseconds):>10.0f}{max(milliseconds):>10.0f}")
+    print(f"{name:<24}{statistics.median(milliseconds):>10.0f}{max(milliseconds):>10.0f}")
 
 
 def write(page: Page) -> list[float]:
@@ -49,27 +60,41 @@ def write(page: Page) -> list[float]:
     return gaps
 
 
-def main(url: str) -> None:
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+def time_typing(page: Page, name: str) -> None:
+    page.keyboard.type("the " * (REPEATS // 4), delay=150)
+    page.wait_for_timeout(300)
+    show(name, page.evaluate("delays.splice(0)"))
+
+
+def main(url: str, browser_name: str = "chromium") -> None:
+    with launched(browser_name) as browser:
+        page = browser.new_context().new_page()
         page.goto(url)
         page.get_by_label("Your text").fill("The harbour was quiet until")
-        page.click("#settings summary")
+        page.click("#show-settings")
         page.check("#set-ignore_eos")
+        page.keyboard.press("Escape")
         write(page)
-        page.evaluate(FILL, TOKENS)
-        page.reload()
-        page.locator("#plots svg").wait_for()
-        print(f"{'ms':<22}{'median':>10}{'longest':>10}")
+        print(f"{'ms':<24}{'median':>10}{'longest':>10}")
+        page.evaluate(WATCH)
+        time_typing(page, "key, in 100 words")
+        page.evaluate(FILL, WORDS)
+        page.close()
+
+        page, started = page.context.new_page(), time.perf_counter()
+        page.goto(url)
+        page.locator("#write .token").first.wait_for()
+        show("opening the story", [(time.perf_counter() - started) * 1000])
         show("frame while streaming", write(page))
+        page.evaluate("main => main.scrollTop /= 2", page.query_selector("main"))
+        page.wait_for_timeout(500)
         page.evaluate(WATCH)
         for step in range(REPEATS):
-            page.get_by_label("Your text").click(position={"x": 20 + 25 * step, "y": 900})
+            page.mouse.click(400 + 15 * step, 150 + 10 * step)
             page.wait_for_timeout(200)
-        show("click on a token", page.evaluate("delays.splice(0)"))
-        page.keyboard.type("a" * REPEATS, delay=200)
-        show("key in mid-text", page.evaluate("delays.splice(0)"))
+        show("click in mid-text", page.evaluate("delays.splice(0)"))
+        time_typing(page, "key in mid-text")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:3])

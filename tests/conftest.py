@@ -17,7 +17,7 @@ from llama_capi import Model
 
 pytest.register_assert_rewrite("support.driving", "support.serving")
 from support import tiny as tiny_models  # noqa: E402
-from support.browser import chromium  # noqa: E402
+from support.browser import PROGRAMS, launched  # noqa: E402
 from support.driving import SMOL, assert_nothing_held, given_costs  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -116,5 +116,11 @@ def dead_url():
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as started:
+    with launched("chromium") as started:
+        yield started
+
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def each_browser(request):
+    with launched(request.param) as started:
         yield started

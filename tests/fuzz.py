@@ -25,12 +25,14 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from starlette.testclient import TestClient
     from support import tiny
     from support.driving import alone
+    from support.templates import CALL_FORMATS
 
     from entropy_sampler import EntropySampler, EntropySamplerError, Settings
     from entropy_sampler.console.conversation import load_conversation
     from entropy_sampler.engine.prompt_cache import MAGIC, PromptCache
     from entropy_sampler.options import LoadOptions
     from entropy_sampler.presets import dump_preset
+    from entropy_sampler.profiles import Profile, dump_profile, read_profile
     from entropy_sampler.provision.checkpoint import Checkpoint
     from entropy_sampler.provision.convert import write_gguf
     from entropy_sampler.provision.libraries import open_library
@@ -40,6 +42,10 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler.startup import assembly, loading
     from entropy_sampler.startup.calibration import ROW_BY_ROW, StoredCosts
     from entropy_sampler.text.prompts import PromptEncoder
+    from entropy_sampler.text.reasoning import FORMATS, HARMONY
+    from entropy_sampler.text.replies import Reply, reader_for
+    from entropy_sampler.text.tools import call_format_of
+    from entropy_sampler.text.tools.calls import Call, Tools, to_json
     from entropy_sampler.tuning.prompts import read_prompts
 
 SMALL = {"n_ctx": 64, "threads": 1}
@@ -48,6 +54,14 @@ GRAMMAR = (
     'root ::= ("a" | [b-d]{1,3} | item)+ # c\nitem ::= [^\\x00-\\u00ff] . "\\n"? <|im_end|>*\n'
 )
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+CALLED = [
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "c"},
+]
 ODD_VALUES = [
     *(None, True, False, "", " ", "a", "a b", "\0", "\ud800", "雨", "{{", "<|im_end|>", "a" * 300),
     *(0, 1, -1, 2, 255, 319, 320, 2**24, 2**31 - 1, 2**31, 2**63, 10**30, -(2**63)),
@@ -144,10 +158,10 @@ def prompt_cache(folder, model):
 
 
 def requests(_folder, model):
-    options = LoadOptions(model=str(model), scout_model=str(model), **SMALL)
+    options = LoadOptions(model=str(model), scout_model=str(model), n_ctx=512, threads=1)
     loaded = loading.open_model(options)
     engine = assembly.open_engine(loaded, options, parallel=4, cached_prefixes=4)
-    backend = Backend(engine, PromptEncoder(loaded, 64), Settings(max_tokens=3), 4)
+    backend = Backend(engine, PromptEncoder(loaded, 512), Settings(max_tokens=3), 4)
     app = create_app(backend, ServerOptions(), is_loopback=True)
     client = TestClient(app, base_url="http://localhost").__enter__()
     shared = vars(Settings(max_tokens=3)) | {"n": 2, "stream": True, "logit_bias": [[1, 2]]}
@@ -166,6 +180,12 @@ def requests(_folder, model):
         "/tokenize": {"content": "a", "add_special": True, "with_pieces": True},
         "/detokenize": {"tokens": [1, 2]},
         "/playground/preset": shared | {"grammar": GRAMMAR},
+        "/playground/window": {"notes": "a", "text": "b " * 50},
+        "/playground/turns": {"messages": CHAT * 3, "first": 1},
+        "/infill": {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}]},
+        "/apply-template": {"messages": CHAT + CALLED, "chat_template_kwargs": {"a": 1}},
+        "/chat/completions": {"messages": CHAT + CALLED, "tools": TOOLS, "tool_choice": "required"}
+        | {"reasoning": {"effort": "low", "max_tokens": 1}, "max_tokens": 3},
     }
 
     def run(choice, data):
@@ -174,6 +194,30 @@ def requests(_folder, model):
         assert '"type":"server_error"' not in reply.text, reply.text
 
     return run, [encoded(body) for body in bodies.values()]
+
+
+def replies(_folder, _model):
+    """What a model writes, through every reader of reasoning and of tool calls."""
+    formats = [call_format_of(hint) for hint in CALL_FORMATS.values()]
+
+    def run(choice, data):
+        text, calls = data.decode(errors="replace"), formats[choice % len(formats)]
+        tags = HARMONY if calls is formats[-1] else FORMATS[1 + choice % (len(FORMATS) - 1)]
+        reader = reader_for(Reply(tags, "start", tools=Tools(TOOLS, calls)))
+        for start in range(0, len(text), 3):
+            reader.push(text[start : start + 3])
+        for call in reader.push("", final=True).calls:
+            to_json(call.arguments)
+
+    return run, [f"<think>a</think>{each.write(Call('f', {'a': 1}))}".encode() for each in formats]
+
+
+def word_lists(folder, _model):
+    def run(choice, data):
+        (path := folder / f"profile.{('toml', 'txt')[choice % 2]}").write_bytes(data)
+        read_profile(path)
+
+    return run, [dump_profile(Profile(("A",), ("b",), ("c d",)), "").encode(), b"a\nb c\n"]
 
 
 def mutate(data, max_size, seed):

@@ -1,6 +1,5 @@
 """The chat: its replies, its commands, and what stays in the prompt."""
 
-import bisect
 import dataclasses
 import json
 import signal
@@ -25,6 +24,7 @@ from entropy_sampler.presets import build_settings, named_presets
 from entropy_sampler.sampler import EntropySampler
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
+from entropy_sampler.text.turns import first_turn_to_keep
 
 # name: (what it takes, what it does)
 _COMMANDS = {
@@ -131,26 +131,22 @@ class Chat:
 
     def _fit(self, asked: Conversation) -> list[Message]:
         """The messages, without as many of the oldest turns as leaves room for a reply."""
-        limit, wanted = self._sampler.max_length, self._sampler.settings.max_tokens
-        room = limit - min(wanted if wanted >= 0 else limit, limit // 4)
+        limit, settings = self._sampler.max_length, self._sampler.settings
 
         def messages(first: int) -> list[Message]:
             # Mistral's templates refuse the empty reply that Ctrl-C can leave.
             return [m | {"content": m["content"] or "..."} for m in asked.messages(first)]
 
-        def fits(first: int, size: int) -> bool:
-            try:
-                return len(self._sampler.encode(messages(first))) <= size
-            except PromptTooLongError:
-                return False
+        def length_from(first: int) -> int:
+            return len(self._sampler.encode(messages(first)))
 
         last = len(asked.turns) - 1
-        first = kept = min(self._first_turn, last)
-        if not fits(first, room):
-            # Any cut means reading the rest again, so it is a deep one, and comes seldom.
-            first = bisect.bisect_left(range(last), True, first, key=lambda n: fits(n, limit // 2))
-        if not (self._sampler.settings.context_shift or fits(first, limit - 1)):
-            raise PromptTooLongError(f"{len(self._sampler.encode(messages(first)))} + 1", limit)
+        kept = min(self._first_turn, last)
+        first = first_turn_to_keep(
+            length_from, kept, last, limit=limit, max_tokens=settings.max_tokens
+        )
+        if not settings.context_shift and (length := length_from(first)) >= limit:
+            raise PromptTooLongError(f"{length} + 1", limit)
         if first > kept:
             notice(
                 f"The context is full, so the model no longer sees the oldest {first} of "

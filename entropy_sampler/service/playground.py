@@ -1,16 +1,16 @@
-"""The playground: its files, and the two routes that only it uses."""
+"""The playground: its files, and the routes that only it uses."""
 
 import dataclasses
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from entropy_sampler.presets import dump_preset
-from entropy_sampler.service.bodies import read_body
+from entropy_sampler.service.bodies import off_the_loop, read_body
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.replies import Json, backend_of
+from entropy_sampler.service.windows import StoryFields, TurnFields, chat_window, story_window
 from entropy_sampler.settings import Settings
 
 router = APIRouter(include_in_schema=False)
@@ -57,6 +57,7 @@ async def setup(request: Request) -> Json:
     backend = backend_of(request)
     return {
         "model": backend.model_name,
+        "context": backend.encoder.limit,
         "has_chat": backend.encoder.template_source is not None,
         "declarations": [_declaration(field) for field in dataclasses.fields(Settings)],
         "defaults": vars(backend.defaults),
@@ -68,9 +69,29 @@ async def setup(request: Request) -> Json:
 async def preset(request: Request) -> Response:
     """The settings that a request with this body would have, as a preset file."""
     backend, fields = backend_of(request), await read_body(request, GenerationFields)
-    settings = await run_in_threadpool(backend.settings_for, fields)
+    settings = await off_the_loop(request, lambda: backend.settings_for(fields))
     text = dump_preset(settings, f"From the playground, with {backend.model_name}", ["alpha"])
     return Response(text, media_type="application/toml")
+
+
+@router.get("/playground/profile")
+async def profile(request: Request) -> list[str]:
+    """The worn words and phrases, in lower case and with single spaces."""
+    backend = backend_of(request)
+    found = await backend.threads.run(backend.engine.profile, is_large=False)
+    return [entry.strip() for entry in found.entries]
+
+
+@router.post("/playground/window")
+async def window(request: Request) -> Json:
+    fields = await read_body(request, StoryFields)
+    return await off_the_loop(request, lambda: story_window(backend_of(request), fields))
+
+
+@router.post("/playground/turns")
+async def turns(request: Request) -> Json:
+    fields = await read_body(request, TurnFields)
+    return await off_the_loop(request, lambda: chat_window(backend_of(request), fields))
 
 
 def _declaration(field: "dataclasses.Field[Any]") -> Json:

@@ -8,6 +8,9 @@ try {
 
 export class KeyError extends Error {}
 
+// The server refuses half of a character, which a slice of a text can end in.
+const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
+
 export const hasKey = () => apiKey !== "";
 
 export function setKey(key) {
@@ -21,7 +24,7 @@ export function setKey(key) {
 export async function request(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
-  const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
+  const options = body ? { method: "POST", body: JSON.stringify(body, wellFormed) } : {};
   const response = await fetch(path, { ...options, headers, signal }).catch((error) => {
     throw signal?.aborted ? error : new Error("The server cannot be reached. Is it running?");
   });
@@ -50,30 +53,15 @@ async function* events(path, body, signal) {
   }
 }
 
-// Both yield {text, step}, and last of all {text, finish}.
+export const ask = async (path, body, signal) => (await request(path, body, signal)).json();
 
-export async function* continueText(prompt, settings, signal) {
-  for await (const event of events("v1/completions", { ...settings, prompt }, signal)) {
-    const { text, steps, finish_reason: finish } = event.choices[0];
-    yield { text, step: steps[0], finish };
-    if (finish) return;
-  }
-}
-
-export async function* continueChat(messages, settings, signal) {
-  // The server sends reasoning apart, without its tags. A reply is edited as one text.
-  const begun = messages.at(-1).role === "assistant" ? messages.at(-1).content : "";
-  let isThinking = begun.includes("<think>") && !begun.includes("</think>");
-  for await (const event of events("v1/chat/completions", { ...settings, messages }, signal)) {
-    const { delta, steps, finish_reason: finish } = event.choices[0];
-    let text = delta.reasoning_content ?? "";
-    if (text && !isThinking) yield { text: "<think>\n" };
-    isThinking ||= text !== "";
-    if (delta.content && isThinking) {
-      yield { text: `${text}\n</think>\n\n` };
-      [text, isThinking] = ["", false];
-    }
-    yield { text: text + (delta.content ?? ""), step: steps?.[0], finish };
-    if (finish) return;
+// Yields {index, text, reasoning, step, finish}. `body` has a prompt or messages, and perhaps `n`.
+// The indices count from `first`.
+export async function* write(body, signal, first = 0) {
+  let going = body.n ?? 1;
+  for await (const event of events(body.messages ? "v1/chat/completions" : "v1/completions", body, signal)) {
+    const { index = 0, text, delta, steps, finish_cause: finish } = event.choices[0];
+    yield { index: first + index, text: text ?? delta.content ?? "", reasoning: delta?.reasoning_content, step: steps?.[0], finish };
+    if (finish && --going === 0) return;
   }
 }

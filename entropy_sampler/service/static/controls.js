@@ -1,18 +1,19 @@
 // The settings, as controls made from the server's declarations.
 
-import { find, make } from "./dom.js";
+import { find, make, showError } from "./dom.js";
 
-// Those in front, with a slider's [low, high, step] where one helps. The box takes the whole range.
+// Those in front: a writer's name for each, and its slider's [low, high, step]. The box takes the whole range.
 const FRONT = {
-  alpha: [-1, 1, 0.05],
-  temperature: [0, 2, 0.05],
-  min_p: [0, 0.3, 0.01],
-  wave_period: [0, 120, 5],
-  max_tokens: null,
-  seed: null,
+  max_tokens: ["Length", [20, 600, 20]],
+  alpha: ["Openness", [-1, 1, 0.05]],
+  temperature: ["Randomness", [0, 2, 0.05]],
 };
-const KEPT_ACROSS_PRESETS = ["max_tokens", "seed"];
-const USUAL_LENGTH = 80;
+const FIRST_OF_THE_REST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p"];
+const KEPT_ACROSS_PRESETS = ["max_tokens", "seed", "context_shift"];
+const TYPED_KINDS = ["text", "list", "map"]; // A preset never takes away what was typed.
+const USUAL_LENGTH = 120;
+
+const tidyBans = (phrases) => [...new Set(phrases.map((phrase) => phrase.replace(/^[^\S\n]+|[^\S\n]+$/g, "")).filter(Boolean))];
 
 const escapeLine = (text) => text.replaceAll("\\", "\\\\").replaceAll("\n", "\\n");
 const unescapeLine = (line) => line.replace(/\\([\\n])/g, (_, code) => (code === "n" ? "\n" : "\\"));
@@ -42,86 +43,121 @@ const KINDS = {
 };
 
 export class Controls {
-  #preset = "";
-  #changes = {};
+  #values; // `preset`, and each setting that was changed.
+  #declared;
   #faults = new Map();
-  #refreshers = [];
+  #refreshers = new Map();
 
-  constructor(setup, onChange) {
+  // `stored` are the Preferences that keep the values.
+  constructor(setup, stored) {
     this.setup = setup;
-    this.onChange = onChange;
-    const names = Object.keys(setup.presets);
-    find("#preset").append(new Option("the server's settings", ""), ...names.map((name) => new Option(name, name)));
+    this.stored = stored;
+    this.#declared = Object.fromEntries(setup.declarations.map((each) => [each.name, each]));
+    this.#values = Object.fromEntries(Object.entries(stored.all()).filter(([name, value]) => this.#accepts(name, value)));
+    stored.watch((name, value) => (value === undefined || this.#accepts(name, value)) && this.#take(name, value));
+
+    find("#preset").append(new Option("as served", ""), ...Object.keys(setup.presets).map((name) => new Option(name, name)));
     find("#preset").onchange = ({ target }) => this.#choose(target.value);
     find("#reset").onclick = () => this.#choose(this.#preset);
-    const declared = Object.fromEntries(setup.declarations.map((each) => [each.name, each]));
-    find("#front").append(...Object.keys(FRONT).map((name) => this.#control(declared[name])));
-    find("#rest").append(...setup.declarations.filter(({ name }) => !(name in FRONT)).map((each) => this.#control(each)));
-    this.state = {};
+    const rest = new Set([...FIRST_OF_THE_REST, ...Object.keys(this.#declared)].filter((name) => !(name in FRONT)));
+    find("#front").append(...Object.keys(FRONT).map((name) => this.#control(this.#declared[name])));
+    find("#rest").append(...[...rest].map((name) => this.#control(this.#declared[name])));
+    this.#refresh();
   }
 
-  get state() {
-    return { preset: this.#preset, changes: this.#changes };
-  }
-
-  set state({ preset = "", changes = {} }) {
-    this.#preset = Object.hasOwn(this.setup.presets, preset) ? preset : "";
-    this.#changes = { ...changes };
-    if (this.value("max_tokens") < 0) this.#changes.max_tokens ??= USUAL_LENGTH;
-    this.#faults.clear();
-    find("#preset").value = this.#preset;
-    for (const refresh of this.#refreshers) refresh();
+  get values() {
+    return this.#values;
   }
 
   value(name) {
-    return this.#changes[name] ?? this.#base[name];
+    return this.#values[name] ?? this.#usual[name] ?? this.#base[name];
   }
 
   // A request's fields. It throws while a control holds something that is no value.
   fields() {
     for (const fault of this.#faults.values()) throw new Error(fault);
-    return { model: this.#preset, ...this.#changes };
+    const { preset, ...changes } = this.#values;
+    if (changes.banned_strings) changes.banned_strings = tidyBans(changes.banned_strings);
+    return { model: this.#preset, ...this.#usual, ...changes };
+  }
+
+  ban(phrase) {
+    this.#set("banned_strings", tidyBans([...this.value("banned_strings"), phrase]));
+  }
+
+  // Lists are merged, and any other setting that was changed here stays.
+  restore(values) {
+    for (const [name, value] of Object.entries(values ?? {}).filter((pair) => this.#accepts(...pair))) {
+      const own = this.#values[name];
+      this.#set(name, Array.isArray(own) && name !== "samplers" ? [...new Set([...own, ...value])] : (own ?? value));
+    }
+  }
+
+  get #preset() {
+    return Object.hasOwn(this.setup.presets, this.#values.preset) ? this.#values.preset : "";
   }
 
   get #base() {
     return this.#preset ? this.setup.presets[this.#preset] : this.setup.defaults;
   }
 
+  // Where the page's defaults are not the server's: a text has a length, and a long story goes on.
+  get #usual() {
+    return { context_shift: true, ...(this.#base.max_tokens < 0 && { max_tokens: USUAL_LENGTH }) };
+  }
+
+  #accepts(name, value) {
+    const usual = name === "preset" ? "" : this.setup.defaults[name];
+    const hasTexts = !Array.isArray(value) || value.every((item) => typeof item === "string");
+    return usual !== undefined && value?.constructor === usual.constructor && hasTexts;
+  }
+
   #choose(preset) {
-    const kept = Object.entries(this.#changes).filter(([name]) => KEPT_ACROSS_PRESETS.includes(name));
-    this.state = { preset, changes: Object.fromEntries(kept) };
-    this.onChange();
+    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (TYPED_KINDS.includes(this.#declared[name]?.kind) && name !== "samplers");
+    for (const name of [...Object.keys(this.#values), ...this.#faults.keys()]) if (!isKept(name)) this.#set(name, undefined);
+    this.#set("preset", preset);
+  }
+
+  #set(name, value, source) {
+    if (!this.stored.set(name, value)) showError(new Error("This browser cannot store the settings, so they last only until a reload."));
+    this.#take(name, value, source);
+  }
+
+  #take(name, value, source) {
+    if (value === undefined) delete this.#values[name];
+    else this.#values[name] = value;
+    this.#faults.delete(name);
+    if (name === "preset") this.#refresh();
+    else this.#refreshers.get(name)?.(source);
+  }
+
+  #refresh() {
+    find("#preset").value = this.#preset;
+    for (const [name, refresh] of this.#refreshers) if (!this.#faults.has(name)) refresh();
   }
 
   #control(declaration) {
     const { name, kind, low, high, description } = declaration;
     const { show = String, read = (input) => input.value, hint = "" } = KINDS[kind];
-    const label = name.replaceAll("_", " ").replace(/^./, (first) => first.toUpperCase());
+    const [label = name.replaceAll("_", " ").replace(/^./, (first) => first.toUpperCase()), [min, max, step] = []] = FRONT[name] ?? [];
     const input = Object.assign(inputFor(declaration), { id: `set-${name}` });
     const help = make("small", { id: `help-${name}` }, `${description} ${hint}`);
-    const [min, max, step] = FRONT[name] ?? [];
     const sliders = step ? [make("input", { type: "range", min, max, step, ariaLabel: `${label} slider` })] : [];
     const control = make("div", { className: "control" }, make("label", { htmlFor: input.id }, label), input, ...sliders, help);
+    if (step) control.title = `${name}: ${description}`;
     input.setAttribute("aria-describedby", help.id);
 
-    const refresh = (source) => {
+    this.#refreshers.set(name, (source) => {
       for (const each of [input, ...sliders].filter((other) => other !== source)) {
         each[kind === "switch" ? "checked" : "value"] = kind === "switch" ? this.value(name) : show(this.value(name));
       }
-      control.classList.toggle("edited", show(this.value(name)) !== show(this.#base[name]));
-    };
-    this.#refreshers.push(refresh);
+      control.classList.toggle("edited", show(this.value(name)) !== show(this.#usual[name] ?? this.#base[name]));
+    });
     control.oninput = ({ target }) => {
       const value = read(target);
-      if (value === undefined) {
-        const demand = hint || `It takes a ${kind === "integer" ? "whole " : ""}number from ${low} to ${high}.`;
-        this.#faults.set(name, `${label} is not valid. ${demand}`);
-        return;
-      }
-      this.#faults.delete(name);
-      this.#changes[name] = value;
-      refresh(target);
-      this.onChange();
+      const demand = hint || `It takes a ${kind === "integer" ? "whole " : ""}number from ${low} to ${high}.`;
+      if (value === undefined) this.#faults.set(name, `${label} is not valid. ${demand}`);
+      else this.#set(name, value, target);
     };
     return control;
   }

@@ -1,280 +1,329 @@
-// The page at work: running a mode, stopping, branching, undoing.
+// The page at work: it opens a story in its view, runs the model, and keeps the buttons in step.
 
-import { request } from "./api.js";
+import { ask, request } from "./api.js";
+import { pickedPiece } from "./blocks.js";
+import { Chat } from "./chat.js";
+import { Compare } from "./compare.js";
 import { Controls } from "./controls.js";
-import { find, make, showError } from "./dom.js";
-import { Draft } from "./draft.js";
-import { History } from "./history.js";
+import { count, find, make, setText, showError } from "./dom.js";
+import { takeOverDrafts } from "./drafts.js";
+import { download } from "./files.js";
+import { Gauge } from "./gauge.js";
 import { inspect } from "./inspector.js";
-import { Chat, Compare, Write } from "./modes.js";
-import { pickedPiece } from "./passage.js";
+import { listenForKeys } from "./keys.js";
+import { KINDS } from "./kinds.js";
+import { Library } from "./library.js";
+import { Place } from "./place.js";
 import { plot } from "./plot.js";
+import { Preferences } from "./preferences.js";
+import { Run } from "./run.js";
+import { Shelf } from "./shelf.js";
+import { Versions } from "./versions.js";
+import { Write } from "./write.js";
+import { setWorn } from "./worn.js";
 
-const PLOT_DELAY_MS = 200;
-const LARGE_DELETION = 40;
-
-// A part of the draft that lives in one property of an object.
-const partIn = (holder, property) => ({
-  get state() {
-    return holder[property];
-  },
-  set state(value) {
-    holder[property] = value;
-  },
-});
+const PARTED = "Another tab is at a different version of this. It is under Versions.";
+const LONGEST_BAN = 200;
+const LOCKED_WHILE_BUSY = "nav button, #show-shelf, #show-versions, #clear, #ways, #panes button, #offered button, #messages button";
 
 export class Desk {
-  name = "write";
-  #histories = { write: new History(), chat: new History(), compare: new History() };
-  #stopper = null;
+  view = null;
+  #run = null;
   #inspected = null;
-  #plotTimer = null;
+  #frame = null;
+  #place = new Place();
+  #shown = new Preferences("localStorage", "shown");
 
-  constructor(setup, fail) {
-    this.setup = setup;
-    this.fail = fail;
-    this.controls = new Controls(setup, () => this.draft.touch());
-    const keep = (pieces) => this.#addToEditor(pieces);
-    this.modes = { write: new Write(this), chat: new Chat(this), compare: new Compare(this, keep) };
-    const parts = {
-      ...this.modes,
-      settings: this.controls,
-      mode: partIn(this, "name"),
-      message: partIn(find("#message"), "value"),
-      isTinted: partIn(find("#tint"), "checked"),
-    };
-    this.draft = new Draft(parts, (name, state) => this.#adopt(name, state));
-    this.draft.load();
-    if (!Object.hasOwn(this.modes, this.name)) this.name = "write";
+  static async open(setup, fail) {
+    const desk = Object.assign(new Desk(), { setup, fail });
+    await desk.#prepare();
+    return desk;
+  }
+
+  get story() {
+    return this.view.story;
+  }
+
+  async #prepare() {
+    const settings = new Preferences("localStorage", "setting");
+    this.library = new Library({
+      stored: (error) => (find("#unsaved").hidden = !error),
+      mayFollow: (story) => !(this.#run && story === this.story),
+      changedElsewhere: (story, hasParted) => this.#takeOtherTabs(story, hasParted),
+      removed: (id) => this.#takeRemoval(id),
+    });
+    await this.library.open();
+    const fault = takeOverDrafts(this.library, settings, this.#shown);
+    if (fault) showError(fault);
+    const worn = await ask("playground/profile").catch((error) => showError(error) ?? []);
+    setWorn(worn);
+    this.controls = new Controls(this.setup, settings);
+    this.views = { write: new Write(this), chat: new Chat(this), compare: new Compare(this) };
+    this.gauge = new Gauge(this.setup.context, async () => this.view.gauge(this.controls.fields()), () => this.#paint());
+    this.shelf = new Shelf(this);
+    new Versions(this);
+    const kind = this.#place.kind ?? this.#shown.get("kind");
+    await this.#showKind(Object.hasOwn(KINDS, kind) ? kind : "write");
     this.#listen();
-    this.#settle();
   }
 
-  get mode() {
-    return this.modes[this.name];
+  // Called once the page is visible.
+  resume() {
+    if (!this.#place.resume()) this.#focus();
+    this.#refresh();
   }
 
-  get #history() {
-    return this.#histories[this.name];
+  open(story) {
+    this.#run?.stop();
+    this.view?.story.close();
+    this.inspect(null);
+    this.view = this.views[story.kind];
+    this.view.open(story);
+    this.#shown.set("kind", story.kind);
+    document.body.dataset.kind = story.kind;
+    for (const tab of document.querySelectorAll("nav button")) {
+      tab.ariaPressed = tab.dataset.mode === story.kind;
+      find(`#${tab.dataset.mode}`).hidden = tab.dataset.mode !== story.kind;
+    }
+    this.say("");
+    this.#show();
+    this.#focus(Infinity);
   }
 
-  // What a passage calls.
-
-  changed() {
-    this.draft.touch();
-    this.#replot();
+  add(kind, state, name = "") {
+    this.open(this.library.add(kind, state, { name, cause: "opened" }));
   }
 
-  selected(passage) {
-    const index = passage?.selected ?? null;
-    if (this.#inspected !== passage) this.#inspected?.select(null);
-    this.#inspected = index === null ? null : passage;
-    inspect(passage?.pieces[index], (option) => this.#branch(passage, index, option));
-    this.#replot();
+  change(state, facts) {
+    this.story.change(state, facts);
+    this.#show();
+  }
+
+  goTo(id) {
+    if (this.#run || !id) return;
+    this.story.checkout(id);
+    this.say("");
+    this.#show();
+    if (this.story.kind === "write") this.#focus();
+  }
+
+  undo() {
+    this.goTo(this.story.head.parent);
+  }
+
+  redo() {
+    this.goTo(this.story.redoTarget);
+  }
+
+  start() {
+    this.write((seed) => this.view.start(seed));
+  }
+
+  escape() {
+    if (this.#run) return this.#run.stop();
+    if (find("#inspector").matches(":focus-within")) this.#inspected.input.focus({ preventScroll: true });
+    this.inspect(null);
+  }
+
+  say(message) {
+    setText("#status", message);
+  }
+
+  edited() {
+    this.gauge.refresh();
+    this.view.show(false);
+    this.#refresh();
+  }
+
+  inspect(passage) {
+    const [before, token] = [this.#inspected, passage?.token];
+    this.#inspected = token ? passage : null;
+    if (before && before !== this.#inspected) before.token = null;
+    const branch = (option) => this.write(() => this.view.branch(passage, token.start, pickedPiece(token.piece, option)));
+    inspect(token?.piece, branch);
+    if (token) passage.reveal(token.start + token.piece.text.length);
+    this.#paint();
+  }
+
+  // `makePlan(seed)` gives a plan for a Run.
+  async write(makePlan) {
+    if (this.#run) return;
+    showError(null);
+    const { view } = this;
+    try {
+      const [fields, given] = [this.controls.fields(), this.controls.value("seed")];
+      const fresh = given < 0 ? Math.floor(Math.random() * 2 ** 31) : given;
+      const plan = makePlan(fresh);
+      const [run, seed] = [(this.#run = new Run(this.story, plan)), plan.seed ?? fresh];
+      this.views.write.showOffer(plan.isChoice ? run : null);
+      this.inspect(null);
+      this.say("Reading…");
+      this.#show();
+      await run.write({ ...fields, seed }, this.#follower(run));
+      this.say(`${run.ending} ${plan.remark ?? ""} ${run.hasParted ? PARTED : ""} ${count(run.tokens, "token")}, seed ${seed}.`);
+    } catch (error) {
+      this.say("");
+      this.fail(error);
+    }
+    const run = this.#run;
+    this.#run = null;
+    if (run && !run.ids.length) this.views.write.showOffer(null);
+    this.#show();
+    if (view === this.views.write && view === this.view && run?.ids.length && !run.plan.isChoice && !find("dialog[open]")) {
+      const [{ input }, caret] = run.plan.caret(run.outputs);
+      input.setSelectionRange(caret, caret);
+      if (!document.activeElement.matches("input, select, textarea")) focusOn(input);
+      this.#refresh();
+    }
+  }
+
+  // Shows each new token, and keeps it in view until the reader scrolls away.
+  #follower(run) {
+    let top = null;
+    return () => {
+      if (run.tokens) this.say("Writing…");
+      this.view.show(true);
+      this.#refresh();
+      if (top !== null && Math.abs(find("main").scrollTop - top) > 40) return;
+      const [passage, offset] = run.plan.caret?.(run.outputs) ?? [];
+      if (run.ids.length && this.story.kind === "chat") find("main").scrollTop = find("main").scrollHeight;
+      else passage?.reveal(offset);
+      if (run.ids.length) top = find("main").scrollTop;
+    };
+  }
+
+  async #showKind(kind) {
+    const { id, version } = this.#place.storyOf(kind);
+    const card = this.library.card(id) ?? (id ? null : this.library.list().find((each) => each.kind === kind));
+    const story = card ? await this.library.load(card.id) : this.library.begin(kind);
+    if (!this.views[kind].story) story.resume(version);
+    this.open(story);
+  }
+
+  #takeOtherTabs(story, hasParted) {
+    if (story !== this.view?.story) return;
+    if (this.#run) return void (this.#run.hasParted ||= hasParted);
+    if (hasParted) this.say(PARTED);
+    this.#show();
+  }
+
+  #takeRemoval(id) {
+    if (id === this.view?.story.id) this.open(this.library.begin(this.story.kind));
+    this.shelf.refresh();
   }
 
   #listen() {
-    for (const button of document.querySelectorAll("nav button")) {
-      button.onclick = () => this.#show(button.dataset.mode);
+    for (const tab of document.querySelectorAll("nav button")) tab.onclick = () => this.#showKind(tab.dataset.mode).catch(this.fail);
+    find("[data-mode=chat]").hidden = !this.setup.has_chat && !this.library.list().some(({ kind }) => kind === "chat");
+    find("#instruct").parentElement.hidden = !this.setup.has_chat;
+    // The second click of a double click would stop what the first began.
+    find("#go").onclick = ({ detail }) => detail < 2 && (this.#run ? this.#run.stop() : this.start());
+    find("#retry").onclick = () => this.write(() => this.view.retry());
+    find("#undo").onclick = () => this.undo();
+    find("#redo").onclick = () => this.redo();
+    find("#clear").onclick = () => this.#clear();
+    find("#ban").onclick = () => this.#ban();
+    find("#name").oninput = ({ target }) => this.library.rename(this.story, target.value.trim());
+    find("#close-inspector").onclick = () => this.escape();
+    find("#show-settings").onclick = () => find("#settings").showModal();
+    find("#export").onclick = () => this.#export().catch(this.fail).finally(() => find("#settings").close());
+    for (const close of document.querySelectorAll("dialog .close")) close.onclick = () => close.closest("dialog").close();
+    for (const toggle of document.querySelectorAll("[aria-controls]")) toggle.onclick = () => this.#togglePanel(toggle);
+    for (const name of ["tint", "worn"]) {
+      const box = Object.assign(find(`#${name}`), { checked: this.#shown.get(name) ?? true });
+      (box.onchange = () => this.#shown.set(name, !document.body.classList.toggle(`no-${name}`, !box.checked)))();
     }
-    find("[data-mode=chat]").hidden = find("#instruct").parentElement.hidden = !this.setup.has_chat;
-    find("#go").onclick = () => (this.#stopper ? this.#stopper.abort() : this.#write(() => this.mode.start()));
-    find("#retry").onclick = () => this.#write(() => this.mode.retry());
-    find("#undo").onclick = () => this.#travel("undo");
-    find("#redo").onclick = () => this.#travel("redo");
-    find("#clear").onclick = () => this.#change(() => this.mode.clear());
-    find("#export").onclick = () => this.#export().catch(this.fail);
-    find("#close-inspector").onclick = () => this.#closeInspector();
-    document.addEventListener("keydown", (event) => this.#takeKey(event));
-
-    // Writing into a textarea ends its own undo, so a large deletion goes into ours.
-    let beforeDeletion = null;
-    find("main").addEventListener("beforeinput", ({ target }) => {
-      beforeDeletion = target.selectionEnd - target.selectionStart >= LARGE_DELETION ? this.mode.state : null;
-    });
-    find("main").addEventListener("input", () => {
-      if (beforeDeletion) this.#history.record(beforeDeletion, this.mode.state);
-      beforeDeletion = null;
-      this.draft.touch();
-      this.#refresh();
-    });
+    document.addEventListener("selectionchange", () => this.#refresh());
+    find("main").addEventListener("scroll", () => this.#paint());
+    new ResizeObserver(() => this.#paint()).observe(find("main"));
+    addEventListener("pagehide", () => this.#leave());
+    document.addEventListener("visibilitychange", () => document.hidden && this.library.database.leave());
+    listenForKeys(this);
   }
 
-  #takeKey(event) {
-    const { key, target } = event;
-    const hasControl = event.ctrlKey || event.metaKey;
-    if (event.isComposing || find("#desk").hidden) return;
-    if (key === "Escape") {
-      if (this.#stopper) this.#stopper.abort();
-      else this.#closeInspector();
-    } else if (key === "Enter" && event.altKey) {
-      this.mode.passages.find((passage) => passage.input === target)?.selectAtCaret();
-      find("#candidates [aria-current]")?.focus();
-    } else if (key === "Enter" && (hasControl || (target.id === "message" && !event.shiftKey))) {
-      this.#write(() => this.mode.start());
-    } else if (key === "z" && hasControl && !event.shiftKey && target.closest(".passage")) {
-      if (!this.#history.canUndo || this.#history.hasTypingSince(this.mode.state)) return;
-      find("#undo").click();
-    } else if (/^Arrow(Up|Down)$/.test(key) && target.closest("#candidates")) {
-      target[key === "ArrowUp" ? "previousSibling" : "nextSibling"]?.focus();
-    } else {
-      return;
-    }
-    event.preventDefault();
+  #leave() {
+    this.#run?.stop();
+    this.story.close();
+    this.view.show(false);
+    this.#place.note(this.story);
+    this.#place.leave();
+    this.library.database.leave();
   }
 
-  #closeInspector() {
-    if (find("#inspector").matches(":focus-within")) focusOn(this.#inspected);
-    this.selected(null);
+  #togglePanel(toggle) {
+    const panel = find(`#${toggle.getAttribute("aria-controls")}`);
+    toggle.ariaExpanded = !(panel.hidden = !panel.hidden);
+    panel.querySelector("textarea")?.focus();
+    this.#paint();
   }
 
-  #show(name) {
-    this.name = name;
-    showError(null);
-    find("#status").textContent = "";
-    this.#settle();
+  #clear() {
+    const { kind, state } = this.story;
+    const kept = Object.entries(state).filter(([key]) => ["notes", "message"].includes(key));
+    this.change({ ...KINDS[kind].empty, ...Object.fromEntries(kept) }, { cause: "cleared" });
+    this.say("Cleared. Undo or Versions brings it back.");
   }
 
-  #branch(passage, index, option) {
-    const typed = passage.pieces.slice(index).filter((piece) => !piece.options && piece.text.trim());
-    const hasLaterTurns = this.name === "chat" && passage !== this.mode.passages.at(-1);
-    const question = "Branching here removes what you wrote after this word. Undo brings it back. Branch?";
-    if ((typed.length || hasLaterTurns) && !confirm(question)) return;
-    this.#write(() => {
-      passage.load([...passage.pieces.slice(0, index), pickedPiece(passage.pieces[index], option)]);
-      focusOn(passage);
-      return [passage];
-    });
+  get #selectedPhrase() {
+    const { input, selection: [start, end] = [] } = this.view.passages.find(({ selection }) => selection[0] < selection[1]) ?? {};
+    return end - start <= LONGEST_BAN ? input.value.slice(start, end).trim() : "";
   }
 
-  #travel(direction) {
-    this.mode.state = this.#history[direction](this.mode.state);
-    this.#settle();
-  }
-
-  #change(action, name = this.name) {
-    const before = this.modes[name].state;
-    action();
-    this.#histories[name].record(before, this.modes[name].state);
-    this.#settle();
-  }
-
-  // From another tab. False if this one keeps its own.
-  #adopt(name, state) {
-    const take = () => (this.draft.parts[name].state = state);
-    if (name === "mode" || (name === this.name && this.#stopper)) return false;
-    if (name in this.modes) this.#change(take, name);
-    else take();
-    this.#refresh();
-    return true;
-  }
-
-  #addToEditor(pieces) {
-    this.#show("write");
-    const gap = this.mode.passage.text ? [{ text: "\n\n" }] : [];
-    this.#change(() => (this.mode.state = [...this.mode.state, ...gap, ...pieces]));
-  }
-
-  // `begin` makes room, and gives the passages to write into.
-  async #write(begin) {
-    if (this.#stopper) return;
-    const { mode } = this;
-    const before = mode.state;
-    const progress = { tokens: 0, finish: "stopped" };
-    const stopper = (this.#stopper = new AbortController());
-    let failure = null;
-    showError(null);
-    try {
-      const fields = this.controls.fields();
-      const seed = this.controls.value("seed");
-      fields.seed = seed < 0 ? Math.floor(Math.random() * 2 ** 31) : seed;
-      const passages = begin();
-      find("#status").textContent = "Reading…";
-      this.#refresh();
-      const streams = passages.map((passage) =>
-        this.#stream(passage, mode.source(passage, fields, stopper.signal), progress).catch((error) => {
-          if (!stopper.signal.aborted) failure = error;
-          stopper.abort();
-        }),
-      );
-      await Promise.all(streams);
-      const ending = { stop: " · the model ended the text", stopped: " · stopped", length: "" };
-      find("#status").textContent = `${progress.tokens} tokens · seed ${fields.seed}${ending[progress.finish]}`;
-    } catch (error) {
-      failure = error;
-    }
-    if (progress.tokens || progress.finish !== "stopped") this.#history.record(before, mode.state);
-    else mode.abandon(before);
-    this.#stopper = null;
-    if (failure) {
-      find("#status").textContent = "";
-      this.fail(failure);
-    }
-    this.#refresh();
-  }
-
-  async #stream(passage, source, progress) {
-    let isFirst = true;
-    let isFollowed = this.name !== "compare";
-    for await (const { text, step, finish } of source) {
-      passage.append(text, step, isFirst);
-      isFirst &&= !step;
-      progress.tokens += step ? 1 : 0;
-      progress.finish = finish ?? progress.finish;
-      if (step && progress.tokens === 1) find("#status").textContent = "Writing…";
-      isFollowed &&= follow(passage, progress);
-    }
+  #ban() {
+    const phrase = this.#selectedPhrase;
+    this.controls.ban(phrase);
+    this.say(`The model will not write “${phrase}”. The list is under Settings.`);
   }
 
   async #export() {
-    const response = await request("playground/preset", this.controls.fields());
-    const href = URL.createObjectURL(await response.blob());
-    make("a", { href, download: "playground.toml" }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    download("playground.toml", await (await request("playground/preset", this.controls.fields())).blob());
   }
 
-  #settle() {
-    this.selected(null);
-    this.draft.touch();
+  // With an offset, the caret goes there.
+  #focus(offset) {
+    const input = find({ write: "#write textarea", chat: "#message", compare: "#opening" }[this.story.kind]);
+    if (offset !== undefined) input.selectionStart = Math.min(offset, input.value.length);
+    focusOn(input);
+    if (this.story.kind === "write") this.view.passage.reveal(input.selectionEnd);
+    else find("main").scrollTop = this.story.kind === "chat" ? find("main").scrollHeight : 0;
+  }
+
+  #show() {
+    this.view.show(this.#run !== null);
+    if (!this.#run) this.gauge.refresh(0);
     this.#refresh();
   }
 
   #refresh() {
-    const isBusy = this.#stopper !== null;
-    for (const button of document.querySelectorAll("nav button")) {
-      button.ariaPressed = button.dataset.mode === this.name;
-      button.disabled = isBusy;
-      find(`#${button.dataset.mode}`).hidden = button.dataset.mode !== this.name;
-    }
-    find("#go").textContent = isBusy ? "Stop" : this.mode.verb;
-    find("#retry").disabled = isBusy || !this.mode.canRetry;
-    find("#undo").disabled = isBusy || !this.#history.canUndo;
-    find("#redo").disabled = isBusy || !this.#history.canRedo;
-    for (const button of document.querySelectorAll("#clear, #panes button")) button.disabled = isBusy;
-    find("#candidates").inert = isBusy;
-    for (const passage of this.mode.passages) passage.input.readOnly = isBusy;
-    document.body.classList.toggle("untinted", !find("#tint").checked);
-    this.#replot();
+    const { story, view } = this;
+    const isBusy = this.#run !== null;
+    const card = this.library.card(story.id);
+    const isBlank = story.versions.size === 1 && story.head.cause === "began";
+    this.#place.note(story);
+    setText("#go", isBusy ? "Stop" : view.verb);
+    for (const control of document.querySelectorAll(LOCKED_WHILE_BUSY)) control.disabled = isBusy;
+    find("#retry").disabled = isBusy || !view.canRetry;
+    find("#undo").disabled = isBusy || !story.head.parent;
+    find("#redo").disabled = isBusy || !story.redoTarget;
+    find("#actions").hidden = isBlank;
+    find("#ban").hidden = isBusy || !this.#selectedPhrase;
+    find("#name").placeholder = card?.title ?? `Untitled ${KINDS[story.kind].noun}`;
+    if (document.activeElement !== find("#name")) find("#name").value = card?.name ?? "";
+    find("#show-notes").classList.toggle("edited", Boolean(story.state.notes));
+    document.title = card ? `${card.title} · entropy-sampler` : "entropy-sampler";
+    this.#paint();
   }
 
-  #replot() {
-    this.#plotTimer ??= setTimeout(() => {
-      this.#plotTimer = null;
-      find("#plots").replaceChildren(...this.mode.plotted.map((passage) => plot(passage) ?? make("div")));
-    }, PLOT_DELAY_MS);
+  #paint() {
+    this.#frame ??= requestAnimationFrame(() => {
+      this.#frame = null;
+      for (const passage of this.view.passages) passage.paint();
+      if (!find("#key-panel").hidden) find("#plots").replaceChildren(...this.view.plotted.map((passage) => plot(passage) ?? make("div")));
+    });
   }
 }
 
 // On a touch screen, focus would bring up the keyboard.
-function focusOn(passage) {
-  if (!matchMedia("(pointer: coarse)").matches) passage?.input.focus({ preventScroll: true });
-}
-
-// Keeps the text's end in view. False once the reader has scrolled up, and is to be left there.
-function follow(passage, progress) {
-  if (scrollY < (progress.scrolledTo ?? 0) - 40) return false;
-  const hidden = passage.element.getBoundingClientRect().bottom + 110 - innerHeight;
-  if (hidden > 0) scrollBy(0, hidden);
-  progress.scrolledTo = scrollY;
-  return true;
+function focusOn(input) {
+  if (!matchMedia("(pointer: coarse)").matches) input.focus({ preventScroll: true });
 }

@@ -2,18 +2,16 @@
 
 import { find, make } from "./dom.js";
 
-const HINT = "Click a word that the model wrote, to see what else it weighed. By keyboard: Alt+Enter.";
-
-// `branch(option)` is called when a candidate is picked. With no piece, it shows a hint.
+// `branch(option)` is called when a candidate is picked. With no piece, it closes.
 export function inspect(piece, branch) {
-  find("#inspector").classList.toggle("open", Boolean(piece));
-  find("#close-inspector").hidden = !piece;
-  find("#inspector-note").textContent = piece ? describe(piece) : HINT;
+  find("#inspector").hidden = !piece;
+  if (!piece) return;
+  find("#inspector-note").textContent = describe(piece);
   const heading = ["word", "likely", "open"].map((text) => make("span", {}, text));
   heading[1].title = "p: the model's probability";
   heading[2].title = "H: the future entropy. A dash was not needed for the draw";
-  const rows = piece?.options.map((_, option) => row(piece, option, branch)) ?? [];
-  find("#candidates").replaceChildren(...(piece ? [make("div", {}, ...heading)] : []), ...rows);
+  const rows = piece.options.map((_, option) => row(piece, option, branch));
+  find("#candidates").replaceChildren(make("div", {}, ...heading), ...rows);
 }
 
 function describe(piece) {
@@ -53,7 +51,7 @@ function share(kind, value, label) {
   return cell;
 }
 
-// While bytes or a possible stop string are held back, a piece's text is not its token's.
+// A piece's text is not its token's where a character spans tokens, or a stop string cut it.
 const isWhole = ({ text, options, chosen }) => text === options[chosen][0].replaceAll("\r", "");
 
 const spell = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥").trim() || "␣";

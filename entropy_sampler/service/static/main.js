@@ -1,6 +1,6 @@
 // Gets past the API key, if there is one, and starts the page.
 
-import { KeyError, hasKey, request, setKey } from "./api.js";
+import { KeyError, ask, hasKey, setKey } from "./api.js";
 import { Desk } from "./desk.js";
 import { find, showError } from "./dom.js";
 
@@ -10,20 +10,20 @@ function fail(error) {
   const needsKey = error instanceof KeyError;
   showError(needsKey && !hasKey() ? null : error);
   if (needsKey) {
-    find("#desk").hidden = find("nav").hidden = true;
+    find("#desk").hidden = find("#tools").hidden = true;
     find("#key").hidden = false;
     find("#key-input").select();
   }
 }
 
 async function open() {
-  const setup = await (await request("playground/setup")).json();
+  const setup = await ask("playground/setup");
   showError(null);
   find("#model").textContent = setup.model;
-  desk ??= new Desk(setup, fail);
+  desk ??= await Desk.open(setup, fail);
   find("#key").hidden = true;
-  find("#desk").hidden = find("nav").hidden = false;
-  desk.mode.passages[0]?.input.focus({ preventScroll: true });
+  find("#desk").hidden = find("#tools").hidden = false;
+  desk.resume();
 }
 
 find("#error button").onclick = () => showError(null);

@@ -1,130 +1,125 @@
-// An editable text that remembers how each of its tokens was drawn.
-//
-// A piece is {text} if it was typed. A token also has alpha, h (its future entropy), chosen and
-// plain (places in options; plain is what ordinary sampling would have drawn), and options, each
-// [text, p, H]. isFirst opens a run of tokens, and isPicked marks a branch.
-// Pieces are never changed, so snapshots share them.
+// The editor: a textarea over a tinted copy of its text.
 
-import { make } from "./dom.js";
+import { lengthOf, splice, textOf, tokenAt, typed } from "./blocks.js";
+import { find, make } from "./dom.js";
+import { sharedEnds } from "./patches.js";
 import { Tints } from "./tints.js";
 
-const LISTED_OPTIONS = 12;
+const SPARE_PIXELS = 48;
+
+// What the last input did to a textarea that held `old`.
+export function editOf(input, old, event) {
+  const { value, selectionEnd: caret } = input;
+  const [start, tail] = sharedEnds(old, value, value.length - caret);
+  const [removed, added] = [old, value].map((text) => text.slice(start, text.length - tail));
+  return { start, removed, added, caret, value, isComposing: event?.isComposing };
+}
 
 export class Passage {
-  pieces = [];
-  selected = null;
+  blocks = [];
+  token = null; // The one whose candidates are shown, as {piece, start}.
+  #text = ""; // The textarea's, which lags while the model writes.
   #tints = new Tints();
-  #text = "";
+  #outline = make("div", { className: "outline", hidden: true });
+  #edge = make("div", { className: "edge", hidden: true }, make("span", {}, "The model reads from here"));
+  #edgeAt = 0;
 
-  // `observer` has changed(passage) and selected(passage).
-  constructor(label, observer, placeholder = "") {
-    this.observer = observer;
+  // `edited(blocks, edit)` hears of typing, and `inspect(passage)` of a change of `token`.
+  constructor(label, edited, inspect, placeholder = "") {
+    this.inspect = inspect;
     this.input = make("textarea", { ariaLabel: label, placeholder, spellcheck: false, dir: "auto" });
-    this.element = make("div", { className: "passage" }, this.#tints.element, this.input);
-    this.input.addEventListener("input", () => this.#takeEdit());
+    this.element = make("div", { className: "passage" }, this.#tints.element, this.#outline, this.#edge, this.input);
+    this.input.addEventListener("input", (event) => {
+      const edit = editOf(this.input, this.#text, event);
+      const { start, removed, added } = edit;
+      if (!removed && !added) return;
+      this.#text = edit.value;
+      this.#take(splice(this.blocks, start, start + removed.length, typed(added)));
+      edited(this.blocks, edit);
+    });
     this.input.addEventListener("scroll", () => (this.input.scrollTop = 0));
-    this.input.addEventListener("click", (event) => this.select(this.#tokenAt(event)));
+    this.input.addEventListener("click", (event) => this.select(this.#tokenUnder(event)));
     this.input.addEventListener("keyup", (event) => {
-      if (/^(Arrow|Home|End|Page)/.test(event.key)) this.selectAtCaret();
+      if (this.token && /^(Arrow|Home|End|Page)/.test(event.key)) this.selectAtCaret();
     });
   }
 
-  get text() {
-    return this.#text;
+  get selection() {
+    return [this.input.selectionStart, this.input.selectionEnd];
   }
 
-  load(pieces) {
-    this.#splice(0, this.pieces.length, pieces);
-    this.input.value = this.#text = pieces.map((piece) => piece.text).join("");
+  // Setting a long textarea's value lays all of it out again. So while the model writes, the
+  // tinted copy shows the text, and the textarea catches up at the end.
+  show(blocks, isBusy) {
+    const isBehind = blocks !== this.blocks || this.input.readOnly;
+    if (blocks !== this.blocks) this.#take(blocks);
+    if (isBusy !== this.input.readOnly) this.element.classList.toggle("busy", (this.input.readOnly = isBusy));
+    if (isBehind && !isBusy) this.#catchUp();
   }
 
-  truncate(count) {
-    this.load(this.pieces.slice(0, count));
+  paint() {
+    this.#tints.paint();
+    const place = (element, box) => {
+      element.hidden = !box;
+      const frame = box && this.element.getBoundingClientRect();
+      const sizes = box && { top: box.top - frame.top, left: box.left - frame.left, width: box.width, height: box.height };
+      for (const [name, size] of Object.entries(sizes ?? {})) element.style.setProperty(`--${name}`, `${size}px`);
+    };
+    place(this.#outline, this.token && this.#boxesOf(this.token).at(-1));
+    place(this.#edge, this.#edgeAt ? this.#tints.boxesOf(this.#edgeAt, this.#edgeAt + 1).at(-1) : null);
   }
 
-  // A step knows the H of the token before it, which is the last piece unless a run has just begun.
-  append(text, step, isFirst) {
-    text = text.replaceAll("\r", ""); // A textarea would turn it into a line break.
-    const last = this.pieces.at(-1);
-    if (step && last?.options && last.h === null && (!isFirst || last.isPicked)) {
-      this.#splice(this.pieces.length - 1, 1, [{ ...last, h: round(step.preceding_entropy) }]);
-    }
-    if (step || text) this.appendPiece(step ? { ...tokenPiece(text, step), ...(isFirst && { isFirst }) } : { text });
+  // Marks where the model's view begins. Zero takes the mark away.
+  markEdge(offset) {
+    this.#edgeAt = offset;
   }
 
-  appendPiece(piece) {
-    this.#splice(this.pieces.length, 0, [piece]);
-    this.input.setRangeText(piece.text, this.#text.length, this.#text.length, "preserve");
-    this.#text += piece.text;
+  // Scrolls no further than it takes to show the character before `offset`.
+  reveal(offset) {
+    const [main, at] = [find("main"), Math.max(1, Math.min(offset, lengthOf(this.blocks)))];
+    const [box, frame] = [this.#tints.boxesOf(at - 1, at).at(-1), main.getBoundingClientRect()];
+    if (!box) return;
+    const spare = Math.min(SPARE_PIXELS, frame.height / 4);
+    main.scrollTop += Math.max(0, box.bottom + spare - frame.bottom) + Math.min(0, box.top - spare - frame.top);
   }
 
-  select(index) {
-    this.selected = this.pieces[index]?.options ? index : null;
-    this.#tints.show(this.pieces, this.selected);
-    this.observer.selected(this);
+  select(token) {
+    if (!token && !this.token) return;
+    this.token = token;
+    this.inspect(this);
   }
 
   selectAtCaret() {
-    this.select(this.#locate(Math.max(0, this.input.selectionStart - 1))[0]);
+    this.select(tokenAt(this.blocks, Math.max(0, this.input.selectionStart - 1)));
+  }
+
+  #take(blocks) {
+    this.blocks = blocks;
+    this.#tints.show(blocks);
+    this.select(null);
+  }
+
+  // The caret goes to the end of what changed.
+  #catchUp() {
+    const text = textOf(this.blocks);
+    if (text === this.#text) return;
+    const [, tail] = sharedEnds(this.#text, text);
+    const caret = text.startsWith(this.#text) || this.#text.startsWith(text) ? text.length : text.length - tail;
+    this.input.value = this.#text = text;
+    this.input.setSelectionRange(caret, caret);
+  }
+
+  #boxesOf({ piece: { text }, start }) {
+    const space = text.trim() ? text.length - text.trimStart().length : 0;
+    return this.#tints.boxesOf(start + space, start + (text.trimEnd() || text).length);
   }
 
   // The caret lands between two characters, so the pointer decides which token was meant.
-  #tokenAt({ clientX: x, clientY: y }) {
-    const { selectionStart: caret, selectionEnd } = this.input;
-    if (caret !== selectionEnd) return null;
-    const [after, before] = [caret, Math.max(0, caret - 1)].map((at) => this.#locate(at)[0]);
-    const holds = (box) => box.left <= x && x <= box.right && box.top - 6 <= y && y <= box.bottom + 6;
-    return [after, before].find((index) => this.#tints.boxesOf(index).some(holds)) ?? null;
-  }
-
-  // The piece that holds the character at `offset`, and where that piece starts.
-  #locate(offset) {
-    let index = 0;
-    let start = 0;
-    while (index < this.pieces.length && start + this.pieces[index].text.length <= offset) {
-      start += this.pieces[index++].text.length;
-    }
-    return [index, start];
-  }
-
-  // The tokens that an edit touched become typed text. The rest keep their history.
-  #takeEdit() {
-    const [old, text] = [this.#text, this.input.value];
-    const shorter = Math.min(old.length, text.length);
-    let [head, tail] = [0, 0];
-    const afterCaret = Math.min(shorter, text.length - this.input.selectionEnd);
-    while (tail < afterCaret && old.at(-1 - tail) === text.at(-1 - tail)) tail++;
-    while (head < shorter - tail && old[head] === text[head]) head++;
-    let [first, start] = this.#locate(head);
-    let [end, stop] = [first, start];
-    while (stop < old.length - tail) stop += this.pieces[end++].text.length;
-    if (first > 0 && !this.pieces[first - 1].options) start -= this.pieces[--first].text.length;
-    const typed = text.slice(start, stop + text.length - old.length);
-    this.#text = text;
-    if (this.selected !== null) this.select(null);
-    this.#splice(first, end - first, typed ? [{ text: typed }] : []);
-  }
-
-  #splice(start, count, pieces) {
-    if (this.selected !== null && this.selected >= start && count > 0) this.select(null);
-    this.pieces = [...this.pieces.slice(0, start), ...pieces, ...this.pieces.slice(start + count)];
-    this.#tints.show(this.pieces, this.selected);
-    this.observer.changed(this);
+  #tokenUnder({ clientX: x, clientY: y }) {
+    const [caret, end] = this.selection;
+    if (caret !== end || this.input.readOnly) return null;
+    const holds = (box) => box.left - 1 <= x && x <= box.right + 1 && box.top - 6 <= y && y <= box.bottom + 6;
+    const tokens = [caret, Math.max(0, caret - 1)].map((at) => tokenAt(this.blocks, at));
+    return tokens.find((token) => token && this.#boxesOf(token).some(holds)) ?? null;
   }
 }
-
-// The piece that stands where the writer picked another of a token's options.
-export function pickedPiece(piece, option) {
-  const [text, , h] = piece.options[option];
-  return { ...piece, text: text.replaceAll("\r", ""), h, chosen: option, isPicked: true };
-}
-
-function tokenPiece(text, step) {
-  const ids = [step.token_id, step.plain_token_id];
-  const listed = step.candidates.filter((each, rank) => rank < LISTED_OPTIONS || ids.includes(each.id));
-  const [chosen, plain] = ids.map((id) => listed.findIndex((each) => each.id === id));
-  const options = listed.map((each) => [each.text, round(each.p), round(each.future_entropy)]);
-  return { text, alpha: round(step.alpha), h: options[chosen][2], chosen, plain, options };
-}
-
-const round = (value) => (value === null ? null : Number(value.toPrecision(3)));

@@ -1,61 +1,106 @@
 // The tinted copy of a passage. A span for each of thousands of tokens would make every key slow,
-// so pieces come in chunks, and a chunk far from the screen is plain text.
+// so a block is plain text until it nears the screen, and is then drawn in chunks.
 
+import { blockText, joined, locate } from "./blocks.js";
 import { make } from "./dom.js";
+import { sharedEnds } from "./patches.js";
+import { wornSpans } from "./worn.js";
 
 const CHUNK = 40;
 const LEVELS = 5;
+const MARGIN = 200;
+
+const isAbove = (element) => element.getBoundingClientRect().bottom < -MARGIN;
+const isBelow = (element) => element.getBoundingClientRect().top > innerHeight + MARGIN;
 
 export class Tints {
   element = make("div", { className: "tints", ariaHidden: "true" });
-  #chunks = []; // Of {element, pieces, selected, isNear}.
-  #watcher = new IntersectionObserver((entries) => this.#notice(entries), { rootMargin: "150px" });
+  #blocks = [];
+  #rows = []; // An element for each block.
+  #drawn = new Map(); // For each row that is near: its block, its worn spans and its undrawn chunks.
 
-  show(pieces, selected) {
-    const count = Math.ceil(pieces.length / CHUNK);
-    for (const { element } of this.#chunks.splice(count)) {
-      this.#watcher.unobserve(element);
-      element.remove();
+  show(blocks) {
+    const [head, tail] = sharedEnds(this.#blocks, blocks);
+    const fresh = blocks.slice(head, blocks.length - tail).map((block) => make("div", {}, blockText(block)));
+    const end = this.#rows.length - tail;
+    const fragment = new DocumentFragment();
+    for (const row of fresh) fragment.append(row);
+    this.element.insertBefore(fragment, this.#rows[end] ?? null);
+    for (const row of this.#rows.slice(head, end)) row.remove();
+    this.#rows = this.#rows.slice(0, head).concat(fresh, this.#rows.slice(end));
+    this.#blocks = blocks;
+    this.element.classList.toggle("open-ended", blocks.at(-1)?.at(-1).text.endsWith("\n") ?? true);
+  }
+
+  // Call it when the text or the scroll position has changed.
+  paint() {
+    let [first, high] = [0, this.#rows.length];
+    while (first < high) {
+      const middle = (first + high) >> 1;
+      [first, high] = isAbove(this.#rows[middle]) ? [middle + 1, high] : [first, middle];
     }
-    for (let number = 0; number < count; number++) {
-      const chunk = this.#chunks[number] ?? this.#addChunk(number === count - 1);
-      const own = pieces.slice(number * CHUNK, (number + 1) * CHUNK);
-      const marked = pieces[selected] && Math.floor(selected / CHUNK) === number ? selected % CHUNK : null;
-      const isSame = own.length === chunk.pieces.length && own.every((piece, at) => piece === chunk.pieces[at]);
-      if (!isSame || marked !== chunk.selected) draw(Object.assign(chunk, { pieces: own, selected: marked }));
+    const near = new Map();
+    for (let at = first; at < this.#rows.length && !isBelow(this.#rows[at]); at++) near.set(this.#rows[at], this.#blocks[at]);
+    for (const [row, { block }] of this.#drawn) {
+      if (!near.has(row) && this.#drawn.delete(row)) row.textContent = blockText(block);
+    }
+    for (const [row, block] of near) if (!this.#drawn.has(row)) this.#drawn.set(row, divide(row, block));
+    const isDue = ({ element }) => !isAbove(element) && !isBelow(element);
+    const due = [...this.#drawn.values()].flatMap((row) => [...row.undrawn].filter(isDue).map((chunk) => [row, chunk]));
+    for (const [row, chunk] of due) {
+      row.undrawn.delete(chunk);
+      draw(chunk, row.worn);
     }
   }
 
-  boxesOf(index) {
-    const span = this.#chunks[Math.floor(index / CHUNK)]?.element.children[index % CHUNK];
-    return [...(span?.getClientRects() ?? [])];
-  }
-
-  #addChunk(isNear) {
-    const chunk = { element: make("span"), pieces: [], selected: null, isNear };
-    this.#chunks.push(chunk);
-    this.element.append(chunk.element);
-    this.#watcher.observe(chunk.element);
-    return chunk;
-  }
-
-  #notice(entries) {
-    for (const { target, isIntersecting: isNear } of entries) {
-      const chunk = this.#chunks.find(({ element }) => element === target);
-      if (chunk && chunk.isNear !== isNear) draw(Object.assign(chunk, { isNear }));
+  // Where the characters between two offsets of one block are on the screen.
+  boxesOf(start, end) {
+    const [index, from] = locate(this.#blocks, start);
+    if (!this.#rows[index]) return [];
+    const nodes = document.createTreeWalker(this.#rows[index], NodeFilter.SHOW_TEXT);
+    const range = new Range();
+    for (let at = from; at < end && nodes.nextNode(); at += nodes.currentNode.length) {
+      const node = nodes.currentNode;
+      if (at <= start) range.setStart(node, Math.min(start - at, node.length));
+      range.setEnd(node, Math.min(end - at, node.length));
     }
+    return [...range.getClientRects()];
   }
 }
 
-function draw({ element, pieces, selected, isNear }) {
-  if (isNear) element.replaceChildren(...pieces.map((piece, at) => spanFor(piece, at === selected)));
-  else element.textContent = pieces.map((piece) => piece.text).join("");
+function divide(row, block) {
+  const chunks = [];
+  for (let at = 0, start = 0; at < block.length; at += CHUNK) {
+    const pieces = block.slice(at, at + CHUNK);
+    chunks.push({ pieces, start, element: make("span", {}, joined(pieces)) });
+    start += chunks.at(-1).element.textContent.length;
+  }
+  row.replaceChildren(...chunks.map(({ element }) => element));
+  return { block, worn: wornSpans(blockText(block)), undrawn: new Set(chunks) };
 }
 
 // The space that opens a token is left untinted, which keeps words apart.
-function spanFor({ text, h, options, chosen, plain, isPicked }, isSelected) {
-  if (!options) return make("span", {}, text);
-  const tint = h === null ? "" : `h${Math.min(LEVELS - 1, Math.floor(h * LEVELS))}`;
-  const word = make("span", { className: chosen === plain || isPicked ? tint : `${tint} changed` }, text.trimStart());
-  return make("span", { className: isSelected ? "token selected" : "token" }, /^\s*/.exec(text)[0], word);
+function draw({ element, pieces, start }, worn) {
+  const spans = pieces.flatMap(({ text, h, options, chosen, plain, isPicked }) => {
+    const from = start;
+    start += text.length;
+    if (!options) return marked(text, from, worn);
+    const [space] = /^\s*/.exec(text);
+    const tint = h === null ? "" : `h${Math.min(LEVELS - 1, Math.floor(h * LEVELS))}`;
+    const className = chosen === plain || isPicked ? tint : `${tint} changed`;
+    const word = make("span", { className }, ...marked(text.slice(space.length), from + space.length, worn));
+    return make("span", { className: "token" }, ...marked(space, from, worn), word);
+  });
+  element.replaceChildren(...spans);
+}
+
+// The text, which begins at `start`, with its worn parts marked.
+function marked(text, start, worn) {
+  const parts = [];
+  let done = 0;
+  for (const [from, to] of worn.filter(([from, to]) => to > start && from < start + text.length)) {
+    const at = Math.max(0, from - start);
+    parts.push(text.slice(done, at), make("mark", {}, text.slice(at, (done = to - start))));
+  }
+  return [...parts, text.slice(done)].filter(Boolean);
 }

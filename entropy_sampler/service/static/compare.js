@@ -1,0 +1,77 @@
+// One opening, continued from one seed by plain sampling and with the writer's settings.
+
+import { write } from "./api.js";
+import { between, joined, toBlocks, typed } from "./blocks.js";
+import { button, find, make, setText } from "./dom.js";
+import { PANE_NAMES } from "./kinds.js";
+import { View } from "./view.js";
+
+// It keeps the temperature and the filters, so that the pair differs only by look-ahead and steering.
+const PLAIN = {
+  alpha: -1, wave_period: 0, confidence_threshold: 1, exhaustive: false,
+  style: "", negative_prompt: "", contrast_premise: 0, profile_strength: 0,
+};
+
+export class Compare extends View {
+  verb = "Write both";
+
+  constructor(desk) {
+    super(desk);
+    this.passages = PANE_NAMES.map((name, side) => {
+      const passage = this.makePassage(name, (text) => ({ ...this.state, panes: this.state.panes.with(side, text) }));
+      const keep = button("Go on in Write", () => {
+        const { opening, isInstruction } = this.state.asked;
+        desk.add("write", { notes: "", text: toBlocks([...typed(isInstruction ? "" : opening), ...passage.blocks.flat()]) });
+      });
+      find("#panes").append(make("article", { className: "sheet" }, make("h2", {}, name), passage.element, keep));
+      return passage;
+    });
+    this.bindField("#opening", "opening");
+    find("#instruct").onchange = ({ target }) => desk.change({ ...this.state, isInstruction: target.checked }, { cause: "switched" });
+  }
+
+  get canRetry() {
+    return this.state.asked.seed !== null;
+  }
+
+  show(isBusy) {
+    super.show(isBusy);
+    const { isInstruction, asked, panes } = this.state;
+    Object.assign(find("#instruct"), { checked: isInstruction, disabled: isBusy });
+    setText("#pair-seed", asked.seed === null ? "" : `Both are from seed ${asked.seed}. Retry uses it again.`);
+    this.passages.forEach((passage, side) => {
+      passage.show(panes[side], isBusy);
+      passage.element.nextSibling.hidden = !panes[side].length;
+    });
+  }
+
+  start(seed) {
+    const { opening, isInstruction } = this.state;
+    if (!opening.trim()) throw new Error("Write an opening first, for both to continue.");
+    return this.#plan({ opening: opening.replace(/ +$/, ""), isInstruction, seed }, [0, 1]);
+  }
+
+  retry() {
+    return this.#plan(this.state.asked, [0, 1]);
+  }
+
+  branch(passage, offset, piece) {
+    return this.#plan(this.state.asked, [this.passages.indexOf(passage)], [...between(passage.blocks.flat(), 0, offset), piece]);
+  }
+
+  #plan(asked, sides, beginning = []) {
+    const { state } = this;
+    const text = joined(beginning);
+    const messages = [{ role: "user", content: asked.opening }, ...(text ? [{ role: "assistant", content: text }] : [])];
+    const prompt = asked.isInstruction ? { messages } : { prompt: asked.opening + text };
+    const shown = ({ reasoning, pieces }) => toBlocks([...typed(reasoning && `(${reasoning.trim()})\n\n`), ...pieces]);
+    return {
+      parent: this.story.head.id,
+      facts: { cause: text ? "branched" : "wrote" },
+      seed: asked.seed,
+      beginnings: sides.map(() => beginning),
+      stateFor: (outputs) => ({ ...state, asked, panes: sides.reduce((panes, side, at) => panes.with(side, shown(outputs[at])), state.panes) }),
+      streams: async (fields, signal) => sides.map((side, at) => write({ ...fields, ...(side === 0 && PLAIN), ...prompt }, signal, at)),
+    };
+  }
+}
