@@ -4,15 +4,12 @@ It needs the dev extra and that browser. The model writes a passage, which is re
 tints, among typed paragraphs until there are 100,000 words.
 """
 
+import shutil
 import statistics
 import sys
 import time
-from pathlib import Path
 
-from playwright.sync_api import Page
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.browser import launched
+from playwright.sync_api import Page, sync_playwright
 
 WORDS = 100_000
 REPEATS = 30
@@ -67,7 +64,12 @@ def time_typing(page: Page, name: str) -> None:
 
 
 def main(url: str, browser_name: str = "chromium") -> None:
-    with launched(browser_name) as browser:
+    with sync_playwright() as playwright:
+        program = shutil.which(browser_name)
+        if browser_name == "chromium":
+            browser = playwright.chromium.launch(executable_path=program)
+        else:
+            browser = playwright.firefox.launch(executable_path=program, channel="moz-firefox")
         page = browser.new_context().new_page()
         page.goto(url)
         page.get_by_label("Your text").fill("The harbour was quiet until")

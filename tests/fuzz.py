@@ -203,7 +203,8 @@ def replies(_folder, _model):
     def run(choice, data):
         text, calls = data.decode(errors="replace"), formats[choice % len(formats)]
         tags = HARMONY if calls is formats[-1] else FORMATS[1 + choice % (len(FORMATS) - 1)]
-        reader = reader_for(Reply(tags, "start", tools=Tools(TOOLS, calls)))
+        tools = Tools(TOOLS, {"f": SCHEMA}, calls, is_required=False, is_parallel=True)
+        reader = reader_for(Reply(tags, "start", tools=tools))
         for start in range(0, len(text), 3):
             reader.push(text[start : start + 3])
         for call in reader.push("", final=True).calls:
@@ -245,7 +246,16 @@ def change_one_value(value, chance):
 
 
 def main():
-    targets = (converter, presets, grammars, prompt_sets, prompt_cache, requests)
+    targets = (
+        converter,
+        presets,
+        grammars,
+        prompt_sets,
+        prompt_cache,
+        requests,
+        replies,
+        word_lists,
+    )
     target = {each.__name__: each for each in targets}.get("".join(sys.argv[1:2]))
     if target is None:
         sys.exit(f"{__doc__}\nThe targets: {', '.join(each.__name__ for each in targets)}.")

@@ -206,6 +206,6 @@ def _run(command: list[str], folder: Path, show: ShowProgress) -> None:
             raise disk_full(folder, "the compiler could not write")
         raise LibraryError(
             f"the native build failed:\n{output}\n"
-            "`entropy-sampler setup native --no-patch` asks less of the compiler, and "
-            "`entropy-sampler setup prebuilt` needs none."
+            "`entropy-sampler setup native --backend cpu --no-patch` asks least of the compiler, "
+            "and `entropy-sampler setup prebuilt` needs none."
         )
