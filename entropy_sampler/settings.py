@@ -19,6 +19,7 @@ STAGES = (
     "temperature",
 )  # fmt: skip
 _INT32_MAX = 2**31 - 1
+STRICT_SCHEMA = "x-strict"  # A schema with this key is refused if it cannot be enforced whole.
 _MAX_GRAMMAR = 65_536
 # llama.cpp's spellings, without - and _. Its last two stages need no place in our order.
 _STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {

@@ -1,15 +1,21 @@
 """What a GBNF grammar allows, asked of llguidance itself."""
 
 import json
+import re
 
 import pytest
-from support.driving import cli
+from support.driving import alone, cli
+from support.tiny import IM_START
 
-from entropy_sampler import Settings
+from entropy_sampler import Settings, SettingsError
+from entropy_sampler.errors import ConstraintError
+from entropy_sampler.grammar import lexemes
 from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 
 LIST = 'root ::= "[" ws (item ("," ws item)*)? "]"\nitem ::= root | [0-9]+ # n\nws ::= | " "'
+SWALLOWING = 'root ::= item "\\n"\nitem ::= digit | "(" item ")"\ndigit ::= [0-9] [ \\n]*'
+WORDS = '(w " "? | "(" root ")")+'
 
 
 @pytest.mark.parametrize(
@@ -25,10 +31,20 @@ LIST = 'root ::= "[" ws (item ("," ws item)*)? "]"\nitem ::= root | [0-9]+ # n\n
         ('root ::= "a"{0} "b"{2,} "c"{ 0, 1 } "d"{0,}', "bbbdd", "abb"),
         ('root ::=\n  "a" |\n  ( "b"\n "#" )', "b#", "b"),
         ('root ::= [a-z]+ "x"', "xaxx", "xa"),
+        (SWALLOWING, "(1 )\n", "(1\n"),
+        (SWALLOWING, "1\n\n", "1 "),
+        ('root ::= ("ab" | "abcd") "c" "e" | "(" root ")"', "(abce)", "(abe)"),
+        ('root ::= "a"{2}{1,2} "b"+? "c"{1,99999}', "aaaacc", "aaac"),
+        ("root ::= " + WORDS + "\nw ::= [a-z]+", "ab (cd e)f " * 60, "ab (cd"),
         (LIST, "[ 1,[], [22]]", "[[1]"),
     ],
 )
-def test_what_a_grammar_allows(tiny, grammar, good, bad):
+@pytest.mark.parametrize("is_too_long_to_check", [False, True])
+def test_what_a_grammar_allows(tiny, monkeypatch, grammar, good, bad, is_too_long_to_check):
+    if is_too_long_to_check:
+        monkeypatch.setattr(lexemes, "_MAX_STEPS", 0)
+        grammar += "\n"  # The last grammar is kept compiled.
+
     def allows(text):
         constraint = Constraint(Settings(grammar=grammar), tiny.vocab)
         for token in tokenize_continuation(tiny.vocab, text):
@@ -38,6 +54,49 @@ def test_what_a_grammar_allows(tiny, grammar, good, bad):
         return constraint.is_satisfied
 
     assert (allows(good), allows(bad)) == (True, False)
+
+
+def test_a_text_follows_token_references(tiny, make_engine):
+    grammar = 'root ::= <|im_start|> (!<[0-96,123-319]>){3} <[33]> "ok"'
+    result = alone(make_engine(tiny), [1], grammar=grammar).result
+    assert result.token_ids[0] == IM_START
+    assert re.fullmatch("[a-z]{3}!ok", result.text)
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("<think>", "column 10.*not one token"),
+        ("<[320]>", "no token in 320"),
+        ("<[5-]>", "expected ids"),
+        ("!<[0-999]>", "every token"),
+        (" ".join(f"<[{n}]>" for n in range(70)), "more than 64"),
+    ],
+)
+def test_a_bad_token_reference_says_why(tiny, reference, message):
+    with pytest.raises(SettingsError, match=message):
+        Constraint(Settings(grammar=f"root ::= {reference}"), tiny.vocab)
+
+
+def test_readings_of_a_text_cannot_multiply_without_end(tiny):
+    constraint = Constraint(Settings(grammar="root ::= (. | !<[1]>)*"), tiny.vocab)
+    for token in b"abcd":
+        constraint.accept(token)
+    with pytest.raises(ConstraintError, match="more than 16 ways"):
+        constraint.accept(ord("e"))
+
+
+def test_only_a_grammar_whose_work_keeps_growing_ends_with_an_error(smol):
+    def follow(grammar):
+        constraint = Constraint(Settings(grammar=grammar), smol.vocab)
+        for token in smol.vocab.tokenize(" something" * 100):
+            assert constraint.allowed()[token]
+            constraint.accept(token)
+
+    follow("root ::= root [a-z ] | [a-z ]")
+    follow(f"root ::= {WORDS}\nw ::= [a-z ]+")
+    with pytest.raises(ConstraintError, match="in many ways"):
+        follow("root ::= root root | [a-z ]")
 
 
 def chain_of_references(length):

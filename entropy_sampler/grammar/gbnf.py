@@ -1,10 +1,9 @@
-"""Translates llama.cpp's GBNF to llguidance's Lark.
+"""Reads llama.cpp's GBNF.
 
-llguidance's own translator misreads Unicode escapes and `.`, and reports faults by their place
-in its output.
+llguidance's own reader misreads Unicode escapes and `.`, and reports faults by their place in
+its output.
 """
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,19 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NoReturn
 
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.grammar.expressions import (
+    Characters,
+    Choice,
+    Grammar,
+    Node,
+    Repeat,
+    Series,
+    Spans,
+    Text,
+    Tokens,
+    Use,
+)
+from llama_capi import Vocab
 
 _MAX_NESTING = 24
 _MAX_DEPTH = 200  # llguidance's time grows much faster than the depth of an expression.
@@ -25,48 +37,63 @@ _CHARACTER = re.compile(
     r'\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nrt\\"\[\]^/-])|[^\\]'
 )
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-_ANY = "/(?s:.)/"
+_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_TOKEN = re.compile(r"(!?)(<[^>]*+>)")
+_TOKEN_IDS = re.compile(r"(\d{1,10})(?:-(\d{1,10}))?", re.ASCII)
 
 
 @dataclass
 class _Rule:
-    words: list[str | re.Match[str]] = field(default_factory=list)
-    """Lark's words. A match is the name of a rule, where it stands in the grammar."""
+    nodes: list[Node] = field(default_factory=list)
+    """Each comes after its parts, so the last is the whole."""
+    uses: list[re.Match[str]] = field(default_factory=list)
     nesting: int = 0
 
-    @property
-    def uses(self) -> list[re.Match[str]]:
-        return [word for word in self.words if isinstance(word, re.Match)]
+
+def read_gbnf(text: str, vocab: Vocab) -> Grammar:
+    rules = _Parser(text, vocab).rules()
+    bodies = {name: rule.nodes[-1] for name, rule in rules.items()}
+    regular: set[Node] = set()
+    acyclic = _without_recursion(rules)
+    for name in dict.fromkeys([*acyclic, *rules]):
+        for node in rules[name].nodes:
+            match node:
+                case Use():
+                    is_regular = node.name in acyclic and bodies[node.name] in regular
+                case Series(parts) | Choice(parts):
+                    is_regular = regular.issuperset(parts)
+                case Repeat(part):
+                    is_regular = part in regular
+                case _:
+                    is_regular = not isinstance(node, Tokens)
+            if is_regular:
+                regular.add(node)
+    tokens = [node for rule in rules.values() for node in rule.nodes if isinstance(node, Tokens)]
+    return Grammar(bodies, regular, tokens)
 
 
-def to_lark(grammar: str) -> str:
-    rules = _Parser(grammar).rules()
-    # A rule that reaches no cycle becomes a regular expression, which is far faster to follow.
+def _without_recursion(rules: dict[str, _Rule]) -> dict[str, int]:
+    """The depth of each rule that reaches no cycle. Each comes after those that it uses."""
     order = TopologicalSorter({name: [use[0] for use in r.uses] for name, r in rules.items()})
-    regular: dict[str, int] = {}
+    depths: dict[str, int] = {}
     with suppress(CycleError):
         order.prepare()
     while ready := order.get_ready():
         for name in ready:
-            below = max((regular[use[0]] for use in rules[name].uses), default=0)
-            regular[name] = 1 + rules[name].nesting + below
-            if regular[name] > _MAX_DEPTH:
+            below = max((depths[use[0]] for use in rules[name].uses), default=0)
+            depths[name] = 1 + rules[name].nesting + below
+            if depths[name] > _MAX_DEPTH:
                 raise SettingsError(
                     f"grammar: below {name!r}, rules and groups go deeper than {_MAX_DEPTH}."
                 )
         order.done(*ready)
-
-    names = {name: f"{'R' if name in regular else 'r'}{n}" for n, name in enumerate(rules)}
-    lines = [f"start: {names['root']}"]
-    for name, rule in rules.items():
-        words = (word if isinstance(word, str) else names[word[0]] for word in rule.words)
-        lines.append(f"{names[name]}: {' '.join(words)}")
-    return "\n".join(lines)
+    return depths
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, vocab: Vocab) -> None:
         self._text = text
+        self._vocab = vocab
         self._at = 0
         self._repetitions = 0
 
@@ -85,63 +112,87 @@ class _Parser:
             self._fail("there is no rule named root", 0)
         return rules
 
-    def _alternatives(self, rule: _Rule, depth: int) -> None:
-        if depth > _MAX_NESTING:
-            self._fail(f"groups are nested deeper than {_MAX_NESTING}")
-        rule.nesting = max(rule.nesting, depth)
-        while True:
-            before = len(rule.words)
-            while self._peek() not in ("", "|", ")") and not _HEAD.match(self._text, self._at):
-                self._item(rule, depth)
-            if len(rule.words) == before:
-                rule.words.append('""')
-            if self._peek() != "|":
-                return
+    def _alternatives(self, rule: _Rule, depth: int) -> Node:
+        self._nest(rule, depth)
+        options = [self._series(rule, depth)]
+        while self._peek() == "|":
             self._at += 1
-            rule.words.append("|")
+            options.append(self._series(rule, depth))
+        if len(options) > 1:
+            rule.nodes.append(Choice(options))
+        return rule.nodes[-1]
+
+    def _series(self, rule: _Rule, depth: int) -> Node:
+        parts = []
+        while self._peek() not in ("", "|", ")") and not _HEAD.match(self._text, self._at):
+            self._item(rule, depth)
+            parts.append(self._repeats(rule, depth))
+        if len(parts) != 1:
+            rule.nodes.append(Series(parts) if parts else Text(""))
+        return rule.nodes[-1]
 
     def _item(self, rule: _Rule, depth: int) -> None:
-        start, opening, first = self._at, self._peek(), len(rule.words)
+        start, opening = self._at, self._next
         if name := self._take(_NAME):
-            rule.words.append(name)
+            rule.uses.append(name)
+            rule.nodes.append(Use(name[0]))
+        elif token := self._take(_TOKEN):
+            rule.nodes.append(Tokens(self._token_ids(token[2], start), bool(token[1])))
         elif opening not in '("[.':
             self._fail(f"{opening!r} was not expected")
         else:
             self._at += 1
             if opening == "(":
-                rule.words.append("(")
                 self._alternatives(rule, depth + 1)
                 self._close(")", start, self._peek())
-                rule.words.append(")")
             else:
                 read = {'"': self._literal, "[": self._class}.get(opening)
-                rule.words.append(read(start) if read else _ANY)
-        self._repeat(rule, first)
+                rule.nodes.append(read(start) if read else Characters((), is_negated=True))
 
-    def _repeat(self, rule: _Rule, first: int) -> None:
-        self._peek()
-        if repeat := self._take(_REPEAT):
-            self._repetitions += 1
+    def _repeats(self, rule: _Rule, depth: int) -> Node:
+        while self._peek() and (repeat := self._take(_REPEAT)):
+            self._nest(rule, depth)
+            depth, self._repetitions = depth + 1, self._repetitions + 1
             if self._repetitions > _MAX_REPETITIONS:
                 self._fail(f"there are more than {_MAX_REPETITIONS} repetitions", repeat.start())
-            low, high = int(repeat[1] or 0), int(repeat[2] or repeat[1] or 1)
-            if not low <= high <= _MAX_COUNT:
-                self._fail(f"counts must rise, up to {_MAX_COUNT}", repeat.start())
-            if high == 0 and repeat[2] != "":
-                rule.words[first:] = ['""']
-            else:
-                rule.words.append("".join(repeat[0].split()))
+            low, high = _SIGNS.get(repeat[0]) or (int(repeat[1]), int(repeat[2] or repeat[1]))
+            if low > min(_MAX_COUNT, low if high is None else high):
+                self._fail(f"counts must rise, from at most {_MAX_COUNT}", repeat.start())
+            if repeat[2] == "" or (high or 0) > _MAX_COUNT:  # llama.cpp drops a large bound too.
+                high = None
+            rule.nodes.append(Text("") if high == 0 else Repeat(rule.nodes[-1], low, high))
+        return rule.nodes[-1]
 
-    def _literal(self, start: int) -> str:
+    def _nest(self, rule: _Rule, depth: int) -> None:
+        if depth > _MAX_NESTING:
+            self._fail(f"groups are nested deeper than {_MAX_NESTING}")
+        rule.nesting = max(rule.nesting, depth)
+
+    def _token_ids(self, written: str, start: int) -> Spans:
+        if not (written.startswith("<[") and written.endswith("]>")):
+            tokens = self._vocab.tokenize(written, parse_special=True)
+            if len(tokens) != 1:
+                self._fail(f"{written[:40]!r} is not one token of this model", start)
+            return ((tokens[0], tokens[0]),)
+        spans = []
+        for each in written[2:-2].split(","):
+            ids = _TOKEN_IDS.fullmatch(each) or self._fail("expected ids, as in <[1,5-9]>", start)
+            low, high = int(ids[1]), int(ids[2] or ids[1])
+            if low > min(high, len(self._vocab) - 1):
+                self._fail(f"this model has no token in {each}", start)
+            spans.append((low, high))
+        return tuple(spans)
+
+    def _literal(self, start: int) -> Node:
         characters = []
         while self._next not in ("", '"'):
             characters.append(self._character())
         self._close('"', start, self._next)
-        return json.dumps("".join(characters), ensure_ascii=False).replace("\x7f", "\\u007f")
+        return Text("".join(characters))
 
-    def _class(self, start: int) -> str:
-        negation = "^" * (self._next == "^")
-        self._at += len(negation)
+    def _class(self, start: int) -> Node:
+        is_negated = self._next == "^"
+        self._at += is_negated
         spans = []
         while self._next not in ("", "]"):
             low = high = self._character()
@@ -150,11 +201,11 @@ class _Parser:
                 high = self._character()
             if high < low:
                 self._fail(f"the range {low!r} to {high!r} runs backwards", start)
-            spans.append(f"\\x{{{ord(low):x}}}-\\x{{{ord(high):x}}}")
+            spans.append((ord(low), ord(high)))
         self._close("]", start, self._next)
-        if not (spans or negation):
+        if not (spans or is_negated):
             self._fail("the class is empty", start)
-        return f"/[{negation}{''.join(spans)}]/" if spans else _ANY
+        return Characters(tuple(spans), is_negated)
 
     def _character(self) -> str:
         match = self._take(_CHARACTER) or self._fail("this escape is not known")

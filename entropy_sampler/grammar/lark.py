@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from entropy_sampler.grammar.schemas import check_schema
+from entropy_sampler.grammar.schemas import followable
 from llama_capi import Vocab
 
 # With free white space, a small model may write nothing else.
@@ -37,8 +37,7 @@ class LarkWriter:
         return " ".join(each for each in written if each != '""')
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        source = json.dumps({**schema, "x-guidance": JSON_LAYOUT})
-        check_schema(source)
+        source = followable(json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
         return self._define(f": %json {source}")
 
     def text_until(self, ending: str) -> str:

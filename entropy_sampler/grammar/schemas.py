@@ -1,16 +1,57 @@
-"""Refuses the JSON schemas on which llguidance would crash, or compute for minutes."""
+"""Turns a JSON schema into one that llguidance can follow."""
 
 import json
 import math
+from functools import lru_cache
 from typing import Any
 
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.grammar.closing import close_objects
+from entropy_sampler.grammar.relaxing import relax, relax_key_counts
+from entropy_sampler.settings import STRICT_SCHEMA
+from entropy_sampler.terminal import notice
 
 _LOWEST = -(2.0**63)  # It negates a negative constant, and recurses for ever on this one.
 _MAX_REMAINDERS = 1024  # It may visit each remainder of a `multipleOf`, once for every zero too.
 
 
-def check_schema(schema: str) -> None:
+def followable(text: str) -> str:
+    try:
+        schema = json.loads(text)
+        if isinstance(schema, dict):
+            _adapt(schema)
+        text = json.dumps({} if schema is True else schema)
+        _check_numbers(text)
+    except SettingsError:
+        raise
+    except ValueError as error:
+        raise SettingsError(f"json_schema is not valid: {error}.") from None
+    except RecursionError:
+        raise SettingsError("json_schema is not valid: it is nested too deeply.") from None
+    return text
+
+
+def _adapt(schema: dict[str, Any]) -> None:
+    is_strict = schema.pop(STRICT_SCHEMA, False)
+    names = relax(schema)
+    close_objects(schema)
+    relaxed = ", ".join(names + relax_key_counts(schema))[:400]
+    if relaxed and is_strict:
+        raise SettingsError(
+            f"json_schema is strict, but this cannot be enforced: {relaxed}. "
+            "Take it out, or turn strict off."
+        )
+    if relaxed:
+        _warn_once(relaxed)
+
+
+@lru_cache(maxsize=256)
+def _warn_once(relaxed: str) -> None:
+    notice(f"warning: in a JSON schema, this is not enforced: {relaxed}.")
+
+
+def _check_numbers(schema: str) -> None:
+    """Refuses those on which llguidance would crash, or compute for minutes."""
     remainders = 1
 
     def number(text: str) -> float:
@@ -33,12 +74,7 @@ def check_schema(schema: str) -> None:
             )
 
     hooks: dict[str, Any] = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), number)
-    try:
-        json.loads(schema, object_pairs_hook=members, **hooks)
-    except json.JSONDecodeError as error:
-        raise SettingsError(f"json_schema is not valid: {error}.") from None
-    except RecursionError:
-        raise SettingsError("json_schema is not valid: it is nested too deeply.") from None
+    json.loads(schema, object_pairs_hook=members, **hooks)
 
 
 def _significant_part(value: float) -> int:

@@ -23,7 +23,7 @@ from entropy_sampler.service.options import (
     MAX_STOP_LENGTH,
     MAX_STOPS,
 )
-from entropy_sampler.settings import BAN, KEEP_OPENING, Settings, stage_named
+from entropy_sampler.settings import BAN, KEEP_OPENING, STRICT_SCHEMA, Settings, stage_named
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
@@ -48,6 +48,7 @@ class Body(BaseModel):
 
 class NamedSchema(Body):
     definition: dict[str, Any] | None = Field(None, alias="schema")
+    strict: Any = Field(None, description="If true, refuses a schema that cannot be enforced.")
 
 
 class ResponseFormat(NamedSchema):
@@ -62,6 +63,8 @@ class ResponseFormat(NamedSchema):
             raise ApiError(
                 400, "response_format needs json_schema.schema.", param="response_format"
             )
+        if schema is not None and (self.json_schema or self).strict is True:
+            return schema | {STRICT_SCHEMA: True}
         return {"type": "object"} if schema is None else schema
 
 

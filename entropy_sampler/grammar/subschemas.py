@@ -1,0 +1,71 @@
+"""Finds the schemas within a JSON schema."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+_BY_NAME = ("properties", "patternProperties")
+_BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties")
+
+
+def referred_to(schema: Schema, root: Schema) -> list[Schema]:
+    """What its `$ref` points at, if that is a place in `root`."""
+    pointer = schema.get("$ref")
+    if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
+        return []
+    target: Any = root
+    for step in unquote(pointer).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        try:
+            target = target[int(name) if isinstance(target, list) else name]
+        except (LookupError, TypeError, ValueError):
+            return []
+    return _schemas(target) if isinstance(target, dict) else []
+
+
+def listed(schema: Schema, *keywords: str) -> list[Schema]:
+    return [each for keyword in keywords for each in _schemas(schema.get(keyword))]
+
+
+def parts(schema: Schema, root: Schema) -> list[Schema]:
+    """The schemas that describe the same value."""
+    return referred_to(schema, root) + listed(schema, "allOf", "anyOf", "oneOf")
+
+
+def members(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
+    """The schemas of the values inside its value, each with its key where that is known."""
+    for keyword in _BY_NAME:
+        for name, member in mapping(schema, keyword).items():
+            if isinstance(member, dict):
+                yield name, member
+    yield from ((None, member) for member in listed(schema, *_BY_PLACE))
+
+
+def below(schema: Schema, root: Schema) -> list[Schema]:
+    return parts(schema, root) + [member for _, member in members(schema)]
+
+
+def mapping(schema: Schema, keyword: str) -> dict[str, Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, dict) else {}
+
+
+def names(schema: Schema, keyword: str) -> list[str]:
+    value = schema.get(keyword)
+    return [name for name in value if isinstance(name, str)] if isinstance(value, list) else []
+
+
+def walk(starts: Iterable[Schema], step: Callable[[Schema], list[Schema]]) -> Iterator[Schema]:
+    """Each schema once, in the order written. One may be changed before `step` sees it."""
+    waiting, seen = list(starts)[::-1], dict[int, Schema]()
+    while waiting:
+        if id(schema := waiting.pop()) not in seen:
+            seen[id(schema)] = schema
+            yield schema
+            waiting += reversed(step(schema))
+
+
+def _schemas(value: object) -> list[Schema]:
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if isinstance(each, dict)]

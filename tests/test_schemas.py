@@ -1,0 +1,130 @@
+"""JSON schemas as Pydantic, Zod and people write them."""
+
+import json
+from collections import Counter
+from decimal import Decimal
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+from uuid import UUID
+
+import pydantic
+import pytest
+from pydantic import Field
+from support.tiny import IM_END
+
+from entropy_sampler import Settings, SettingsError
+from entropy_sampler.grammar import schemas
+from entropy_sampler.grammar.constraint import Constraint
+from entropy_sampler.grammar.lark import LarkWriter
+
+Colour = StrEnum("Colour", ["red", "blue"])
+ID = "123e4567-e89b-42d3-a456-426614174000"
+TEXT, COUNT = {"type": "string"}, {"type": "integer"}
+A, B = {"properties": {"a": COUNT}}, {"properties": {"b": COUNT}}
+ADDRESS = r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+\.[a-z]{2,}$"
+
+
+class Tree(pydantic.BaseModel):
+    name: str
+    branches: list["Tree"] = []
+
+
+def of(kind):
+    return pydantic.TypeAdapter(kind).json_schema()
+
+
+def record(keys):
+    return {"type": "object", "propertyNames": keys, "additionalProperties": COUNT}
+
+
+def allows(tiny, schema, *values):
+    constraint = Constraint(Settings(json_schema=json.dumps(schema)), tiny.vocab)
+    return [constraint.allowed_after(json.dumps(value).encode())[IM_END] for value in values]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (of(Path), "a/b", 1),
+        (of(pydantic.SecretStr), "a", 1),
+        (of(pydantic.UUID4), ID, ID.replace("-4", "-1")),
+        (of(pydantic.Base64Str), "YQ==", "YQ"),
+        (of(Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]), -(2**62), 2**64),
+        (of(Annotated[float, Field(ge=-1.7e308, le=1.7e308)]), -1.5, "1"),
+        (of(dict[Colour, int]), {"blue": 1}, {"green": 1}),
+        (of(dict[Literal["a", "b"], dict[Colour, int]]), {"b": {"red": 1}}, {"b": {"a": 1}}),
+        (of(Counter[str]), {"any": 1}, {"any": "1"}),
+        (record(TEXT), {"any": 1}, {"any": "1"}),
+        (record(TEXT | {"pattern": "^[a-z]+$"}), {"any": 1}, {"ANY": 1}),
+        (TEXT | {"format": "email", "pattern": ADDRESS}, "a.b@c.de", "a..b@c.de"),
+        (TEXT | {"format": "cuid2", "pattern": "^[0-9a-z]+$"}, "a1", "A"),
+        ({"anyOf": [{"not": {}}, TEXT]}, "a", 1),
+        ({"type": "array", "prefixItems": TEXT, "uniqueItems": False}, ["a", "a"], [1]),
+        ({"items": COUNT}, [1], 1),
+        ({"properties": {"not": TEXT, "format": COUNT}}, {"not": "a", "format": 1}, 1),
+        ({"const": {"uniqueItems": True}}, {"uniqueItems": True}, {}),
+        (TEXT | {"$defs": {"unused": {"uniqueItems": True}}}, "a", 1),
+        # An object has the keys that it declares, unless it says otherwise.
+        (of(Tree), {"name": "a", "branches": [{"name": "b"}]}, {"name": "a", "x": 1}),
+        (of(list[Tree | None]), [{"name": "a"}, None], [{"name": "a", "x": 1}]),
+        ({"type": "object", "properties": {}}, {}, {"x": 1}),
+        ({"type": "object"}, {"x": 1}, []),
+        (A | {"additionalProperties": True}, {"a": 1, "x": 1}, {"a": "1"}),
+        (A | {"required": ["a", "x"]}, {"a": 1, "x": 1}, {"a": 1, "x": 1, "y": 1}),
+        (A | {"required": ["a"], "minProperties": 2}, {"a": 1, "x": 1}, {"a": 1}),
+        (A | {"minProperties": 1}, {"a": 1}, {}),
+        ({"properties": {"a": COUNT, "b": COUNT}, "maxProperties": 1}, {"b": 1}, {"a": 1, "b": 1}),
+        (A | {"patternProperties": {"^x": TEXT}}, {"a": 1, "x1": "s"}, {"a": 1, "y": "s"}),
+        ({"anyOf": [A, B]}, {"b": 1}, {"a": 1, "b": 1}),
+        ({"allOf": [A, B]}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
+        (A | {"oneOf": [B, {"required": ["a"]}]}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
+        (A | {"$ref": "#/$defs/b", "$defs": {"b": B}}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
+        (
+            {"allOf": [{"properties": {"in": A}}, {"properties": {"in": B}}]},
+            {"in": {"a": 1, "b": 1}},
+            {"x": 1},
+        ),
+    ],
+)
+def test_what_is_enforced_even_when_strict(tiny, schema, good, bad):
+    assert allows(tiny, schema | {"x-strict": True}, good, bad) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "name", "good", "bad"),
+    [
+        (of(set[str]), "uniqueItems", ["a"], [1]),
+        (of(dict[UUID, int]), "propertyNames", {ID: 1}, {ID: "1"}),
+        (of(pydantic.IPvAnyAddress), "'ipvanyaddress'", "::1", 1),
+        (TEXT | {"pattern": r"^(?!(0|[)]))\d+(?<!5)\b$"}, "look-arounds", "12", "a"),
+        (TEXT | {"pattern": r"^(a|b)\1$"}, "back-references", "aa", 1),
+        (COUNT | {"if": {"minimum": 5}, "then": {"maximum": 9}}, "if, then", 7, "7"),
+        (
+            {"properties": dict.fromkeys("abc", COUNT), "minProperties": 2},
+            "minProperties",
+            {"a": 1, "c": 1},
+            {"a": 1, "x": 1},
+        ),
+    ],
+)
+def test_the_rest_is_relaxed_and_named_or_refused_when_strict(
+    tiny, capsys, schema, name, good, bad
+):
+    schemas._warn_once.cache_clear()
+    assert allows(tiny, schema, good, bad) == [True, False]
+    assert name in capsys.readouterr().err
+    with pytest.raises(SettingsError, match=f"strict.*{name}"):
+        allows(tiny, schema | {"x-strict": True})
+
+
+def test_a_decimal_is_served(tiny):
+    assert allows(tiny, of(Decimal), "1.5", 2, None) == [True, True, False]
+
+
+def test_a_tools_parameters_are_read_the_same_way(tiny):
+    lark = LarkWriter(tiny.vocab)
+    grammar = lark.grammar(lark.json({"properties": {"tags": of(set[str])}}))
+    schema = json.loads(grammar.partition("%json")[2])
+    assert schema["additionalProperties"] is False
+    assert "uniqueItems" not in schema["properties"]["tags"]
