@@ -20,6 +20,7 @@ from entropy_sampler.grammar.subschemas import (
 )
 
 _MAX_PARTS = 64
+_MAX_JOINED_KEYS = 100_000  # Many schemas may each join the same large one.
 _TYPES = {"properties": "object", "items": "array"}
 
 
@@ -27,9 +28,12 @@ def close_objects(root: Schema) -> None:
     """Where several schemas describe one object, the outermost is closed, on the keys of all."""
     schemas = list(walk([root], partial(below, root=root)))
     groups = {id(schema): _joined(schema, root) for schema in schemas}
+    inner = [part for group in groups.values() for part in group[1:]]
+    sizes = {id(schema): len([*members(schema), *names(schema, "required")]) for schema in schemas}
+    if sum(sizes[id(part)] for part in inner) > _MAX_JOINED_KEYS:
+        return
     shared = [member for group in groups.values() for member in _described_twice(group)]
     left_open = {id(schema) for schema in walk(shared, partial(below, root=root))}
-    inner = [part for group in groups.values() for part in group[1:]]
     left_open.update(map(id, walk(inner, partial(parts, root=root))))
     for schema in schemas:
         if id(schema) not in left_open and len(groups[id(schema)]) <= _MAX_PARTS:
