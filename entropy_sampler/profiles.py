@@ -12,7 +12,7 @@ from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.machine import user_path
 from entropy_sampler.presets import config_folder
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.files import read_text_file
+from entropy_sampler.text.files import read_text_file, without_fence
 from entropy_sampler.text.trail import plain_words
 
 FORMAT_VERSION = 1
@@ -75,7 +75,7 @@ def find_profile(given: str | None, model_name: str) -> Profile:
 def read_profile(path: Path) -> Profile:
     """A profile's TOML, or a text file with one word or phrase to a line."""
     try:
-        text = read_text_file(path)
+        text = without_fence(read_text_file(path))
     except PromptError as error:
         raise SettingsError(str(error)) from error
     if path.suffix.lower() == ".toml" or re.search(

@@ -1,14 +1,21 @@
 """Writes a file so that a reader, or a crash, finds the old one or the new one whole."""
 
 import os
+import secrets
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from entropy_sampler.errors import StorageError
+
+if sys.platform != "win32":
+    import fcntl
+
+_DRAFT_SUFFIX = ".sampler-draft"
 
 
 def check_writable(path: Path) -> None:
@@ -29,14 +36,40 @@ def check_writable(path: Path) -> None:
 def write_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """A new `private` file is for its owner alone. An old one keeps its permissions."""
     path = path.resolve()  # A link stays a link.
-    draft = path.with_name(f".{path.name[:50]}.{os.getpid()}")
+    _clear_abandoned_drafts(path.parent)
+    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{_DRAFT_SUFFIX}")
     try:
-        with open(draft, "wb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+        with _open_draft(draft, 0o600 if private else 0o666) as file:
             if path.exists():
                 shutil.copymode(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+            if sys.platform == "win32":  # It renames no open file.
+                file.close()
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _open_draft(draft: Path, mode: int) -> BinaryIO:
+    """It is locked while it is open, which tells it from one whose writer was killed."""
+    while True:
+        file = open(draft, "xb", opener=partial(os.open, mode=mode))  # noqa: SIM115
+        if sys.platform != "win32":
+            with suppress(OSError):  # Where there are no locks, nothing is cleared either.
+                fcntl.flock(file, fcntl.LOCK_EX)
+        if draft.exists():  # Another writer may have cleared it just before it was locked.
+            return file
+        file.close()
+
+
+def _clear_abandoned_drafts(folder: Path) -> None:
+    for draft in folder.glob(f".*{_DRAFT_SUFFIX}"):
+        with suppress(OSError):
+            if sys.platform == "win32":
+                draft.unlink()  # It fails on an open file.
+            elif draft.is_file():
+                with draft.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    draft.unlink()

@@ -1,5 +1,3 @@
-import codecs
-import io
 import re
 from itertools import pairwise
 
@@ -10,7 +8,6 @@ from support.tiny import BOS, IM_END, TEMPLATE
 
 from entropy_sampler import PromptError
 from entropy_sampler.terminal import printable
-from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text
 from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.text.reasoning import ReasoningSplitter
 from entropy_sampler.text.stream import TextStream
@@ -78,28 +75,6 @@ def test_continues_word(text, cut, expected):
     data = text.encode()
     assert continues_word(data[:cut], data[cut:]) == expected
     assert continues_word(data[:cut], data[cut : cut + 2]) == expected
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
-def test_a_file_with_a_byte_order_mark_reads_as_its_clean_twin(encoding, newline):
-    data = f"\ufeffCafé{newline}{newline}한{newline}".encode(encoding)
-    assert read_text(io.BytesIO(data), "f") == "Café\n\n한\n"
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ("Café au lait".encode("cp1252"), "UTF-8 at byte 3"),
-        ("Cafe".encode("utf-16-le"), "byte-order mark"),
-        (codecs.BOM_UTF16_LE + b"a", "UTF-16"),
-        (b"a" * (MAX_TEXT_BYTES + 1), "16 MiB"),
-    ],
-    ids=range(4),
-)
-def test_a_file_that_cannot_be_read_says_why(data, message):
-    with pytest.raises(PromptError, match=message):
-        read_text(io.BytesIO(data), "f")
 
 
 def test_control_characters_are_spelt_out():

@@ -10,7 +10,8 @@ from typing import Any
 
 from entropy_sampler.errors import PromptError, StorageError
 from entropy_sampler.storage import check_writable, write_atomically
-from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file
+from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file, without_fence
+from entropy_sampler.text.json_text import parse_json
 
 FORMAT_VERSION = 1
 _FORMAT = "entropy-sampler conversation"
@@ -80,10 +81,10 @@ def load_conversation(path: Path) -> Conversation:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    text = read_text_file(path)
+    text = without_fence(read_text_file(path))
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = parse_json(text)
+    except ValueError as error:
         raise PromptError(f"{path} is not valid JSON: {error}.") from None
     record = _lower_keys(value) if isinstance(value, dict) else {"messages": value}
     if (version := record.get("version", FORMAT_VERSION)) not in (

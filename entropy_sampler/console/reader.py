@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from entropy_sampler.errors import PromptError
 from entropy_sampler.presets import config_folder
-from entropy_sampler.text.files import MAX_TEXT_BYTES, encoding_of
+from entropy_sampler.text.files import MAX_TEXT_BYTES
 
 if TYPE_CHECKING:
     from prompt_toolkit.history import History
@@ -32,10 +32,14 @@ def finished(text: str) -> str:
 
 
 def piped_messages() -> Iterator[str]:
+    from charset_normalizer.utils import identify_sig_or_bom
+
     if not isinstance(source := getattr(sys.stdin, "buffer", None), io.BufferedReader):
         return
+    marked, _ = identify_sig_or_bom(source.peek(4))
+    encoding = marked if marked in ("utf_16", "utf_32") else "utf-8-sig"
     # A byte that is not UTF-8 spoils its own message alone.
-    lines = io.TextIOWrapper(source, encoding_of(source.peek(4)), errors="surrogateescape")
+    lines = io.TextIOWrapper(source, encoding, errors="surrogateescape")
     held: list[str] = []
     size = 0
     while line := lines.readline(MAX_TEXT_BYTES + 1):

@@ -1,12 +1,24 @@
 """Reads text as editors really save it."""
 
-import codecs
+import math
+import re
 from pathlib import Path
 from typing import BinaryIO
 
 from entropy_sampler.errors import PromptError
+from entropy_sampler.terminal import notice
 
 MAX_TEXT_BYTES = 16 * 1024 * 1024
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # The first that fits is taken.
+_MAX_CHAOS = 1.0  # Read as Windows-1252, Western prose scores less and other scripts more.
+_MISREAD_UNICODE = ("ÿþ", "þÿ", "ï»¿", "â€")  # Byte-order marks, and UTF-8's curly quotes.
+_FENCE = re.compile(r"\A```\w*$|^```\n{0,3}\Z", re.MULTILINE)
+_DOCUMENTS = {
+    b"{\\rtf": "an RTF document",
+    b"%PDF-": "a PDF document",
+    b"PK\3\4": "a ZIP-based file, such as Word's .docx, Excel's .xlsx, .odt, .pages or .epub",
+    b"\xd0\xcf\x11\xe0": "an Office document, such as Word's .doc or Excel's .xls",
+}
 
 
 def read_text_file(path: Path) -> str:
@@ -17,33 +29,48 @@ def read_text_file(path: Path) -> str:
         raise PromptError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
+def without_fence(text: str) -> str:
+    """For data that was pasted from a chat with its ``` lines. Line numbers stay as they were."""
+    return _FENCE.sub("", text)
+
+
 def read_lines(path: Path) -> list[str]:
     """Without the space around each line, and without empty lines."""
     return [line for text in read_text_file(path).split("\n") if (line := text.strip())]
 
 
 def read_text(file: BinaryIO, name: str) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Line ends become `\\n`."""
+    """UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark. Line ends become `\\n`."""
     data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise PromptError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise PromptError(
-            f"{name} is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}. "
-            "Save it as UTF-8."
-        ) from error
+    for signature, document in _DOCUMENTS.items():
+        if data.startswith(signature):
+            raise PromptError(f"{name} is {document}. Save it as plain text, or a table as CSV.")
+    return _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes, name: str) -> str:
+    import charset_normalizer
+
+    # Its own threshold and ranking take valid UTF-8 such as "a → b" for Windows-1252.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    text = "" if match is None else str(match)
     if "\0" in text:
         raise PromptError(
-            f"{name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
+            f"{name} holds NUL bytes: it is binary, or UTF-16 that is damaged or has no "
+            "byte-order mark. Save it as UTF-8."
+        )
+    if match is not None and match.encoding != "cp1252":
+        return text
+    if match is None or match.chaos >= _MAX_CHAOS or any(m in text for m in _MISREAD_UNICODE):
+        raise PromptError(
+            f"{name} is damaged, or is not in UTF-8, UTF-16, UTF-32 or Windows-1252. "
             "Save it as UTF-8."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    # Nothing tells it from its neighbours, such as Windows-1250, for certain.
+    notice(f"{name} is not UTF-8, so it is read as Windows-1252.")
+    return text

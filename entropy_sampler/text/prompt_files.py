@@ -1,4 +1,4 @@
-"""Reads a file of prompts: plain text, CSV or JSON Lines."""
+"""Reads a file of prompts: plain text, CSV, JSON or JSON Lines."""
 
 import re
 from collections.abc import Mapping
@@ -59,6 +59,8 @@ def _to_prompt(record: Mapping[str, Any], raw: bool) -> Prompt:
         answers = answers.split("|") if isinstance(answers, str) else [answers]
     if any(isinstance(answer, dict | list) for answer in answers):
         raise ValueError("`answer` must be a text, or a list of texts")
+    # pandas writes 4 as 4.0 in a column that has an empty cell.
+    answers = [int(a) if isinstance(a, float) and a.is_integer() else a for a in answers]
     texts = tuple(t for answer in answers if answer is not None and (t := str(answer).strip()))
     kind = str(record.get("kind") or "").strip().lower()
     if re.search("[\ud800-\udfff]", "".join([text, kind, *texts])):

@@ -1,7 +1,6 @@
-"""Reads rows with named columns, as people save them: CSV, JSON Lines, or one to a line."""
+"""Reads rows with named columns, as people save them: CSV, JSON, JSON Lines, or one to a line."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file, without_fence
+from entropy_sampler.text.json_text import parse_json
 
 _HEADER_SEARCH_ROWS = 20
-_FENCE = re.compile(r"\A```\w*$|^```\n{0,3}\Z", re.MULTILINE)  # As pasted from a chat.
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum)[\W\d]*", re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\{"|\[\s*\{\s*")')
 _QUOTED = re.compile(r'\s*"(?:[^"]|"")*+"\s*')
 
 _Records = Iterator[tuple[int, Mapping[str, Any]]]
@@ -37,12 +39,12 @@ class Columns:
 
 
 def read_records(path: Path, columns: Columns) -> _Records:
-    """Each row with the line that it starts on."""
-    text, suffix = _FENCE.sub("", read_text_file(path)), path.suffix.lower()
+    """Each row with the line that it starts on, or with its place in a JSON list."""
+    text, suffix = without_fence(read_text_file(path)), path.suffix.lower()
     first_cells = text.lstrip().partition("\n")[0].split("\t")
     if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and columns.among(first_cells)):
         return _table_records(text, path, columns)
-    if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith('{"'):
+    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
         return _json_records(text, path, columns)
     return ((number, {columns.key: line}) for number, line in _numbered_lines(text))
 
@@ -51,15 +53,21 @@ def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _json_records(text: str, path: Path, columns: Columns) -> _Records:
-    for number, line in _numbered_lines(text):
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    is_list = text.lstrip().startswith("[")
+    for number, piece in [(1, text.rstrip())] if is_list else _numbered_lines(text):
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            value = parse_json(piece)
+        except ValueError as error:
             raise PromptError(
-                f"{path}, line {number} is not JSON ({reason}). Give one object to a line."
+                f"{path}, line {number} is not JSON ({error}). "
+                "Give one object to a line, or one list of them."
             ) from None
+        yield from enumerate(value, 1) if is_list else [(number, value)]
+
+
+def _json_records(text: str, path: Path, columns: Columns) -> _Records:
+    for number, record in _json_values(text, path):
         if not isinstance(record, dict | str):
             raise PromptError(
                 f'{path}, line {number}: give one {{"{columns.key}": ...}} to a line.'
@@ -86,7 +94,9 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
                 f"{path}, line {start} is not valid CSV: it has more cells than the header. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
-        if "".join(row).strip():
+        if _TOTAL.fullmatch(" ".join(row).strip()):
+            notice(f"{path}, line {start} is a row of totals, so it is left out.")
+        elif "".join(row).strip():
             yield start, columns.of(list(zip(names, row, strict=False)))
         start = end + 1
 
