@@ -14,7 +14,8 @@ from support.fake_hub import FakeHub
 from entropy_sampler import ModelError
 from entropy_sampler.provision.checkpoint import _LLAMA3_PATTERN
 from entropy_sampler.provision.filenames import choose_model, list_models
-from entropy_sampler.provision.models import resolve_model
+from entropy_sampler.provision.hub_names import parse_hub_name
+from entropy_sampler.provision.models import portable_name, resolve_model
 from entropy_sampler.provision.quantise import quantise
 from llama_capi import Context, Model
 
@@ -54,8 +55,8 @@ def files_in(folder):
     return {path.name: path for path in folder.iterdir()}
 
 
-def pull(model, **options):
-    outcome = cli("pull", model, **options)
+def pull(*arguments, **options):
+    outcome = cli("pull", *arguments, **options)
     assert outcome.returncode == 0, outcome.stderr
     return Path(outcome.stdout.strip())
 
@@ -211,6 +212,119 @@ def test_choosing_a_quantisation(quant, expected):
     names = ["m.Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "m_f16.gguf", "mmproj-F16.gguf"]
     names += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (2, 1)]
     assert choose_model(list_models(names), quant, "a/b") == expected
+
+
+@pytest.mark.parametrize(
+    "companion",
+    ["eagle3-m-Q4_K_M", "mtp-m-Q4_K_M", "m-dflash-Q4_K_M", "dspark-m-Q4_K_M", "m-Q4_K_M.imatrix"],
+)
+def test_what_only_goes_with_a_model_is_not_chosen(home, checkpoint, companion):
+    (other := checkpoint / f"{companion}.gguf").touch()
+    assert home in resolve_model(checkpoint).parents  # Converted.
+    (model := checkpoint / "m-MTP-Q5_0.gguf").touch()
+    assert resolve_model(checkpoint) == model
+    assert resolve_model(f"{checkpoint}:{other.name}") == other
+
+
+def test_a_model_may_have_imatrix_in_its_name():
+    names = ["imatrix.gguf", "mtp-m-Q8_0.gguf", "m-imatrix-IQ4_XS.gguf"]
+    assert list_models(names) == ["m-imatrix-IQ4_XS.gguf"]
+
+
+def test_a_whole_file_name_wins_over_those_that_end_alike():
+    assert choose_model(["big-m.gguf", "m.gguf", "old/m.gguf"], "m.gguf", "a/b") == "m.gguf"
+
+
+def test_a_companion_that_an_earlier_release_chose_is_forgotten(hub, home, tiny, tmp_path):
+    (wrong := tmp_path / "mtp-m-Q4_K_M.gguf").touch()
+    (record := home / "models/a--b/DEFAULT.json").parent.mkdir(parents=True)
+    record.write_text(json.dumps({"version": 1, "files": [str(wrong)]}))
+    hub.add("a/b", {wrong.name: wrong, "m-Q8_0.gguf": tiny.path})
+    assert pull("a/b").name == "m-Q8_0.gguf"
+
+
+@pytest.mark.parametrize(
+    ("pasted", "quant", "revision"),
+    [
+        (" a/b/\n", None, None),
+        ("hf.co/a/b:Q4_K_M", "Q4_K_M", None),
+        ("hf.co/a/b:latest", None, None),
+        ("huggingface.co/a/b:m.gguf", "m.gguf", None),
+        ("hf:a/b:Q8_0", "Q8_0", None),
+        ("a/b/m.gguf", "m.gguf", None),
+        ("hf://a/b/m.gguf", "m.gguf", None),
+        ("https://www.huggingface.co/a/b/", None, None),
+        ("https://huggingface.co/a/b:Q8_0", "Q8_0", None),
+        ("https://huggingface.co/a/b/tree/main/Q8_0", "Q8_0", None),
+        ("https://huggingface.co/a/b?show_file_info=m.gguf", "m.gguf", None),
+        ("https://huggingface.co/a/b/blob/main/model.safetensors", None, None),
+        ("https://huggingface.co/a/b/blob/v2/x/m%201.gguf", "x/m 1.gguf", "v2"),
+        ("https://huggingface.co/a/b/resolve/main/m.gguf?download=true", "m.gguf", None),
+    ],
+)
+def test_a_name_as_people_paste_it(pasted, quant, revision):
+    assert parse_hub_name(pasted) == ("a/b", quant, revision)
+    assert portable_name(pasted) == pasted
+
+
+@pytest.mark.parametrize(
+    "pasted", ["https://models.invalid/a/m.gguf", "hf.co/datasets/a/b", "hf.co/a", "http://["]
+)
+def test_an_address_that_is_no_model_on_the_hub(pasted):
+    with pytest.raises(ModelError, match="not the address of a model"):
+        parse_hub_name(pasted)
+
+
+def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    assert parse_hub_name("models/b/m.gguf") is parse_hub_name("other/m.gguf") is None
+
+
+def test_a_link_gives_its_own_file_of_its_own_branch(hub, tiny, checkpoint):
+    other = checkpoint / "config.json"
+    hub.add("a/b", {"m-Q8_0.gguf": other, "m-F32.gguf": tiny.path})
+    hub.add("a/b", {"m-F32.gguf": other}, branch="old")
+    link = f"{hub.url}/a/b/resolve/{{}}/m-F32.gguf?download=true".format
+    assert pull(link("old")).read_bytes() == other.read_bytes()
+    assert pull(link("main")).read_bytes() == tiny.path.read_bytes()
+    assert pull("hf.co/a/b:Q8_0").name == "m-Q8_0.gguf"
+    assert_refused(cli("pull", link("new")), "no branch or commit new")
+
+
+def test_a_busy_hub_is_asked_again_and_then_the_cache_stands_in(hub, tiny):
+    hub.add("a/b", {"m-Q2_K.gguf": tiny.path, "m-Q8_0.gguf": tiny.path})
+    hub.faults = {"listing": [429, 502], "file": [503]}
+    cached = pull("a/b:Q2_K")
+    assert hub.faults == {"listing": [], "file": []}
+
+    hub.faults["listing"] = [503] * 9
+    outcome = cli("pull", "a/b")
+    assert (outcome.stdout, "HTTP 503" in outcome.stderr) == (f"{cached}\n", True)
+    assert_refused(cli("pull", "a/b:Q8_0"), "HTTP 503", "m-Q2_K.gguf")
+    assert_refused(cli("pull", "a/b:Q2_K", "--update"), "HTTP 503")
+    assert pull("a/b").name == "m-Q8_0.gguf"  # What stood in was not remembered.
+
+
+def test_update_fetches_a_gguf_that_changed(hub, tiny, checkpoint, dead_url):
+    hub.add("a/b", {"m.gguf": checkpoint / "config.json"})
+    old = pull("a/b")
+    hub.add("a/b", {"m.gguf": tiny.path})
+    assert_refused(cli("pull", "a/b", "--update", env={"HF_ENDPOINT": dead_url}), "updating")
+    assert pull("a/b") == old
+    assert pull("a/b", "--update").read_bytes() == tiny.path.read_bytes()
+    assert pull("a/b") == pull("a/b", "--update") != old
+    assert hub.downloads == ["m.gguf"] * 2
+
+
+def test_update_converts_again_only_if_the_checkpoint_changed(hub, checkpoint):
+    hub.add("a/b", files_in(checkpoint))
+    path = pull("a/b")
+    old, stamp = path.read_bytes(), path.stat().st_mtime_ns
+    hub.add("a/b", files_in(checkpoint) | {"README.md": checkpoint / "config.json"})
+    assert pull("a/b", "--update").stat().st_mtime_ns == stamp
+    hub.add("a/b", files_in(tiny_models.write_checkpoint(checkpoint, rope_theta=5)))
+    assert pull("a/b", "--update").read_bytes() != old
 
 
 def test_a_split_gguf_is_fetched_whole_and_then_works_offline(hub, tiny, tmp_path, dead_url):

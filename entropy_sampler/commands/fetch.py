@@ -14,6 +14,9 @@ def pull(
     model: Annotated[
         str | None, typer.Argument(help="As for --model. Without it, the default model.")
     ] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Fetch it again if it has changed on the Hub.")
+    ] = False,
 ) -> None:
     """Download or convert a model, and print its GGUF's path.
 
@@ -22,7 +25,7 @@ def pull(
     """
     from entropy_sampler.provision.models import resolve_model
 
-    print(resolve_model(model))
+    print(resolve_model(model, update=update))
 
 
 def setup(

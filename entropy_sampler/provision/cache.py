@@ -27,15 +27,16 @@ def cache_home() -> Path:
     return platformdirs.user_cache_path("entropy-sampler", appauthor=False)
 
 
-def make_once(target: Path, make: Callable[[Path, Path], None]) -> None:
+def make_once(target: Path, make: Callable[[Path, Path], None], *, again: bool = False) -> None:
     """Unless `target` exists, calls `make(draft, scratch)` and renames the draft to it.
 
     A second process waits for the first and takes its result. What a killed one left is cleared.
+    `again` replaces a file that exists, once the new one is whole.
     """
-    if target.exists():
+    if target.exists() and not again:
         return
     with storage_errors(target.parent), _locked(target):
-        if target.exists():
+        if target.exists() and not again:
             return
         scratch = target.with_name(f".{target.name}.partial")
         shutil.rmtree(scratch, ignore_errors=True)
@@ -44,7 +45,7 @@ def make_once(target: Path, make: Callable[[Path, Path], None]) -> None:
             draft = scratch / "draft"
             make(draft, scratch)
             _flush(draft)
-            draft.rename(target)
+            draft.replace(target)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -15,6 +15,9 @@ DESCRIPTION_FILES = (
 )
 _PART = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+# Heads for speculative decoding, and a quantiser's statistics. Capitals mark whole models.
+_COMPANION = re.compile(r"mtp-|eagle3-|dflash-|dspark-|imatrix")
+_QUANT = re.compile(r"[IT]?Q\d|F16|F32|FP4", re.I)
 
 
 def parts_of(name: str) -> list[str]:
@@ -28,14 +31,31 @@ def parts_of(name: str) -> list[str]:
     ]
 
 
-def list_models(names: Collection[str]) -> list[str]:
-    """One name for each model. Vision projectors are not models."""
+def list_ggufs(names: Collection[str]) -> list[str]:
+    """One name for each, however many parts it has. Vision projectors are left out."""
     ggufs = (name for name in names if name.lower().endswith(".gguf"))
     return sorted({parts_of(name)[0] for name in ggufs if "mmproj" not in name.lower()})
 
 
+def list_models(names: Collection[str]) -> list[str]:
+    """The GGUFs, less those that only go with a model."""
+    ggufs = list_ggufs(names)
+    models = [name for name in ggufs if not looks_like_companion(name)]
+    if models or any(name.endswith(".safetensors") for name in names):
+        return models
+    # With nothing to go with, `story-imatrix-Q4_K_M.gguf` is the model.
+    files = {name: name.rpartition("/")[2] for name in ggufs}
+    return [n for n, file in files.items() if _QUANT.search(file) and not _COMPANION.match(file)]
+
+
+def looks_like_companion(name: str) -> bool:
+    return _COMPANION.search(name.rpartition("/")[2]) is not None
+
+
 def choose_model(models: list[str], quant: str | None, where: str) -> str | None:
     """The model that `quant`, a quantisation or a file's name, stands for."""
+    if quant and (first_part := parts_of(quant)[0]) in models:
+        return first_part
     for wanted in [quant] if quant else _PREFERRED_QUANTS:
         # Whole words only: F16 is not BF16, and Q4_K is not Q4_K_M.
         word = re.compile(rf"(^|[-./]|(?<!\d)_|\db_){re.escape(wanted)}($|[-./])", re.I)

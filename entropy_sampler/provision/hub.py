@@ -1,13 +1,15 @@
-"""Downloads from the Hugging Face Hub. huggingface_hub handles HF_TOKEN, locks and retries."""
+"""Downloads from the Hugging Face Hub. huggingface_hub handles HF_TOKEN, locks and resuming."""
 
+import hashlib
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
 import huggingface_hub
+import tenacity
 from huggingface_hub import constants, errors
 
 from entropy_sampler.errors import ModelError
@@ -15,37 +17,55 @@ from entropy_sampler.provision.cache import HOME_VARIABLE, cache_home, require_s
 from entropy_sampler.terminal import notice
 
 _TIMEOUT_SECONDS = 30
+_LISTING_ATTEMPTS = 3
 
 
 class Repository:
-    """One commit of a model repository, or what the download cache has of it when offline."""
+    """One commit of a model repository, or what the download cache has of it in an outage."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None = None, *, newest: bool = False) -> None:
+        """With `newest`, the cache does not stand in for the Hub."""
+        self.name, self._revision, self._newest = name, revision, newest
+        self.outage: str | None = None
+        """Why the cache stands in, if it does."""
+        self.is_hub_busy = False
         self._cache = _download_cache()
-        self._local: Path | None = None
+        self._blobs: dict[str, str | None] = {}
         with self._explained():
             try:
-                info = huggingface_hub.model_info(
-                    name, files_metadata=True, timeout=_TIMEOUT_SECONDS
-                )
-            except (httpx2.TransportError, errors.OfflineModeIsEnabled):
-                self._local = self._newest_snapshot()
-                if self._local is None:
+                info = _list_files(name, revision)
+            except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+                status = _status(error)
+                self.is_hub_busy = _is_passing(status)
+                self.files = {
+                    path.relative_to(snapshot).as_posix(): 0
+                    for snapshot in self._snapshots()
+                    for path in snapshot.rglob("*")
+                    if path.is_file()
+                }
+                if newest or not self.files or (status and not self.is_hub_busy):
                     raise
-                present = (path for path in self._local.rglob("*") if path.is_file())
-                self.files = {path.relative_to(self._local).as_posix(): 0 for path in present}
+                self.outage = f"answered HTTP {status}" if status else "cannot be reached"
             else:
                 self._commit = info.sha
                 self.files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+                self._blobs = {f.rfilename: f.blob_id or info.sha for f in info.siblings or ()}
+
+    def fingerprint(self, names: Iterable[str]) -> str:
+        """It changes when one of these files does, and not with the README."""
+        blobs = [(name, self._blobs.get(name)) for name in sorted(names)]
+        return hashlib.sha256(repr(blobs).encode()).hexdigest()
 
     def fetch(self, names: list[str]) -> Path:
         """Downloads these files, and returns the folder that their names are relative to."""
         if absent := [name for name in names if name not in self.files]:
-            cure = "Connect to the network." if self._local else "Choose another model."
+            cure = "Connect to the network." if self.outage else "Choose another model."
             raise ModelError(f"{absent[0]} of {self.name} is missing. {cure}")
-        if self._local:
-            return self._local
+        if self.outage:
+            for snapshot in self._snapshots():
+                if all((snapshot / name).is_file() for name in names):
+                    return snapshot
+            raise ModelError(f"the files of {self.name} are from different commits.")
         with self._explained(), storage_errors(self._cache):
             needed = [name for name in names if not self._is_cached(name)]
             require_space(self._cache, sum(self.files[name] for name in needed))
@@ -62,10 +82,11 @@ class Repository:
         path = huggingface_hub.try_to_load_from_cache(self.name, name, self._cache, self._commit)
         return isinstance(path, str)
 
-    def _newest_snapshot(self) -> Path | None:
-        snapshots = self._cache.glob(f"models--{self.name.replace('/', '--')}/snapshots/*")
-        usable = (path for path in snapshots if any(path.iterdir()))
-        return max(usable, key=lambda path: path.stat().st_mtime, default=None)
+    def _snapshots(self) -> list[Path]:
+        """The newest first."""
+        found = self._cache.glob(f"models--{self.name.replace('/', '--')}/snapshots/*")
+        usable = (path for path in found if self._revision in (None, path.name))
+        return sorted(usable, key=lambda path: path.stat().st_mtime, reverse=True)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -75,8 +96,10 @@ class Repository:
             raise ModelError(
                 f"{self.name} is gated. Accept its terms on the Hub, and set HF_TOKEN."
             ) from error
+        except errors.RevisionNotFoundError as error:
+            raise ModelError(f"{self.name} has no branch or commit {self._revision}.") from error
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            status = getattr(getattr(error, "response", None), "status_code", 404)
+            status = _status(error) or 404
             if status in (401, 403, 404):
                 raise ModelError(
                     f"{self.name} is neither a path nor a repository that the Hub lets you read "
@@ -87,10 +110,33 @@ class Repository:
             ) from error
         except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
             reason = textwrap.shorten(str(error), 160, placeholder="...") or type(error).__name__
+            task = "updating it" if self._newest else "it is not in the cache, and downloading it"
             raise ModelError(
-                f"{self.name} is not in the cache, and downloading it failed ({reason}). "
+                f"{self.name}: {task} failed ({reason}). "
                 "Check the network and try again, or give a GGUF file in its place."
             ) from error
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _is_passing(status: int | None) -> bool:
+    return status is not None and (status in (408, 429) or status >= 500)
+
+
+@tenacity.retry(
+    # A connection that was dropped is tried again. One that cannot be made means offline.
+    retry=tenacity.retry_if_exception(lambda error: _is_passing(_status(error)))
+    | tenacity.retry_if_exception_type((httpx2.ReadError, httpx2.RemoteProtocolError)),
+    stop=tenacity.stop_after_attempt(_LISTING_ATTEMPTS),
+    wait=tenacity.wait_exponential(),
+    reraise=True,
+)
+def _list_files(name: str, revision: str | None) -> huggingface_hub.ModelInfo:
+    return huggingface_hub.model_info(
+        name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+    )
 
 
 def _download_cache() -> Path:

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from entropy_sampler.errors import ModelError
@@ -13,21 +14,30 @@ from entropy_sampler.provision.cache import cache_home, make_once, read_record, 
 from entropy_sampler.provision.filenames import (
     DESCRIPTION_FILES,
     choose_model,
+    list_ggufs,
     list_models,
+    looks_like_companion,
     parts_of,
 )
+from entropy_sampler.provision.hub_names import HubName, parse_hub_name
+from entropy_sampler.terminal import notice
 from llama_capi.declarations import FILE_TYPES
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+if TYPE_CHECKING:
+    from entropy_sampler.provision.hub import Repository
+
 _WRITTEN_QUANTS = ("Q8_0", "F16", "F32")  # libllama makes the others from F16.
 _CONVERTED_QUANTS = tuple(dict.fromkeys([*_WRITTEN_QUANTS, *FILE_TYPES]))
 _CONVERTER_VERSION = 1
 
 
-def resolve_model(model: str | os.PathLike[str] | None = None, lib: str | None = None) -> Path:
-    """`model` is a GGUF, a folder, or `owner/repo`; the last two may end in `:QUANT`.
+def resolve_model(
+    model: str | os.PathLike[str] | None = None, lib: str | None = None, *, update: bool = False
+) -> Path:
+    """`model` is a GGUF, a folder, `owner/repo` or its address; all but a GGUF may end in `:QUANT`.
 
     `lib` is the libllama to quantise with, if that is needed and the usual one will not do.
+    `update` asks the Hub for its newest files, though the model is in the cache.
     """
     name, location, quant = _parse(model)
     path = _as_path(location)
@@ -37,8 +47,8 @@ def resolve_model(model: str | os.PathLike[str] | None = None, lib: str | None =
         return _from_file(path)
     if location and path.is_dir():
         return _from_folder(path, quant or None, lib)
-    if _REPOSITORY.fullmatch(location) and not location.endswith((".gguf", ".safetensors")):
-        return _from_hub(location, quant or None, lib)
+    if hub_name := parse_hub_name(name):
+        return _from_hub(hub_name, lib, update)
     raise ModelError(
         f"there is no model at {name}. Give a GGUF file, a folder of safetensors, or owner/repo."
     )
@@ -54,7 +64,7 @@ def portable_name(model: str | None) -> str:
 def _parse(model: str | os.PathLike[str] | None) -> tuple[str, str, str | None]:
     """The whole name, the location and the quantisation."""
     name = os.fspath(model or os.environ.get(MODEL_VARIABLE) or DEFAULT_MODEL)
-    if ":" in name and not _as_path(name).exists():
+    if ":" in name and "://" not in name and not _as_path(name).exists():
         location, quant = name.rsplit(":", 1)
         return name, location, quant
     return name, name, None
@@ -83,47 +93,76 @@ def _from_folder(folder: Path, quant: str | None, lib: str | None) -> Path:
     names = [path.name for path in folder.iterdir()]
     if chosen := _choose_gguf(names, quant, str(folder)):
         return _from_file(folder / chosen)
-    sources = sorted(n for n in names if n.endswith(".safetensors") or n in DESCRIPTION_FILES)
-    stamps = [(n, (stat := (folder / n).stat()).st_size, stat.st_mtime_ns) for n in sources]
+    stamps = [(n, (stat := (folder / n).stat()).st_size, stat.st_mtime_ns) for n in _sources(names)]
     digest = hashlib.sha256(repr((str(folder.resolve()), stamps)).encode()).hexdigest()[:12]
     target = _converted_path(f"local--{folder.resolve().name}-{digest}", quant)
     return _convert(folder, target, quant, str(folder), lib)
 
 
-def _from_hub(name: str, quant: str | None, lib: str | None) -> Path:
-    key = name.replace("/", "--")
-    record = cache_home() / "models" / key / f"{quote((quant or 'default').upper(), safe='')}.json"
-    files = read_record(record, "files")
-    if not files or not all(Path(file).is_file() for file in files):
-        files = [str(path) for path in _download(name, quant, key, lib)]
-        write_record(record, files=files)
-    return Path(files[0])
+def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
+    label = quote((name.quant or "default").upper(), safe="")
+    record = cache_home() / "models" / name.folder / f"{label}.json"
+    if not update and (remembered := _remembered(record)):
+        return remembered
 
-
-def _download(name: str, quant: str | None, key: str, lib: str | None) -> list[Path]:
-    from entropy_sampler.provision.checkpoint import Checkpoint
     from entropy_sampler.provision.hub import Repository
 
-    repository = Repository(name)
-    if chosen := _choose_gguf(list(repository.files), quant, name):
+    repository = Repository(name.repository, name.revision, newest=update)
+    try:
+        files = _download(repository, name, lib, update)
+    except ModelError as error:
+        if not repository.outage:
+            raise
+        raise ModelError(
+            f"the Hub {repository.outage}, and what is in the cache will not do: {error}"
+        ) from error
+    if repository.is_hub_busy:  # Nothing is recorded, so that the next run asks again.
+        notice(f"The Hub {repository.outage}, so {files[0].name} is used from the cache.")
+    else:
+        write_record(record, files=[*map(str, files)], listed=not repository.outage)
+    return files[0]
+
+
+def _remembered(record: Path) -> Path | None:
+    files = [Path(file) for file in read_record(record, "files") or ()]
+    if not files or not all(file.is_file() for file in files):
+        return None
+    # An earlier release, or a run without the Hub's list, may have taken one for the model.
+    is_doubtful = looks_like_companion(files[0].name) and not read_record(record, "listed")
+    return None if is_doubtful else files[0]
+
+
+def _download(repository: "Repository", name: HubName, lib: str | None, update: bool) -> list[Path]:
+    from entropy_sampler.provision.checkpoint import Checkpoint
+
+    if chosen := _choose_gguf(list(repository.files), name.quant, repository.name):
         parts = parts_of(chosen)
         folder = repository.fetch(parts)
         return [folder / part for part in parts]
 
-    target = _converted_path(key, quant)
-    if target.exists():
+    target = _converted_path(name.folder, name.quant)
+    origin, source = target.with_suffix(".json"), repository.fingerprint(_sources(repository.files))
+    if target.exists() and (not update or read_record(origin, "source") == source):
         return [target]
     # The small files tell whether the weights are worth downloading.
     small = [file for file in DESCRIPTION_FILES if file in repository.files]
-    folder = repository.fetch(small or ["config.json"])
-    repository.fetch(Checkpoint(folder, name).weight_files)
-    return [_convert(folder, target, quant, name, lib)]
+    checkpoint = Checkpoint(repository.fetch(small or ["config.json"]), repository.name)
+    folder = repository.fetch([*small, *checkpoint.weight_files])
+    _convert(folder, target, name.quant, repository.name, lib, again=update)
+    write_record(origin, source=source)
+    return [target]
+
+
+def _sources(names: Iterable[str]) -> list[str]:
+    """The files that a conversion depends on."""
+    return sorted(n for n in names if n.endswith(".safetensors") or n in DESCRIPTION_FILES)
 
 
 def _choose_gguf(names: list[str], quant: str | None, where: str) -> str | None:
     """The GGUF to use, or None if safetensors are to be converted."""
-    models = list_models(names)
-    if chosen := choose_model(models, quant, where):
+    ggufs = list_ggufs(names)
+    is_named = quant and (looks_like_companion(quant) or quant.lower().endswith(".gguf"))
+    if chosen := choose_model(ggufs if is_named else list_models(names), quant, where):
         return chosen
     if any(name.endswith(".safetensors") for name in names):
         if quant is None or quant.upper() in _CONVERTED_QUANTS:
@@ -132,10 +171,10 @@ def _choose_gguf(names: list[str], quant: str | None, where: str) -> str | None:
             f"{where} holds safetensors, which convert to {', '.join(_CONVERTED_QUANTS)} only. "
             f"For {quant}, use a GGUF of this model."
         )
-    if models:
+    if ggufs:
         raise ModelError(
             f"{where} has no {quant or 'default'} model. After a colon, give the quantisation "
-            f"or the name of one of: {', '.join(models)}"
+            f"or the name of one of: {', '.join(ggufs)}"
         )
     raise ModelError(f"{where} holds no GGUF and no safetensors. Use a GGUF of this model.")
 
@@ -149,7 +188,9 @@ def _converted_quant(quant: str | None) -> str:
     return (quant or _CONVERTED_QUANTS[0]).upper()
 
 
-def _convert(folder: Path, target: Path, quant: str | None, name: str, lib: str | None) -> Path:
+def _convert(
+    folder: Path, target: Path, quant: str | None, name: str, lib: str | None, again: bool = False
+) -> Path:
     def make(draft: Path, scratch: Path) -> None:
         from entropy_sampler.provision.checkpoint import Checkpoint
         from entropy_sampler.provision.convert import write_gguf
@@ -164,5 +205,5 @@ def _convert(folder: Path, target: Path, quant: str | None, name: str, lib: str 
         write_gguf(checkpoint, scratch / "f16.gguf", "F16")
         quantise(library.path, scratch / "f16.gguf", draft, wanted, name)
 
-    make_once(target, make)
+    make_once(target, make, again=again)
     return target

@@ -7,8 +7,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "1" * 40
-
 
 class FakeHub(ThreadingHTTPServer):
     def __init__(self):
@@ -17,13 +15,17 @@ class FakeHub(ThreadingHTTPServer):
         self.repositories = {}
         self.token = None
         self.downloads = []
+        self.faults = {"listing": [], "file": []}
+        """The statuses with which the next such requests are answered."""
         self.stall = False
         self.stalled = threading.Event()
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
-    def add(self, name, files):
-        self.repositories[name] = {file: path.read_bytes() for file, path in files.items()}
+    def add(self, name, files, branch="main"):
+        contents = {file: path.read_bytes() for file, path in files.items()}
+        revisions = self.repositories.setdefault(name, {})
+        revisions[branch] = revisions[_commit(contents)] = contents
 
     def stop(self):
         self.release.set()
@@ -34,21 +36,34 @@ class FakeHub(ThreadingHTTPServer):
         pass  # Tests kill clients on purpose.
 
 
+def _commit(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
-        files = route and hub.repositories.get(route[1])
-        if files is None or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
+        route = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/([^/]+)(?:/(.+))?)?", path
+        )
+        revisions = route and hub.repositories.get(route[1])
+        if not revisions or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self._reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if route[2] is None:
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            info = {"id": route[1], "sha": COMMIT, "siblings": siblings}
+        if faults := hub.faults["file" if route[3] else "listing"]:
+            return self._reply(faults.pop(0), b"{}")
+        if (files := revisions.get(route[2] or "main")) is None:
+            return self._reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        if route[3] is None:
+            siblings = [
+                {"rfilename": name, "size": len(data), "blobId": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            info = {"id": route[1], "sha": _commit(files), "siblings": siblings}
             return self._reply(200, json.dumps(info).encode())
-        data = files[route[2]]
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        data = files[route[3]]
+        headers = {"X-Repo-Commit": _commit(files), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if self.command == "GET":
-            hub.downloads.append(route[2])
+            hub.downloads.append(route[3])
         return self._reply(200, data, headers, stall=hub.stall)
 
     do_HEAD = do_GET  # noqa: N815
