@@ -13,16 +13,25 @@ import typer
 from entropy_sampler.declared import Declared, describe_range, flag_names
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.presets import BUILT_IN
-from entropy_sampler.text.files import read_lines, read_text_file
+from entropy_sampler.terminal import notice
+from entropy_sampler.text.ban_lists import doubts_about, parse_bans
+from entropy_sampler.text.files import read_text_file
 
 Command = Callable[..., None]
 Given = dict[str, Any]
+
+_MEANT_OTHERWISE = {
+    r"\\n": "For a line break, write $'\\n' in bash or \"`n\" in PowerShell.",
+    r'^\[\s*"': "For several texts, repeat the flag.",
+    r"\w\.(txt|json|csv)$": "A file of phrases goes to --banned-strings-file.",
+}
 
 PresetFlag = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help=f"A TOML file, one of yours by name, or: {', '.join(BUILT_IN)}. Flags win over it.",
+        help="A TOML file, SillyTavern's JSON, text-generation-webui's YAML, one of yours by name, "
+        f"or: {', '.join(BUILT_IN)}. Flags win over it.",
     ),
 ]
 ChatTemplateFlag = Annotated[
@@ -105,7 +114,7 @@ def _parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
 
 
 def _file_parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
-    layout = "" if field.type is str else ", one to a line"
+    layout = "" if field.type is str else ": one to a line, or a JSON list"
     option = typer.Option(metavar="FILE", help=f"The same from a file{layout}.")
     return _optional(f"{field.name}_file", Annotated[Path | None, option])
 
@@ -118,7 +127,7 @@ def _optional(name: str, annotation: Any) -> inspect.Parameter:
 
 def _with_file(field: "dataclasses.Field[Any]", given: Any, path: Path) -> Any:
     if field.type is not str:
-        return [*(given or ()), *read_lines(path)]
+        return [*(given or ()), *_read_bans(path)]
     if given is not None:
         raise SettingsError(f"there is a {flag_names(field)[0]} and a file. Give one of them.")
     if not (text := read_text_file(path)).strip():
@@ -126,7 +135,25 @@ def _with_file(field: "dataclasses.Field[Any]", given: Any, path: Path) -> Any:
     return text
 
 
+def _read_bans(path: Path) -> list[str]:
+    if not (phrases := parse_bans(read_text_file(path), str(path))):
+        notice(f"warning: {path} has no phrases, so it bans nothing.")
+    for doubt in doubts_about(phrases, str(path)):
+        notice(doubt)
+    return phrases
+
+
+def _warn_of_literal_texts(flag: str, texts: list[str]) -> None:
+    """Such a stop or ban never matches, and nothing else would tell."""
+    for text in texts:
+        for pattern, cure in _MEANT_OTHERWISE.items():
+            if re.search(pattern, text):
+                notice(f"warning: {flag} {text[:60]} is taken letter by letter. {cure}")
+
+
 def _parse(field: "dataclasses.Field[Any]", value: Any) -> Any:
+    if field.name in ("stop", "banned_strings"):
+        _warn_of_literal_texts(flag_names(field)[0], value)
     if get_origin(field.type) is not Mapping:
         return value
     if malformed := [pair for pair in value if "=" not in pair]:

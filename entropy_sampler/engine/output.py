@@ -37,12 +37,11 @@ class Output:
 
     def write(self, written: Written) -> None:
         """Sends one token. It sets `stop_string` if the token completes one."""
-        token, text = written.step.token_id, self._stream.push(written.piece)
+        token = written.step.token_id
+        # A control token writes nothing, but clients put its name in their stop strings.
+        control = "" if written.piece or self._vocab.piece(token) else self._vocab.text(token)
+        text = self._stream.push(written.piece, control=control)
         self.stop_string = self._stream.stopped_by
-        # A control token writes nothing, but clients list its name among their stop strings.
-        name = None if self._vocab.piece(token) else self._vocab.text(token)
-        if name in self._request.settings.stop:
-            self.stop_string = name or None
         self.token_ids.append(token)
         self._texts.append(text)
         if written.scored is not None:

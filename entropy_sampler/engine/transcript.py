@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from entropy_sampler.engine.forced import was_forced
 from entropy_sampler.engine.phases import Phase, Phases
 from entropy_sampler.events import Step
 from entropy_sampler.sampling.editor import Editor
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _TRIES_AT_A_PLACE = 32
 _FURTHER_TOKENS = 4
+_FURTHER_TOKENS_IN_A_GRAMMAR = 32  # Its last choice may lie well before a phrase.
 _REWINDS_WITHOUT_PROGRESS = 256
 
 
@@ -44,6 +46,17 @@ class _Place(NamedTuple):
     phase: Phase
     edited: int
     """How many tokens the editor has read."""
+
+
+@dataclass(slots=True)
+class _Tried:
+    """What was taken back at one place."""
+
+    forbidden: set[int] = field(default_factory=set)
+    openers: set[int] = field(default_factory=set)
+    """Those of `forbidden` that only began a phrase, and under a grammar may be the only way on."""
+    is_reopened: bool = False
+    """Whether the openers were allowed again, so that a phrase has to be left further on."""
 
 
 class Transcript:
@@ -93,9 +106,13 @@ class Transcript:
         self._vocab = vocab
         self._phrases = Phrases(settings.banned_strings)
         self._margin = _FURTHER_TOKENS if self._phrases else int(settings.go_back)
+        self._bans_in_grammar = bool(self._phrases) and has_grammar
+        if self._bans_in_grammar:
+            self._margin = _FURTHER_TOKENS_IN_A_GRAMMAR
         self._held: list[tuple[Written, _Place]] = []
         self._committed = _Place(start, Scan(), self._phases.start, 0)
-        self._forbidden: dict[int, set[int]] = {}  # By place in the text.
+        self._tried: dict[int, _Tried] = {}  # By place in the text.
+        self._furthest = _FURTHER_TOKENS
         self._rewinds_at_progress = 0
 
     @property
@@ -120,7 +137,7 @@ class Transcript:
     @property
     def forbidden(self) -> set[int]:
         """The tokens that were tried here and taken back, and may not come next."""
-        return self._forbidden.get(self.written, set())
+        return self._tried[self.written].forbidden if self.written in self._tried else set()
 
     @property
     def discouraged(self) -> set[int]:
@@ -161,7 +178,7 @@ class Transcript:
         phase = self._phases.after(before.phase, token)
         is_prose = self._phases.is_prose(before.phase, phase)
         if self._phrases and is_prose:
-            scan = self._phrases.advance(before.scan, written.piece, self.written)
+            scan = self._phrases.advance(before.scan, self._read_by_bans(written), self.written)
         if self.owed:
             self._starts_blank = not written.piece
         self.tokens.append(token)
@@ -175,9 +192,9 @@ class Transcript:
         if scan.found_at is None:
             return not self._revise(unwanted)
         # An earlier rewind can revive a phrase whose opening has been sent since.
-        self._forbid(min(self.written - scan.found_at, len(self._held)))
-        while len(self.forbidden) >= _TRIES_AT_A_PLACE and self._held:
-            self._forbid(1)
+        self._leave_phrase(min(self.written - scan.found_at, len(self._held)))
+        while len(self.forbidden) >= _TRIES_AT_A_PLACE and self._retreat():
+            pass
         return False
 
     def revise_ending(self) -> bool:
@@ -186,10 +203,8 @@ class Transcript:
         return self._revise(editor.read_end(self._editable) if editor else 0)
 
     def back_out(self) -> None:
-        """Takes the last token back and forbids it there, since no token may follow it."""
-        if self._held:
-            self._forbid(1)
-        else:
+        """Goes back to try another way, since no token may come next."""
+        if not self._retreat():
             self.is_stuck = True
 
     def rewind(self, count: int) -> None:
@@ -203,7 +218,7 @@ class Transcript:
         before = self._place
         del self.tokens[len(self.tokens) - count :], self._held[len(self._held) - count :]
         self.written, self.ends_in_last_draw = self.written - count, False
-        self._forbidden = {at: ids for at, ids in self._forbidden.items() if at <= self.written}
+        self._tried = {at: tried for at, tried in self._tried.items() if at <= self.written}
         if self._constraint and (answered := before.phase.answered - self._place.phase.answered):
             self._constraint.take_back(answered)
         if self._editor and (edited := before.edited - self._place.edited):
@@ -216,9 +231,12 @@ class Transcript:
         """
         open_from = self._place.scan.open_from
         at_risk = 0 if open_from is None else self.written - open_from
+        if self._bans_in_grammar and self.written - at_risk > self._furthest:
+            # So much is held that the text can be getting on long before a token is sent.
+            self._furthest, self._rewinds_at_progress = self.written - at_risk, self.rewinds
         hold = max(hold, self._editor.at_risk if self._editor and not self.is_plain else 0)
         while len(self._held) > (0 if final else max(hold, at_risk + self._margin)):
-            self._forbidden.pop(self.written - len(self._held), None)
+            self._tried.pop(self.written - len(self._held), None)
             written, self._committed = self._held.pop(0)
             self._rewinds_at_progress = self.rewinds
             yield written
@@ -240,8 +258,51 @@ class Transcript:
             self._rewinds_at_progress += 1
         return count > 0
 
-    def _forbid(self, count: int) -> None:
+    def _read_by_bans(self, written: Written) -> bytes:
+        """A control token writes nothing, but a phrase can have its name in it."""
+        token = written.step.token_id
+        if written.piece or self._vocab.piece(token):
+            return written.piece
+        name = self._vocab.text(token)
+        return name.encode() if self._phrases.mention(name) else b""
+
+    def _leave_phrase(self, length: int) -> None:
+        """Forbids the first of the last `length` tokens that the text can do without."""
+        last_choice = 0
+        for count in filter(self._was_chosen, range(length, 0, -1)):
+            tried = self._tried.get(self.written - count)
+            if not (tried and tried.is_reopened):
+                self._forbid(count, is_opener=self._bans_in_grammar and count > 1)
+                return
+            last_choice = count
+        if last_choice:
+            self._forbid(last_choice)
+        else:
+            self.rewind(length)
+            self.back_out()
+
+    def _retreat(self) -> bool:
+        """Reopens this place, or else forbids the last choice before it. False if it cannot."""
+        tried = self._tried.get(self.written)
+        if tried and tried.openers:
+            self._tried[self.written] = _Tried(tried.forbidden - tried.openers, is_reopened=True)
+            return True
+        count = next(filter(self._was_chosen, range(1, len(self._held) + 1)), 0)
+        if count:
+            self._forbid(count)
+        return count > 0
+
+    def _was_chosen(self, back: int) -> bool:
+        """Whether other text could stand in place of the token that is `back` from the end."""
+        if not (self._bans_in_grammar and self._constraint) or back > self._place.phase.answered:
+            return True
+        return not was_forced(self._constraint, self._vocab, self.tokens[-back:])
+
+    def _forbid(self, count: int, *, is_opener: bool = False) -> None:
         """Takes back `count` tokens, and forbids the first of them in its place."""
         token = self.tokens[-count]
         self.rewind(count)
-        self._forbidden.setdefault(self.written, set()).add(token)
+        tried = self._tried.setdefault(self.written, _Tried())
+        tried.forbidden.add(token)
+        if is_opener:
+            tried.openers.add(token)

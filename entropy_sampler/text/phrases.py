@@ -1,10 +1,11 @@
-"""Finds banned phrases in a text as it is written, in any letter case and any tokens."""
+"""Finds banned phrases in a text as it is written, in any case, typography and tokens."""
 
 import codecs
-import unicodedata
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
+
+from entropy_sampler.text.folding import exact_form, forms_of_phrase, is_attached, plain_form
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,27 +37,44 @@ class Phrases:
     def __bool__(self) -> bool:
         return bool(self._sorted)
 
+    def mention(self, name: str) -> bool:
+        """Whether a phrase has this name of a control token in it."""
+        folded = "".join(map(plain_form, name))
+        return any(folded in phrase for phrase in self._sorted)
+
     def advance(self, scan: Scan, piece: bytes, place: int) -> Scan:
         data = scan.unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         partials = list(scan.partials)
         start = scan.unfinished_from if scan.unfinished else place
         for character in text:
-            for letter in character.casefold():
-                grown = [(at, seen + letter) for at, seen in (*partials, (start, ""))]
-                partials = []
-                for at, seen in grown:
-                    index = bisect_left(self._sorted, seen)
-                    if index < len(self._sorted) and self._sorted[index].startswith(seen):
-                        if self._sorted[index] == seen:
-                            return Scan(found_at=at)
-                        partials.append((at, seen))
-            start = place
+            grown: list[tuple[int, str]] = []
+            for form in dict.fromkeys([plain_form(character), exact_form(character)]):
+                found_at, open_ones = self._read(form, partials, start)
+                if found_at is not None:
+                    return Scan(found_at=found_at)
+                grown += open_ones
+            partials, start = sorted(set(grown)), place
         return Scan(tuple(partials), data[used:], start)
+
+    def _read(
+        self, form: str, partials: list[tuple[int, str]], start: int
+    ) -> tuple[int | None, list[tuple[int, str]]]:
+        """Reads one character. No phrase begins or ends between a letter and its accent."""
+        for position, letter in enumerate(form):
+            may_begin = position == 0 or not is_attached(letter)
+            may_end = position + 1 == len(form) or not is_attached(form[position + 1])
+            grown = [(at, seen + letter) for at, seen in partials] + [(start, letter)] * may_begin
+            partials = []
+            for at, seen in grown:
+                index = bisect_left(self._sorted, seen)
+                if index < len(self._sorted) and self._sorted[index].startswith(seen):
+                    if may_end and self._sorted[index] == seen:
+                        return at, []
+                    partials.append((at, seen))
+        return None, partials
 
 
 @lru_cache(maxsize=4)
 def _folded(phrases: tuple[str, ...]) -> list[str]:
-    # A file may hold decomposed accents or no-break spaces where models write the usual forms.
-    usual = (unicodedata.normalize("NFC", phrase).replace("\xa0", " ") for phrase in phrases)
-    return sorted({phrase.casefold() for phrase in (*phrases, *usual) if phrase})
+    return sorted({form for phrase in phrases for form in forms_of_phrase(phrase) if form})

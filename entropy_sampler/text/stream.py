@@ -3,6 +3,9 @@
 import codecs
 from collections.abc import Iterable
 
+_Found = tuple[int, int, str]
+"""A stop string's end, its start, and itself."""
+
 
 class TextStream:
     """Holds back half a character, and whatever may turn out to be a stop string."""
@@ -12,22 +15,52 @@ class TextStream:
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+        self._controls: list[tuple[int, str]] = []  # Each one's place in `_held`, and its name.
 
-    def push(self, piece: bytes, *, final: bool = False) -> str:
-        """The text that `piece` releases. `final` releases all that is held."""
+    def push(self, piece: bytes, *, final: bool = False, control: str = "") -> str:
+        """The text that `piece` releases. `final` releases all that is held.
+
+        `control` names a token that writes nothing. Only stops with that name in them see it.
+        """
         if self.stopped_by is not None:
             return ""
         text = self._held + self._decoder.decode(piece, final)
-        # The stop that is completed first wins, so the result does not depend on the tokens.
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
+        if control and any(control in stop for stop in self._stops):
+            self._controls.append((len(text), control))
+        found, cut = _search(text, self._stops)
+        if self._controls:
+            found_by_name, cut_by_name = self._search_with_names(text)
+            found, cut = found + found_by_name, min(cut, cut_by_name)
         if found:
+            # The stop that is completed first wins, so the result does not depend on the tokens.
             _, start, self.stopped_by = min(found)
             return text[:start]
-        cut = len(text)
-        if not final:
-            cut = min((start_of_partial(text, stop) for stop in self._stops), default=cut)
+        cut = len(text) if final else cut
         self._held = text[cut:]
+        self._controls = [(at - cut, name) for at, name in self._controls if at >= cut]
         return text[:cut]
+
+    def _search_with_names(self, text: str) -> tuple[list[_Found], int]:
+        """`_search` with the control tokens spelt out. It forgets those that no stop can use."""
+        named, spans, done = "", [], 0
+        for at, name in self._controls:
+            named, done = named + text[done:at] + name, at
+            spans.append((len(named) - len(name), len(named)))
+        names = {name for _, name in self._controls}
+        stops = [stop for stop in self._stops if any(name in stop for name in names)]
+        found, cut = _search(named + text[done:], stops)
+        self._controls = [c for c, (_, end) in zip(self._controls, spans, strict=True) if end > cut]
+
+        def in_text(place: int) -> int:
+            return place - sum(min(end, place) - start for start, end in spans if start < place)
+
+        return [(in_text(end), in_text(start), stop) for end, start, stop in found], in_text(cut)
+
+
+def _search(text: str, stops: list[str]) -> tuple[list[_Found], int]:
+    """The stops in `text`, and where one may be under way."""
+    found = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
+    return found, min((start_of_partial(text, stop) for stop in stops), default=len(text))
 
 
 def start_of_partial(text: str, stop: str) -> int:

@@ -1,0 +1,96 @@
+"""Reads lists of banned phrases in the forms that writers keep and share them."""
+
+import json
+import re
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from entropy_sampler.errors import SettingsError
+
+_KEYS_OF_LISTS = ("banned_strings", "banned_tokens", "global_banned_tokens")
+_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\u201c[^\u201c\u201d]*+\u201d"""
+_QUOTED_ITEMS = re.compile(
+    rf"(?:\w++\s*+[=:]\s*+(?=\[))?[\[({{\s]*+"
+    rf"(?:(?:{_QUOTED})(?:[\])}}\s]*+$|\s*+[\]),;:\t][\[\](){{}},;:\s\d.eE+-]*+))++(?:#.*)?"
+)
+_IN_QUOTES = re.compile(r'["\u201c](.*)["\u201d],?')
+_OPENS_LIST = re.compile(r"(?:\w++\s*+[=:]\s*+)?[\[{]")
+_BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.)])\s++(?=.*\w)")
+_WEIGHT = re.compile(r"(?<=[^\d\s])(?:[,;\t] ?-?\d[\d.eE+-]{0,30}){1,8}$")
+TOKEN_IDS = re.compile(r"\[\s*+\d{1,10}(?:\s*+,\s*+\d{1,10})*+\s*+\]")
+_DOUBTS = {
+    "token ids, which belong in logit_bias": re.compile(f"^{TOKEN_IDS.pattern}$"),
+    "a regular expression": re.compile(r"\\[bsw]|\(\?[:i]|\.\*\??\s?\w|\w\|\w.{0,200}\)"),
+    "a macro": re.compile(r"\{\{\w+\}\}"),
+    "several phrases, which need a line each": re.compile(r"^(?:[^,;\t]++[,;\t]){2,}+[^,;\t]"),
+    "a broken piece of JSON": re.compile(r'^[\[{]++\s*+"|^"[^"]*+$(?<=,)'),
+}
+
+
+def parse_bans(text: str, source: str) -> list[str]:
+    """The phrases of a JSON list, or of lines. Weights beside them are ignored."""
+    try:
+        is_json = text.lstrip().startswith(("[", "{")) and not TOKEN_IDS.fullmatch(text.strip())
+        value = json.loads(text) if is_json else None
+    except (ValueError, RecursionError):
+        value = None
+    phrases = _of_lines(text) if value is None else _of_json(value, source)
+    return [phrase for phrase in phrases if phrase]
+
+
+def doubts_about(phrases: list[str], source: str) -> Iterator[str]:
+    """Warnings of phrases that were probably meant otherwise, and so will ban nothing."""
+    for kind, pattern in _DOUBTS.items():
+        if found := next(filter(pattern.search, phrases), None):
+            yield (
+                f"warning: in {source}, {found[:60]!r} looks like {kind}. "
+                "It bans only that very text."
+            )
+
+
+def _of_json(value: Any, source: str) -> list[str]:
+    if isinstance(value, dict):
+        if lists := [value[key] for key in _KEYS_OF_LISTS if key in value]:
+            return [
+                phrase
+                for each in lists
+                for phrase in (_of_lines(each) if isinstance(each, str) else _of_json(each, source))
+            ]
+        value = [list(pair) for pair in value.items()]
+    phrases = []
+    for item in value if isinstance(value, list) else [value]:
+        match item:
+            case str(phrase) | [str(phrase)] | [str(phrase), int() | float()]:
+                phrases.append(phrase)
+            case _:
+                raise SettingsError(
+                    f"{source} is JSON, but {reprlib.repr(item)} in it is not a phrase. "
+                    'Give a list such as ["one phrase", "another"], or one phrase to a line.'
+                )
+    return phrases
+
+
+def _of_lines(text: str) -> list[str]:
+    lines = [line for each in text.split("\n") if (line := each.strip())]
+    if len(lines) > 2 and _OPENS_LIST.fullmatch(lines[0]) and lines[-1] in ("]", "}"):
+        lines = lines[1:-1]
+    for layout in (_BULLET, _WEIGHT):  # On a few lines only, it is part of their phrases.
+        if 2 * sum(1 for line in lines if layout.search(line)) >= len(lines):
+            lines = [layout.sub("", line) for line in lines]
+    return [phrase for line in lines for phrase in _of_line(line)]
+
+
+def _of_line(line: str) -> list[str]:
+    if _QUOTED_ITEMS.fullmatch(line):
+        return [_unescaped(item[1:-1]) for item in re.findall(f"({_QUOTED})|#.*", line)]
+    # SillyTavern escapes nothing, so its phrases may have quotes within their quotes.
+    quoted = _IN_QUOTES.fullmatch(line)
+    return [quoted[1] if quoted else line]
+
+
+def _unescaped(text: str) -> str:
+    try:
+        return str(json.loads('"' + text.replace("\\'", "'") + '"'))
+    except ValueError:
+        return text
