@@ -1,13 +1,15 @@
-"""Named groups of settings: built in, from the user's TOML files, or suggested by a model."""
+"""Named groups of settings: built in, from the user's files, or suggested by a model."""
 
 import difflib
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.foreign_presets import SUFFIXES, translate_preset
 from entropy_sampler.machine import user_path
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
@@ -19,6 +21,8 @@ FORMAT_VERSION = 2
 Preset = Mapping[str, Any]
 
 _DEFAULTS = Settings()
+_SUFFIXES = (*SUFFIXES, ".toml")  # Of two files with one name, the later kind wins.
+_notice_once = cache(notice)  # A preset is read again for each call that names it.
 
 
 def _defaults_of(names: str) -> dict[str, Any]:
@@ -73,7 +77,7 @@ BUILT_IN: Mapping[str, Preset] = {
     "entropix-attention": _RIVAL
     | {"strategy": "entropix-attention", "temperature": 0.666, "top_p": 0.9, "top_k": 27},
 }
-_OF_A_RUN = (
+OF_A_RUN = (
     "seed",
     "max_tokens",
     "fork_width",
@@ -118,7 +122,7 @@ def load_preset(preset: str | os.PathLike[str]) -> Preset:
     if not isinstance(preset, str | os.PathLike):
         raise SettingsError(f"a preset is a name or a path, not {type(preset).__name__}.")
     name = os.fspath(preset)
-    if name.lower().endswith(".toml") or Path(name).name != name:
+    if name.lower().endswith(_SUFFIXES) or Path(name).name != name:
         return _read(user_path(name))
     files = _user_files()
     if name in files:
@@ -153,7 +157,7 @@ def dump_preset(settings: Settings, description: str, first: Iterable[str] = ())
 
     biases = {str(token): bias for token, bias in settings.logit_bias.items()}
     values = vars(settings) | {"logit_bias": biases}
-    names = [*first, *(name for name in values if name not in _OF_A_RUN)]
+    names = [*first, *(name for name in values if name not in OF_A_RUN)]
     table = {name: values[name] for name in names if name in values}
     return tomli_w.dumps({"version": FORMAT_VERSION, "description": description, **table})
 
@@ -172,14 +176,35 @@ def config_folder() -> Path:
 
 def _user_files() -> dict[str, Path]:
     paths = sorted(presets_folder().glob("*"))
-    return {path.stem: path for path in paths if path.suffix.lower() == ".toml"}
+    return {path.stem: path for kind in _SUFFIXES for path in paths if path.suffix.lower() == kind}
 
 
 def _read(path: Path) -> Preset:
     try:
-        table = tomllib.loads(read_text_file(path))
+        text = read_text_file(path)
     except PromptError as error:
         raise SettingsError(str(error)) from error
+    if path.suffix.lower() not in SUFFIXES:
+        return _checked(_parse_toml(text, path), path)
+    values, notices = translate_preset(text, path)
+    # In those programs a filter is off unless the preset names it.
+    preset = _checked({**_ALONE, "top_k": 0, **values}, path)
+    for message in notices:
+        _notice_once(message)
+    return preset
+
+
+def _checked(values: Preset, path: Path) -> Preset:
+    try:
+        _DEFAULTS.updated(values)
+    except SettingsError as error:
+        raise SettingsError(f"in {path}: {error}") from error
+    return values
+
+
+def _parse_toml(text: str, path: Path) -> Preset:
+    try:
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}.") from error
     values = {key.lower().replace("-", "_"): value for key, value in table.items()}
@@ -193,8 +218,4 @@ def _read(path: Path) -> Preset:
             f"{FORMAT_VERSION}. Upgrade entropy-sampler."
         )
     values.pop("description", None)
-    try:
-        _DEFAULTS.updated(values)
-    except SettingsError as error:
-        raise SettingsError(f"in {path}: {error}") from error
     return {**AS_IN_VERSION_1, **values} if str(version) == "1" else values

@@ -14,8 +14,9 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, Finished, Token
-from entropy_sampler.presets import named_presets
+from entropy_sampler.presets import OF_A_RUN, named_presets
 from entropy_sampler.sampling.divergence import Siblings
+from entropy_sampler.service.advice import Advice
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.metrics import Metrics
@@ -26,6 +27,17 @@ from entropy_sampler.settings import Settings, fresh_seed
 from entropy_sampler.text.fitting import Fitted
 from entropy_sampler.text.prompts import PromptEncoder
 
+_OF_A_REQUEST = (
+    *OF_A_RUN,
+    "stop",
+    "banned_strings",
+    "logit_bias",
+    "grammar",
+    "json_schema",
+    "ignore_eos",
+)
+_SAMPLING = tuple(name for name in vars(Settings()) if name not in _OF_A_REQUEST)
+
 
 class Backend:
     def __init__(
@@ -35,6 +47,8 @@ class Backend:
         defaults: Settings,
         max_queue: int,
         alias: str | None = None,
+        *,
+        whole_presets: bool = False,
     ) -> None:
         self.engine = engine
         self.encoder = encoder
@@ -50,6 +64,8 @@ class Backend:
         self.threads = SideThreads()
         self.metrics = Metrics(engine)
         self.unfinished = 0
+        self._whole_presets = whole_presets
+        self._advice = Advice(self.model_name, self.presets)
         self._capacity = engine.limits.parallel + max_queue
 
     def check_room(self, texts: int = 1) -> None:
@@ -68,14 +84,20 @@ class Backend:
 
     def settings_for(self, fields: GenerationFields) -> Settings:
         changes = fields.settings(partial(self.encoder.tokenize, parse_special=True))
-        return self.presets.get(fields.model or "", self.defaults).updated(changes)
+        base = self.presets.get(fields.preset_name, self.defaults)
+        self._advice.on_names(fields)
+        if self._whole_presets or fields.wants_whole_preset:
+            return base.updated(_beside_whole_preset(base, changes))
+        settings = base.updated(changes)
+        self._advice.on_overriding(fields.preset_name, base, settings, _SAMPLING)
+        return settings
 
     def prepare(
         self, fields: GenerationFields, settings: Settings, prompts: list[Fitted], **options: Any
     ) -> "Generation":
         """`n` texts for each prompt. `options` are those of the engine's `Request`."""
         self.check_choices(fields, len(prompts))
-        preset = fields.model if fields.model in self.presets else None
+        preset = fields.model if fields.preset_name in self.presets else None
         if settings.context_shift:  # The context no longer ends a text, and others are waiting.
             most = max(self.engine.limits.max_length, MAX_ROLLING_TOKENS)
             if not 0 <= settings.max_tokens <= most:
@@ -92,6 +114,14 @@ class Backend:
             for choice in range(fields.n or 1)
         ]
         return Generation(self, requests, preset or self.model_name)
+
+
+def _beside_whole_preset(preset: Settings, changes: dict[str, Any]) -> dict[str, Any]:
+    """The changes that leave the preset's way of sampling, and its bans and stops, in force."""
+    kept = {name: changes[name] for name in _OF_A_REQUEST}
+    for name in ("stop", "banned_strings"):
+        kept[name] = list(dict.fromkeys([*getattr(preset, name), *(changes[name] or ())]))
+    return kept | {"logit_bias": {**(changes["logit_bias"] or {}), **preset.logit_bias}}
 
 
 class Generation:

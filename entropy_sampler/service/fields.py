@@ -1,14 +1,17 @@
 """The request fields that every generating route takes, as different clients spell them."""
 
 import dataclasses
+import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_origin
 
 import pydantic_core
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     StrictBool,
     StrictInt,
     create_model,
@@ -24,12 +27,18 @@ from entropy_sampler.service.options import (
     MAX_STOPS,
 )
 from entropy_sampler.settings import BAN, KEEP_OPENING, STRICT_SCHEMA, Settings, stage_named
+from entropy_sampler.text.ban_lists import parse_bans
+
+WHOLE = ":whole"
+"""After the name of a model or preset, it keeps the request from changing how that samples."""
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
 _Strings = Annotated[list[str], Field(fail_fast=True)]
 _Bias = StrictBool | float
 _MAX_BIASES = 300_000
+_MOST_UNKNOWN_NAMES = 100
+_LONGEST_BAN_TEXT = 262_144
 _RANDOM_SEED = 2**32 - 1  # llama.cpp's other spelling of -1.
 _ALIASES = {
     "repetition_penalty": "repeat_penalty",
@@ -87,7 +96,11 @@ else:
 
 
 class GenerationFields(_SettingFields):
-    model: str | None = Field(None, description="A preset's name; any other gets the defaults.")
+    model: str | None = Field(
+        None,
+        description="A preset's name; any other gets the defaults. "
+        f"With {WHOLE} after it, the request's own sampling fields are ignored.",
+    )
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     stream: bool | None = None
     return_steps: bool | None = Field(None, description="Adds each step's candidates.")
@@ -130,6 +143,28 @@ class GenerationFields(_SettingFields):
                 body = {**body, name: body[alias]}
         return body
 
+    _unknown_names: tuple[str, ...] = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_unknown_names(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        fields, known = validate(body), cls.model_fields.keys() | _ALIASES.keys()
+        unknown = (name for name in body if name not in known)
+        fields._unknown_names = tuple(islice(unknown, _MOST_UNKNOWN_NAMES))
+        return fields
+
+    @property
+    def unknown_names(self) -> tuple[str, ...]:
+        return self._unknown_names
+
+    @property
+    def preset_name(self) -> str:
+        return (self.model or "").removesuffix(WHOLE)
+
+    @property
+    def wants_whole_preset(self) -> bool:
+        return (self.model or "").endswith(WHOLE)
+
     def refuse_unsupported(self) -> None:
         """Raises for fields that would change what the answer means if they were ignored."""
 
@@ -161,7 +196,9 @@ class GenerationFields(_SettingFields):
             changes["logit_bias"] = self._biases(tokenize)
         if self.samplers is not None:
             changes["samplers"] = [name for name in self.samplers if stage_named(name)]
-        banned = self.banned_tokens if isinstance(self.banned_tokens, list) else []
+        banned = self.banned_tokens or []
+        if isinstance(banned, str):
+            banned = _parse_banned(banned)
         if phrases := [item for item in banned if isinstance(item, str)]:
             changes["banned_strings"] = [*(changes["banned_strings"] or ()), *phrases]
         if ids := {item: BAN for item in banned if isinstance(item, int)}:
@@ -196,6 +233,16 @@ class GenerationFields(_SettingFields):
             for token in tokenize(key) if isinstance(key, str) else [key]:
                 biases[token] = BAN if bias is False else bias
         return biases
+
+
+def _parse_banned(text: str) -> list[str | int]:
+    """Token ids between commas, or phrases as a file has them."""
+    if len(text) > _LONGEST_BAN_TEXT:
+        message = f"banned_tokens is longer than {_LONGEST_BAN_TEXT} characters. Send a list."
+        raise ApiError(400, message, param="banned_tokens")
+    if re.fullmatch(r"[\[\],\s0-9]*", text):
+        return [int(digits[:20]) for digits in re.findall("[0-9]+", text)]
+    return [*parse_bans(text, "banned_tokens")]
 
 
 def _parse_breakers(text: str) -> Any:

@@ -39,6 +39,9 @@ class ServerOptions(Declared):
     alias: str | None = declare(
         None, "The model's name in replies. Default: its file's.", flags=("--alias", "-a")
     )
+    whole_presets: bool = declare(
+        False, "Ignore requests' sampling fields, for clients that send them all every time."
+    )
     slots: bool = declare(True, "Serve /slots, which tells how busy the server is.")
     ui: bool = declare(True, "Serve the playground.")
     api_key: str | None = declare(

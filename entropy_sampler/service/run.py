@@ -105,7 +105,14 @@ def _open_backend(
         engine.profile()
     warn_of_idle_settings(defaults, load)
     encoder = PromptEncoder(model, engine.limits.max_length, chat_template, load)
-    return Backend(engine, encoder, defaults, options.max_queue, options.alias)
+    return Backend(
+        engine,
+        encoder,
+        defaults,
+        options.max_queue,
+        options.alias,
+        whole_presets=options.whole_presets,
+    )
 
 
 class _Server(uvicorn.Server):
