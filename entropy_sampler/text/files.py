@@ -34,11 +34,6 @@ def without_fence(text: str) -> str:
     return _FENCE.sub("", text)
 
 
-def read_lines(path: Path) -> list[str]:
-    """Without the space around each line, and without empty lines."""
-    return [line for text in read_text_file(path).split("\n") if (line := text.strip())]
-
-
 def read_text(file: BinaryIO, name: str) -> str:
     """UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark. Line ends become `\\n`."""
     data = file.read(MAX_TEXT_BYTES + 1)
