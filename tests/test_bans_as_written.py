@@ -5,7 +5,7 @@ import json
 import unicodedata
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support.driving import alone, assert_refused, cli
 from support.scripted import write_speaker
@@ -219,6 +219,7 @@ def test_a_ban_may_name_a_control_token(speaker, make_engine):
 
 @settings(max_examples=400, derandomize=True)
 @given(st.text("ab#", max_size=10), st.lists(st.text("ab#", min_size=1, max_size=4), max_size=3))
+@example("a#a#", ["aa#"])
 def test_a_stop_with_a_control_token_ends_the_text_where_it_began(written, stops):
     stops, expected = [stop + "#" * ("#" not in stop) for stop in stops], written
     for end in range(len(written) + 1):

@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import gc
 import ipaddress
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -29,6 +31,7 @@ from entropy_sampler.terminal import notice
 from entropy_sampler.text.prompts import PromptEncoder
 
 _GRACE_SECONDS = 5
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(
@@ -63,6 +66,9 @@ def serve(
         logging.getLogger("entropy_sampler.service").setLevel(logging.INFO)
         # uvicorn raises the signal again once it has stopped, and that is a clean end.
         signal.signal(signal.SIGTERM, lambda *_: None)
+        # Both shorten the event loop's waits for the interpreter's lock while another thread works.
+        gc.freeze()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         host = f"[{address}]" if ":" in address else address
         try:
             _Server(config, backend, f"http://{host}:{port}", options.ui).run([listener])

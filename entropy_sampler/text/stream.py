@@ -16,6 +16,7 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._controls: list[tuple[int, str]] = []  # Each one's place in `_held`, and its name.
+        self._floor = 0  # The place of the last that was forgotten. No stop with a name spans it.
 
     def push(self, piece: bytes, *, final: bool = False, control: str = "") -> str:
         """The text that `piece` releases. `final` releases all that is held.
@@ -36,23 +37,26 @@ class TextStream:
             _, start, self.stopped_by = min(found)
             return text[:start]
         cut = len(text) if final else cut
-        self._held = text[cut:]
+        self._held, self._floor = text[cut:], max(0, self._floor - cut)
         self._controls = [(at - cut, name) for at, name in self._controls if at >= cut]
         return text[:cut]
 
     def _search_with_names(self, text: str) -> tuple[list[_Found], int]:
         """`_search` with the control tokens spelt out. It forgets those that no stop can use."""
-        named, spans, done = "", [], 0
+        floor = self._floor
+        named, spans, done = "", [], floor
         for at, name in self._controls:
             named, done = named + text[done:at] + name, at
             spans.append((len(named) - len(name), len(named)))
         names = {name for _, name in self._controls}
         stops = [stop for stop in self._stops if any(name in stop for name in names)]
         found, cut = _search(named + text[done:], stops)
-        self._controls = [c for c, (_, end) in zip(self._controls, spans, strict=True) if end > cut]
+        if useless := sum(end <= cut for _, end in spans):
+            self._floor, self._controls = self._controls[useless - 1][0], self._controls[useless:]
 
         def in_text(place: int) -> int:
-            return place - sum(min(end, place) - start for start, end in spans if start < place)
+            spelt = sum(min(end, place) - start for start, end in spans if start < place)
+            return floor + place - spelt
 
         return [(in_text(end), in_text(start), stop) for end, start, stop in found], in_text(cut)
 
