@@ -85,7 +85,7 @@ def main(url: str, browser_name: str = "chromium") -> None:
 
         page, started = page.context.new_page(), time.perf_counter()
         page.goto(url)
-        page.locator("#write .token").first.wait_for()
+        page.locator("#write .token").first.wait_for(state="attached")
         show("opening the story", [(time.perf_counter() - started) * 1000])
         show("frame while streaming", write(page))
         page.evaluate("main => main.scrollTop /= 2", page.query_selector("main"))

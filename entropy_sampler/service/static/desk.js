@@ -24,6 +24,7 @@ import { setWorn } from "./worn.js";
 
 const PARTED = "Another tab is at a different version of this. It is under Versions.";
 const LONGEST_BAN = 200;
+const SELECTION_DELAY_MS = 250;
 const LOCKED_WHILE_BUSY = "nav button, #show-shelf, #show-versions, #clear, #ways, #panes button, #offered button, #messages button";
 
 export class Desk {
@@ -31,6 +32,7 @@ export class Desk {
   #run = null;
   #inspected = null;
   #frame = null;
+  #selectionTimer = null;
   #place = new Place();
   #shown = new Preferences("localStorage", "shown");
 
@@ -132,7 +134,8 @@ export class Desk {
   edited() {
     this.gauge.refresh();
     this.view.show(false);
-    this.#refresh();
+    this.#refreshButtons();
+    this.#followSelectionSoon();
   }
 
   inspect(passage) {
@@ -233,7 +236,7 @@ export class Desk {
       const box = Object.assign(find(`#${name}`), { checked: this.#shown.get(name) ?? true });
       (box.onchange = () => this.#shown.set(name, !document.body.classList.toggle(`no-${name}`, !box.checked)))();
     }
-    document.addEventListener("selectionchange", () => this.#refresh());
+    document.addEventListener("selectionchange", () => this.#followSelectionSoon());
     find("main").addEventListener("scroll", () => this.#paint());
     new ResizeObserver(() => this.#paint()).observe(find("main"));
     addEventListener("pagehide", () => this.#leave());
@@ -295,18 +298,32 @@ export class Desk {
   }
 
   #refresh() {
+    this.#refreshButtons();
+    this.#followSelection();
+  }
+
+  // Reading a long textarea's selection is slow, so it waits for a pause between keys.
+  #followSelectionSoon() {
+    clearTimeout(this.#selectionTimer);
+    this.#selectionTimer = setTimeout(() => this.#followSelection(), SELECTION_DELAY_MS);
+  }
+
+  #followSelection() {
+    setText("#go", this.#run ? "Stop" : this.view.verb);
+    find("#ban").hidden = this.#run !== null || !this.#selectedPhrase;
+  }
+
+  #refreshButtons() {
     const { story, view } = this;
     const isBusy = this.#run !== null;
     const card = this.library.card(story.id);
     const isBlank = story.versions.size === 1 && story.head.cause === "began";
     this.#place.note(story);
-    setText("#go", isBusy ? "Stop" : view.verb);
     for (const control of document.querySelectorAll(LOCKED_WHILE_BUSY)) control.disabled = isBusy;
     find("#retry").disabled = isBusy || !view.canRetry;
     find("#undo").disabled = isBusy || !story.head.parent;
     find("#redo").disabled = isBusy || !story.redoTarget;
     find("#actions").hidden = isBlank;
-    find("#ban").hidden = isBusy || !this.#selectedPhrase;
     find("#name").placeholder = card?.title ?? `Untitled ${KINDS[story.kind].noun}`;
     if (document.activeElement !== find("#name")) find("#name").value = card?.name ?? "";
     find("#show-notes").classList.toggle("edited", Boolean(story.state.notes));
