@@ -24,7 +24,7 @@ _MALFORMED: tuple[object, ...] = (
     b'{"prompt": "\\ud800", "messages": "\xff"}',
     {"prompt": [10**9], "messages": []},
     {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "alpha": 7},
-    {"prompt": "1" * 300_000, "messages": [{"role": "tool"}]},
+    {"prompt": "1" * 300_000, "messages": [{"role": "king"}]},
 )
 
 
