@@ -156,5 +156,5 @@ async def input_tokens(request: Request) -> Json:
 
 def _render(backend: Backend, fields: ChatFields) -> str:
     messages, style = fields.conversation(), backend.settings_for(fields).style
-    styled = with_system_text(messages, style) if style else messages
+    styled = with_system_text(messages, style)
     return backend.encoder.render_chat(styled, fields.chat_options(backend.encoder)).text

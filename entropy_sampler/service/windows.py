@@ -56,8 +56,7 @@ def chat_window(backend: Backend, fields: TurnFields) -> Json:
     starts = [0, *(index for index, m in enumerate(said) if index and m["role"] == "user")]
 
     def length_from(turn: int) -> int:
-        kept = [*system, *said[starts[turn] :]]
-        styled = with_system_text(kept, settings.style) if settings.style else kept
+        styled = with_system_text([*system, *said[starts[turn] :]], settings.style)
         return len(encoder.encode_rendered(encoder.render_chat(styled, chat).text))
 
     turn = first_turn_to_keep(

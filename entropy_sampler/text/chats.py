@@ -94,6 +94,8 @@ class ChatLayout:
 
 
 def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    if not text:
+        return list(messages)
     first, *rest = messages
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
