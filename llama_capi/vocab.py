@@ -23,6 +23,7 @@ _MAX_TEXT_BYTES = 1 << 30
 _MAX_RUN = 4096
 _PART_CHARACTERS = 8192
 _COPIED_TOKENS = 65_536
+_SCANNED_CHARACTERS = 65_536
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_MAX_RUN},}}|(?<!\s)\s{{{_MAX_RUN},}}")
 
 
@@ -195,7 +196,7 @@ def _split_long_runs(text: str) -> Iterator[str]:
     of a match and overflows the stack.
     """
     start = 0
-    for run in _LONG_RUN.finditer(text):
+    for run in _long_runs(text):
         for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
             # Control tokens open with a bracket, and must stay whole.
             bracket = max(text.rfind(opener, cut - 64, cut) for opener in "<[")
@@ -203,6 +204,13 @@ def _split_long_runs(text: str) -> Iterator[str]:
             yield text[start:end]
             start = end
     yield text[start:]
+
+
+def _long_runs(text: str) -> Iterator[re.Match[str]]:
+    """It scans in parts, since one search through megabytes would keep the interpreter's lock."""
+    for start in range(0, len(text), _SCANNED_CHARACTERS):
+        for found in _LONG_RUN.finditer(text, start, start + _SCANNED_CHARACTERS + _MAX_RUN - 1):
+            yield _LONG_RUN.match(text, found.start()) or found  # It may go on past this part.
 
 
 def _optional(token: int) -> int | None:

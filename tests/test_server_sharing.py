@@ -7,12 +7,17 @@ import threading
 import time
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.driving import Run, drain
 from support.serving import assert_error, events_of, serving
 
+from entropy_sampler.service import bodies
 from entropy_sampler.service.threads import ClientLeftError, SideThreads, while_connected
+from llama_capi import vocab as vocab_module
 
 ROUTE = "/v1/completions"
+LARGE = 100_000
 ENDLESS = {"ignore_eos": True, "max_tokens": 40}
 LISTING = {"prompt": "a", "ignore_eos": True, "return_steps": True, "model": "plain"}
 LISTING |= {"top_k": 256, "min_p": 0, "loop_guard": False}
@@ -100,24 +105,84 @@ def test_a_text_that_is_cut_at_special_tokens_has_the_tokens_of_the_whole(smol, 
     assert len([*vocab._split_before_special_tokens(text, True)]) > len(text) // 9000
 
 
+def test_more_control_tokens_than_the_context_holds_are_refused_untokenized(server):
+    response = server.send(ROUTE, {"prompt": "<|im_end|>a " * 40_000})
+    assert_error(response, 400, "at least 40000 tokens")
+
+
 def test_large_work_is_not_begun_for_a_client_that_has_left():
-    threads, gate, done = SideThreads(), threading.Event(), []
+    threads, gate, done = SideThreads(lambda: False), threading.Event(), []
 
     async def has_left():
         return {"type": "http.disconnect"}
 
     async def scenario():
-        first = asyncio.create_task(threads.run(gate.wait, is_large=True))
+        first = asyncio.create_task(threads.run(gate.wait, LARGE))
         with pytest.raises(ClientLeftError):
-            await while_connected(has_left, threads.run(lambda: done.append(1), is_large=True))
-        await threads.run(lambda: done.append(2), is_large=False)
+            await while_connected(has_left, threads.run(lambda: done.append(1), LARGE))
+        await threads.run(lambda: done.append(2))
         gate.set()
         await first
-        await threads.run(lambda: done.append(3), is_large=True)
+        await threads.run(lambda: done.append(3), LARGE)
 
     asyncio.run(scenario())
     threads.stop()
     assert done == [2, 3]
+
+
+def test_smaller_work_goes_ahead_of_larger_that_has_not_waited_long():
+    threads, has_begun, gate = SideThreads(lambda: True), threading.Event(), threading.Event()
+    done = []
+
+    def start(name, size, waited=0):
+        running = threads.run(lambda: done.append(name), size, time.monotonic() - waited)
+        return asyncio.create_task(running)
+
+    async def scenario():
+        first = asyncio.create_task(threads.run(lambda: has_begun.set() or gate.wait(), LARGE))
+        await asyncio.to_thread(has_begun.wait)
+        rest = start("huge", 80 * LARGE), start("large", LARGE), start("old", 80 * LARGE, 600)
+        await asyncio.sleep(0)
+        gate.set()
+        await asyncio.gather(first, *rest)
+        with pytest.raises(ZeroDivisionError):
+            await threads.run(lambda: 1 / 0, LARGE)
+
+    asyncio.run(scenario())
+    threads.stop()
+    assert done == ["old", "large", "huge"]
+
+
+AWKWARD = st.text('\\"[{a', max_size=6)
+JSON_VALUES = st.recursive(
+    AWKWARD | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner)
+)
+
+
+@given(JSON_VALUES, st.integers(1, 9))
+def test_items_are_counted_wherever_a_body_is_sliced(value, size):
+    def items(node):
+        if isinstance(node, dict):
+            return 1 + len(node) + sum(map(items, node.values()))
+        return 1 + sum(map(items, node)) if isinstance(node, list) else isinstance(node, str)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bodies, "_SLICE_BYTES", size)
+        assert bodies.count_items(json.dumps(value).encode()) == items(value)
+
+
+def test_a_body_may_not_hold_endless_items_but_its_text_may_look_like_them(server):
+    assert_error(server.send("/tokenize", {"unused": [[]] * 400_000}), 400, "400,000 strings")
+    assert server.post("/tokenize", content="a", unused='["", {}] ' * 400_000)["tokens"] == [97]
+    server.post(ROUTE, prompt="a", max_tokens=1, logit_bias=[[97, 1]] * 300_000)
+
+
+@pytest.mark.parametrize("start", [0, 61_440, 61_441, 65_535, 65_536, 65_537])
+@pytest.mark.parametrize("length", [4095, 4096, 4097, 140_000])
+def test_a_long_run_is_found_once_across_the_parts_of_a_scan(start, length):
+    text = ("a " * 40_000)[80_000 - start :] + "x" * length + " y"
+    found = [run.span() for run in vocab_module._long_runs(text)]
+    assert found == [(start, start + length)] * (length >= 4096)
 
 
 def test_sigterm_while_prompts_are_tokenized_is_a_clean_exit(smol):

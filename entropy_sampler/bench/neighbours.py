@@ -1,12 +1,13 @@
 """What a harmful request does to the others: to /health, and to a short request beside it."""
 
 import json
+import multiprocessing
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from itertools import count
@@ -59,12 +60,17 @@ def run(options: LoadOptions) -> dict[str, Any]:
         setup = describe_setup(model, options)
         neighbours = _neighbours(model.vocab.text(min(model.vocab.control_tokens, default=0)))
     results: list[dict[str, Any]] = []
-    with running(command_line("serve", options=options)) as server, progress("Timing") as show:
-        _time_short_request(server, 0)
+    with (
+        running(command_line("serve", options=options)) as server,
+        # Here the probes would wait for the interpreter's lock behind the neighbours' clients.
+        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as prober,
+        progress("Timing") as show,
+    ):
+        prober.submit(_time_short_request, server, 0).result()
         _cap_memory(server.pid)
         for name, neighbour in neighbours.items():
             with _sending(server, neighbour) as statuses:
-                health, short = _probe(server)
+                health, short = prober.submit(_probe, server).result()
             results.append(
                 {
                     "beside": name,

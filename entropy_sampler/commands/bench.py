@@ -15,6 +15,7 @@ from entropy_sampler.text.files import read_text_file
 Mode = Literal[
     "overhead", "scout", "startup", "resume", "memory", "cache", "chain", "serve", "soak", "sweep",
     "report", "manuscript", "rolling", "trimmed", "joins", "choices", "loops", "neighbours",
+    "growth",
 ]  # fmt: skip
 
 
@@ -94,6 +95,7 @@ def bench(
     serve       throughput with one client and several, and what a cached chat saves
     soak        mixed, dropped and malformed requests: failures, leaks and memory
     neighbours  what a harmful request does to /health and to a short request beside it
+    growth      how the time and memory of a request grow with ten times the input
     sweep       a tuning sweep's throughput, beside the server's
     report      time and memory to report on a large tuning run
 
@@ -174,6 +176,10 @@ def bench(
         from entropy_sampler.bench import neighbours
 
         report = neighbours.run(load)
+    elif mode == "growth":
+        from entropy_sampler.bench import growth
+
+        report = growth.run(load)
     elif mode == "soak":
         from entropy_sampler.bench import soak
 

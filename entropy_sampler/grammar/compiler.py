@@ -66,8 +66,8 @@ _indexed: weakref.WeakKeyDictionary[Vocab, _Indexed] = weakref.WeakKeyDictionary
 _lock = threading.Lock()
 
 
-def compiled(vocab: Vocab, source: Source) -> Compiled:
-    """A vocabulary is indexed once, and a request's choices compile their grammar once."""
+def index_vocabulary(vocab: Vocab) -> _Indexed:
+    """It is done once for a vocabulary, and takes some tenths of a second."""
     if not vocab.end_tokens:
         raise SettingsError("this model has no end token, which a grammar needs.")
     with _lock:
@@ -75,7 +75,12 @@ def compiled(vocab: Vocab, source: Source) -> Compiled:
             wrapper = llguidance.TokenizerWrapper(_Tokenizer(vocab))
             ends = sorted(vocab.end_tokens)
             _indexed[vocab] = _Indexed(llguidance.LLTokenizer(wrapper, eos_token=ends))
-        indexed = _indexed[vocab]
+        return _indexed[vocab]
+
+
+def compiled(vocab: Vocab, source: Source) -> Compiled:
+    """A request's choices compile their grammar once."""
+    indexed = index_vocabulary(vocab)
     latest = indexed.latest
     if latest is None or latest[0] != source:
         latest = indexed.latest = source, _compile(vocab, indexed.tokenizer, *source)

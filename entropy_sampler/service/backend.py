@@ -61,7 +61,7 @@ class Backend:
         self.fingerprint = f"b0-{engine.context.model.library.commit}"
         self.started = int(time.time())
         self.worker = Worker(engine)
-        self.threads = SideThreads()
+        self.threads = SideThreads(lambda: engine.has_work)
         self.metrics = Metrics(engine)
         self.unfinished = 0
         self._whole_presets = whole_presets

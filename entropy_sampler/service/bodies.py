@@ -1,5 +1,6 @@
 """Reads a request's JSON within the limits, and describes it in the OpenAPI schema."""
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,11 +10,13 @@ from starlette.requests import ClientDisconnect, Request
 
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import Body
-from entropy_sampler.service.options import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_JSON_DEPTH
+from entropy_sampler.service.options import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_ITEMS
 from entropy_sampler.service.threads import SideThreads, while_connected
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
+
+_SLICE_BYTES = 1 << 18
 
 
 async def read_body(request: Request, model: type[B]) -> B:
@@ -29,14 +32,16 @@ async def read_body(request: Request, model: type[B]) -> B:
                 raise too_large
     except ClientDisconnect:
         raise ApiError(400, "the body ended early.") from None
-    request.state.is_large = len(data) > LARGE_BODY_BYTES
-    return await off_the_loop(request, lambda: _parse(bytes(data), model))
+    request.state.size, request.state.since = len(data), time.monotonic()
+    # Each step keeps the interpreter's lock throughout, so others get a turn between them.
+    value = await off_the_loop(request, lambda: _parse(bytes(data)))
+    return await off_the_loop(request, lambda: _validate(value, model))
 
 
 async def off_the_loop(request: Request, work: Callable[[], T]) -> T:
     """Work for a request whose body has been read. It never begins if the client leaves first."""
     threads: SideThreads = request.app.state.backend.threads
-    running = threads.run(work, is_large=request.state.is_large)
+    running = threads.run(work, request.state.size, request.state.since)
     return await while_connected(request.receive, running)
 
 
@@ -58,9 +63,28 @@ def documented(model: type[Body]) -> dict[str, Any]:
     return {"openapi_extra": {"requestBody": {"required": True, "content": content}}}
 
 
-def _parse(data: bytes, model: type[B]) -> B:
+def count_items(data: bytes) -> int:
+    """The strings, arrays and objects in a JSON text, without building any of them."""
+    quotes = brackets = 0
+    escape = b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        part = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" * part.endswith(b"\\")
+        pieces = part.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(pieces[quotes % 2 :: 2])
+        brackets += outside.count(b"[") + outside.count(b"{")
+        quotes += len(pieces) - 1
+    return quotes // 2 + brackets
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_JSON_ITEMS and count_items(data) > MAX_JSON_ITEMS:
+        message = f"the JSON has over {MAX_JSON_ITEMS:,} strings, arrays and objects, the limit."
+        raise ApiError(400, message)
     try:
-        value = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        value = pydantic_core.from_json(
+            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
+        )
     except ValueError as error:
         if "recursion limit" in str(error):
             raise ApiError(400, f"the JSON is nested deeper than {MAX_JSON_DEPTH}.") from None
@@ -69,6 +93,10 @@ def _parse(data: bytes, model: type[B]) -> B:
         raise ApiError(400, f"the body is not valid JSON: {error}.{hint}") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object.")
+    return value
+
+
+def _validate(value: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(value)
     except ValidationError as error:

@@ -8,6 +8,8 @@ API_KEY_VARIABLE = "ENTROPY_SAMPLER_API_KEY"
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_JSON_DEPTH = 200  # The parser's own limit.
+MAX_JSON_ITEMS = 400_000
+"""Strings, arrays and objects. Numbers cost far less, and the body's size bounds them."""
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -21,7 +23,6 @@ MAX_BIASED_CHARACTERS = 100_000
 MAX_BREAKERS = 256
 MAX_LISTED_TOKENS = 1_000_000
 """Candidates and log-probabilities that are held for one request."""
-LARGE_BODY_BYTES = 64 * 1024
 CACHED_PREFIXES = 32
 
 

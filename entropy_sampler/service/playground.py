@@ -78,7 +78,7 @@ async def preset(request: Request) -> Response:
 async def profile(request: Request) -> list[str]:
     """The worn words and phrases, in lower case and with single spaces."""
     backend = backend_of(request)
-    found = await backend.threads.run(backend.engine.profile, is_large=False)
+    found = await backend.threads.run(backend.engine.profile)
     return [entry.strip() for entry in found.entries]
 
 

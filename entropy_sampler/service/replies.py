@@ -26,6 +26,7 @@ F = TypeVar("F", bound=GenerationFields)
 
 _KEEP_ALIVE_SECONDS = 15
 _LARGE_REPLY_ENTRIES = 10_000
+_ENTRY_BYTES = 64
 _SLICE_PARTS = 16_384
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -96,13 +97,14 @@ class _Reply(Response):
             if not isinstance(event, PromptProgress):
                 chunks += self._shapes.chunks(index, event)
             await asyncio.sleep(0)  # A backlog of events must not keep the loop to itself.
-        is_large = len(chunks) + generation.listed > _LARGE_REPLY_ENTRIES
+        entries = len(chunks) + generation.listed
+        is_large = entries > _LARGE_REPLY_ENTRIES
 
         def encode() -> list[str]:
             whole = self._shapes.whole(chunks)
             return _encode_in_slices(whole) if is_large else [_ENCODER.encode(whole)]
 
-        slices = await generation.threads.run(encode, is_large=is_large)
+        slices = await generation.threads.run(encode, entries * _ENTRY_BYTES * is_large)
         await sliced_json(slices)(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:

@@ -16,6 +16,7 @@ import uvicorn
 from entropy_sampler import machine
 from entropy_sampler.engine.request import check_settings
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.grammar.compiler import index_vocabulary
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import model_defaults
 from entropy_sampler.service.app import create_app
@@ -110,6 +111,8 @@ def _open_backend(
     if defaults.profile_strength:
         engine.profile()
     warn_of_idle_settings(defaults, load)
+    if model.vocab.end_tokens:  # llguidance keeps the interpreter's lock while it does this.
+        index_vocabulary(model.vocab)
     encoder = PromptEncoder(model, engine.limits.max_length, chat_template, load)
     return Backend(
         engine,

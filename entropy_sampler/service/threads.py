@@ -1,8 +1,12 @@
 """The threads that parse, tokenize and encode for requests, so that the event loop stays free."""
 
 import asyncio
+import queue
+import threading
+import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from starlette.types import Receive
@@ -12,23 +16,62 @@ from entropy_sampler.service.errors import CLIENT_LEFT, ApiError
 T = TypeVar("T")
 
 _THREADS_FOR_SMALL_WORK = 4
+_LARGE_BYTES = 64 * 1024
+_BYTES_A_SECOND_OF_WAITING = 16 * 1024
+_LONGEST_REST_SECONDS = 1.0
+
+
+@dataclass(order=True)
+class _Waiting:
+    due: float
+    work: Callable[[], Any] = field(compare=False)
+    result: Future[Any] = field(compare=False, default_factory=Future)
 
 
 class SideThreads:
-    """Large work takes turns on one thread, which leaves the engine and small requests a core."""
+    """Large work takes turns on one thread, which leaves the engine and small requests a core.
 
-    def __init__(self) -> None:
+    While `is_engine_busy`, that thread rests after each piece for as long as the piece took.
+    """
+
+    def __init__(self, is_engine_busy: Callable[[], bool]) -> None:
+        self._is_engine_busy = is_engine_busy
         self._small = ThreadPoolExecutor(_THREADS_FOR_SMALL_WORK, "small-work")
         self._large = ThreadPoolExecutor(1, "large-work")
+        self._line: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
+        self._is_stopping = threading.Event()
 
-    async def run(self, work: Callable[[], T], *, is_large: bool) -> T:
-        """If it is cancelled before the work has begun, the work is never done."""
-        return await asyncio.wrap_future((self._large if is_large else self._small).submit(work))
+    async def run(self, work: Callable[[], T], size: int = 0, since: float | None = None) -> T:
+        """If it is cancelled before the work has begun, the work is never done.
+
+        `size` is about the bytes that it reads or writes, and `since` is when its request came.
+        Smaller work goes ahead of larger, unless that has waited long.
+        """
+        if size <= _LARGE_BYTES:
+            return await asyncio.wrap_future(self._small.submit(work))
+        waiting = _Waiting((since or time.monotonic()) + size / _BYTES_A_SECOND_OF_WAITING, work)
+        self._line.put(waiting)
+        self._large.submit(self._take_turn)
+        result: T = await asyncio.wrap_future(waiting.result)
+        return result
 
     def stop(self) -> None:
         """Returns once no thread is using the model."""
+        self._is_stopping.set()
         for threads in (self._small, self._large):
             threads.shutdown(cancel_futures=True)
+
+    def _take_turn(self) -> None:
+        waiting, started = self._line.get(), time.monotonic()
+        if not waiting.result.set_running_or_notify_cancel():
+            return
+        try:
+            waiting.result.set_result(waiting.work())
+        except BaseException as error:
+            waiting.result.set_exception(error)
+        del waiting  # The error's traceback holds this frame, and would make a cycle.
+        if self._is_engine_busy():
+            self._is_stopping.wait(min(time.monotonic() - started, _LONGEST_REST_SECONDS))
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

@@ -31,7 +31,7 @@ def story_window(backend: Backend, fields: StoryFields) -> Json:
     settings = replace(backend.settings_for(fields), token_healing="off", context_shift=True)
     opening = f"{notes}\n\n" if (notes := fields.notes.strip()) else ""
     if opening:
-        encoder.refuse_hopeless(len(opening))
+        encoder.refuse_hopeless(opening)
         settings = replace(settings, n_keep=len(encoder.tokenize_raw(opening)))
         if settings.n_keep > (most := encoder.limit // 2):
             raise PromptError(

@@ -105,7 +105,7 @@ class PromptFitter:
         opening = self._encoder.with_one_bos(opening)
         after = self._plain(self._suffix[: quarter * _CHARACTERS_PER_TOKEN])[:quarter]
         if not self._may_cut:
-            self._encoder.refuse_hopeless(len(prefix))
+            self._encoder.refuse_hopeless(prefix)
         before, unread = self._tokenize_ends(prefix, self._plain)
         tokens = [*opening, *before, fim.suffix, *after, fim.middle]
         return self._cut(tokens, Framing(opening=len(opening), dropped=unread))

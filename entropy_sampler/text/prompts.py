@@ -20,6 +20,7 @@ from llama_capi.chat import apply_template, built_in_templates
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
 _TYPICAL_TOKEN_CHARACTERS = 32
+_QUICK_CHARACTERS = 65_536
 USUAL_CHAT = ChatOptions()
 
 
@@ -65,7 +66,7 @@ class PromptEncoder:
         """Raw text mixed with token ids. It gets a BOS only if it starts with text."""
         if all(piece == "" for piece in pieces):
             raise PromptError("the prompt is empty. Give some text to continue.")
-        self.refuse_hopeless(sum(len(piece) for piece in pieces if isinstance(piece, str)))
+        self.refuse_hopeless("".join(piece for piece in pieces if isinstance(piece, str)))
         tokens: list[int] = []
         for piece in pieces:
             tokens += self.tokenize_raw(piece) if isinstance(piece, str) else [piece]
@@ -92,7 +93,7 @@ class PromptEncoder:
         return _HIDDEN.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), rendered)
 
     def encode_rendered(self, text: str) -> list[int]:
-        self.refuse_hopeless(len(_HIDDEN.sub("?", text)))
+        self.refuse_hopeless(_HIDDEN.sub("?", text))
         return self.with_one_bos(self.tokenize_rendered(text))
 
     def tokenize_rendered(self, text: str) -> list[int]:
@@ -116,11 +117,13 @@ class PromptEncoder:
             raise PromptError(f"{error}. Give the prompt as UTF-8.") from error
 
     def decode(self, tokens: Sequence[int]) -> str:
+        data = bytearray()  # A join would take 80 bytes a token, and keep the interpreter's lock.
         try:
-            pieces = [self.vocab.piece(token, special=True) for token in tokens]
+            for token in tokens:
+                data += self.vocab.piece(token, special=True)
         except ValueError as error:
             raise PromptError(f"{error}.") from error
-        return b"".join(pieces).decode(errors="replace")
+        return data.decode(errors="replace")
 
     def token_text(self, token: int | None) -> str:
         return "" if token is None else self.vocab.text(token)
@@ -178,12 +181,15 @@ class PromptEncoder:
         text = value.replace(_OPEN, _conceal(_OPEN))
         return self._control_text.sub(lambda match: _conceal(match[0]), text)
 
-    def refuse_hopeless(self, characters: int) -> None:
+    def refuse_hopeless(self, text: str) -> None:
         """Tokenizing megabytes takes seconds, so a text that cannot fit is refused first."""
-        if characters > max(self.limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
-            fewest = characters // self._longest_token
-            if fewest > self.limit:
-                raise PromptTooLongError(f"{characters} characters, at least {fewest}", self.limit)
+        fewest = 0
+        if len(text) > max(self.limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
+            fewest = len(text) // self._longest_token
+        if fewest <= self.limit and len(text) > _QUICK_CHARACTERS:  # Control tokens take longest.
+            fewest = sum(1 for _ in self._control_text.finditer(text))
+        if fewest > self.limit:
+            raise PromptTooLongError(f"{len(text)} characters, at least {fewest}", self.limit)
 
     def with_one_bos(self, tokens: list[int]) -> list[int]:
         bos = self.vocab.bos

@@ -1,0 +1,104 @@
+"""How a request's time and memory grow with ten times the input, below the server's limits."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from entropy_sampler.bench.clients import Server, running
+from entropy_sampler.bench.common import command_line, describe_setup
+from entropy_sampler.bench.memory import status_megabytes
+from entropy_sampler.errors import GenerationError, SettingsError
+from entropy_sampler.options import LoadOptions
+from entropy_sampler.startup.loading import open_model
+from entropy_sampler.terminal import progress
+
+_ONE_TOKEN = {"prompt": "Once", "max_tokens": 1, "model": "plain"}
+_LISTING = {"max_tokens": 8, "ignore_eos": True, "return_steps": True, "top_k": 256, "min_p": 0}
+
+
+class _Input(NamedTuple):
+    size: int
+    """The larger of the two."""
+    body: Callable[[int], dict[str, Any]]
+    route: str = "/v1/completions"
+
+
+def _inputs(control_token: str) -> dict[str, _Input]:
+    def words(count: int) -> list[str]:
+        return [f"{number * 7919 % 1_000_003} word" for number in range(count)]
+
+    def messages(count: int) -> list[dict[str, str]]:
+        roles = ("user", "assistant")
+        return [{"role": roles[n % 2], "content": f"Line {n}. " * 20} for n in range(count - 1)]
+
+    def grammar(count: int) -> str:
+        return "root ::= " + " | ".join(map(json.dumps, words(count)))
+
+    def schema(count: int) -> dict[str, Any]:
+        return {"type": "object", "properties": {name: {"type": "string"} for name in words(count)}}
+
+    return {
+        "words to tokenize": _Input(
+            4_000_000, lambda n: {"content": "a " * n, "with_pieces": True}, "/tokenize"
+        ),
+        "control tokens": _Input(
+            200_000, lambda n: {"content": f"{control_token}a " * n}, "/tokenize"
+        ),
+        "tokens to detokenize": _Input(2_000_000, lambda n: {"tokens": [97] * n}, "/detokenize"),
+        "messages": _Input(10_000, lambda n: {"messages": messages(n)}, "/apply-template"),
+        "logit biases": _Input(300_000, lambda n: _ONE_TOKEN | {"logit_bias": [[97, 1]] * n}),
+        "banned phrases": _Input(100_000, lambda n: _ONE_TOKEN | {"banned_strings": words(n)}),
+        "a grammar's choices": _Input(4000, lambda n: _ONE_TOKEN | {"grammar": grammar(n)}),
+        "a schema's properties": _Input(1000, lambda n: _ONE_TOKEN | {"json_schema": schema(n)}),
+        "texts with steps": _Input(120, lambda n: _ONE_TOKEN | _LISTING | {"n": n}),
+    }
+
+
+def run(options: LoadOptions) -> dict[str, Any]:
+    """Each request has a fresh server, since memory that an earlier one freed would be reused."""
+    if status_megabytes("self", "VmHWM") is None:
+        raise SettingsError("bench growth reads a process's memory in a way that needs Linux.")
+    with open_model(options) as model:
+        setup = describe_setup(model, options)
+        inputs = _inputs(model.vocab.text(min(model.vocab.control_tokens, default=0)))
+        if not model.chat_template:
+            del inputs["messages"]
+        command = command_line("serve", options=replace(options, model=str(model.path)))
+    results: list[dict[str, Any]] = []
+    with progress("Timing") as show:
+        for name, given in inputs.items():
+            costs = [_cost(command, given, size) for size in (given.size // 10, given.size)]
+            seconds, megabytes = zip(*costs, strict=True)
+            results.append(
+                {
+                    "input": name,
+                    "sizes": f"{given.size // 10:,}, {given.size:,}",
+                    "both_seconds": seconds,
+                    "time_growth": seconds[1] / seconds[0],
+                    "both_mb": megabytes,
+                }
+            )
+            show(len(results) / len(inputs))
+    return {"setup": setup, "results": results}
+
+
+def _cost(command: list[str], given: _Input, size: int) -> tuple[float, float]:
+    """The seconds, and the rise in peak memory."""
+    with running(command) as server:
+        _time(server, given.route, given.body(2))  # What is done only once is left out.
+        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # It resets the peak.
+        before = status_megabytes(server.pid, "VmHWM") or 0
+        seconds = _time(server, given.route, given.body(size))
+        return seconds, (status_megabytes(server.pid, "VmHWM") or 0) - before
+
+
+def _time(server: Server, route: str, body: dict[str, Any]) -> float:
+    data, started = json.dumps(body).encode(), time.perf_counter()
+    with server.request(route, data) as response:
+        answer = response.read()
+        if response.status != 200:
+            raise GenerationError(f"{route} answered {response.status}: {answer[:300]!r}")
+    return time.perf_counter() - started
