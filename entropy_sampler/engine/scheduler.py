@@ -1,35 +1,25 @@
-"""Admits requests, packs their tokens into one batch, decodes, and sends each its rows."""
+"""Packs the running jobs' tokens into one batch, decodes it, and sends each job its rows."""
 
 import logging
 import time
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from entropy_sampler.engine.cursor import needs_snapshots
+from entropy_sampler.engine.admission import Admission, Running
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.lane import Lane, Lanes
 from entropy_sampler.engine.output import Listener
-from entropy_sampler.engine.request import Limits, Request, sequences_needed
-from entropy_sampler.engine.work import Chain, Decoding, Prefill, Round, Work
+from entropy_sampler.engine.request import Limits, Request
+from entropy_sampler.engine.work import Chain, Prefill, Round, Work
 from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.events import Attention
 from entropy_sampler.profiles import Profile
 from entropy_sampler.sampling.attention import measure_attention
 from entropy_sampler.sampling.rows import Row
-from entropy_sampler.sampling.widths import WIDEST
 from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
 _MOST_WAITS = 8
-
-
-@dataclass(slots=True)
-class _Running:
-    loop: Decoding[None]
-    work: Work
-
 
 # For each job in the batch, its tokens in batch order.
 _Plan = list[tuple[Job, list[Chain]]]
@@ -49,13 +39,9 @@ class Engine:
         self.context = context = writer.context
         self.limits = limits
         self.lanes = [lane for lane in lanes if lane]
-        self.waiting: deque[Job] = deque()
-        self.running: dict[Job, _Running] = {}  # Oldest first.
+        self._admission = Admission(self.lanes, limits)
+        self.waiting, self.running = self._admission.waiting, self._admission.running
         self._batch = Batch(context.n_batch)
-        self._sequences = context.n_seq_max - writer.prefixes.capacity
-        self._prefix_ids = writer.prefixes.capacity
-        self._windows = min(filter(None, (lane.context.windows for lane in self.lanes)), default=0)
-        self._is_crowded = False
         self._waits = 0
 
     @property
@@ -69,12 +55,12 @@ class Engine:
                 "entropix-attention needs a model that was loaded for it. Start with --attention "
                 "(attention=True in Python)."
             )
-        width = self._width(request)
+        width = self._admission.width(request)
         job = Job(request, listener, self._lanes, self.limits, width, self.profile)
-        if job.sequences > self._sequences:
+        if job.sequences > self._admission.sequences:
             raise SettingsError(
                 f"these settings need {job.sequences} sequences, and the context has "
-                f"{self._sequences}. Use fewer contrasts, or raise --parallel."
+                f"{self._admission.sequences}. Use fewer contrasts, or raise --parallel."
             )
         for cursor in job.cursors if job.needs_costs else ():
             _ = cursor.lane.costs  # They are timed now, if ever, and not in mid-text.
@@ -86,11 +72,7 @@ class Engine:
 
     def cancel(self, job: Job) -> None:
         """Stops the job, if it is still going, and frees what it holds. It gets no more events."""
-        if job in self.running:
-            self._stop(job)
-        elif job in self.waiting:
-            self.waiting.remove(job)
-            self._is_crowded = False  # It may have been the one that did not fit.
+        self._admission.remove(job)
 
     def fail_all(self, error: GenerationError) -> None:
         for job in [*self.running, *self.waiting]:
@@ -114,112 +96,24 @@ class Engine:
                 lane.start_afresh()
             raise
 
-    def _parallel(self, request: Request) -> int:
-        """A cache with few windows keeps one of them for forks and cached prompts."""
-        wanted = max(self.limits.parallel, request.parallel)
-        return min(wanted, self._windows - 1) if self._windows else wanted
-
-    def _width(self, request: Request) -> int:
-        """The most candidates in a round that a text's share of ids and the spare cells allow."""
-        settings = request.settings
-        # The leader may run ahead beside the trunk.
-        ahead = settings.word_depth + self.limits.most_guesses * (not settings.contrasts)
-        spare_cells = self.context.n_ctx - self.limits.max_length - ahead
-        width = min(settings.fork_width or WIDEST, spare_cells // (1 + settings.word_depth))
-        if self._windows:
-            width = min(
-                width, max(1, self._windows // self._parallel(request) - settings.contrasts)
-            )
-        takes_snapshots = any(needs_snapshots(lane.model) for lane in self.lanes)
-        share = self._sequences // self._parallel(request)
-        while width > 1 and sequences_needed(settings, width, takes_snapshots) > share:
-            width -= 1
-        return width
-
     def _admit(self) -> None:
-        prefixes = self.writer.prefixes
-        sharing: set[Job] = set()
-        while job := self._next_in_line(sharing):
-            ids_left = self._sequences - sum(other.sequences for other in self.running)
-            is_full = len(self.running) >= self._parallel(job.request) or job.sequences > ids_left
-            if is_full or self._is_crowded:
-                if self._pause_for(job):
-                    continue
-                return
-            if self._can_share_prefill(job):
-                sharing.add(job)
-                continue
-            self._lend_ids(ids_left - job.sequences)
-            job.writer.open()
-            promised = sum(work.remaining for work in self._work_on(self.writer).values())
-            cells = promised + len(job.transcript.tokens) - job.writer.trunk.length + job.sequences
-            if self.running and not prefixes.can_free(cells):
-                job.writer.close()
-                self._is_crowded = True
-                continue
-            prefixes.make_room(cells)
-            self.waiting.remove(job)
+        for job in self._admission.admit():
             loop = job.run()
             with self._isolating(job):
-                self.running[job] = _Running(loop, next(loop))
-
-    def _places_held(self) -> Counter[object]:
-        return Counter(job.request.owner for job in self.running)
-
-    def _next_in_line(self, passed_over: set[Job]) -> Job | None:
-        """The oldest waiting job of the owner that has the fewest running."""
-        places, jobs = self._places_held(), (j for j in self.waiting if j not in passed_over)
-        if not any(places):  # No running job has an owner, so the line need not be searched.
-            return next(jobs, None)
-        return min(jobs, key=lambda job: places[job.request.owner], default=None)
-
-    def _pause_for(self, job: Job) -> bool:
-        """Takes a place from an owner that has at least two more than this job's has."""
-        places = self._places_held()
-        owner = max(places, key=places.__getitem__, default=None)
-        if places[owner] < places[job.request.owner] + 2:
-            return False
-        self._pause(next(other for other in reversed(self.running) if other.request.owner is owner))
-        return True
-
-    def _pause(self, job: Job) -> None:
-        """Frees the job's cells. It reads its text again when it has a place."""
-        self._stop(job)
-        self.waiting.appendleft(job)
-
-    def _lend_ids(self, unused: int) -> None:
-        """Where ids are few, cached prefixes also get those that no running text needs."""
-        if self.limits.most_prefixes > self._prefix_ids:
-            for lane in self.lanes:
-                lane.prefixes.resize(min(self.limits.most_prefixes, self._prefix_ids + unused))
-
-    def _can_share_prefill(self, job: Job) -> bool:
-        """Whether to wait for a running job that is reading what this one may reuse."""
-        wanted, prefixes = job.writer.reusable, self.writer.prefixes
-        readers = (other.writer for other in self.running if not other.has_read_prompt)
-        if not (prefixes.capacity and any(other.reusable == wanted for other in readers)):
-            return False
-        # Texts that are scored share only their opening, so they wait for it just once.
-        is_whole = len(wanted) == len(job.transcript.tokens)
-        return is_whole or prefixes.held_of(wanted) < len(wanted) - 1
-
-    def _work_on(self, lane: Lane) -> dict[Job, Work]:
-        return {
-            job: each.work for job, each in self.running.items() if each.work.cache is lane.cache
-        }
+                self.running[job] = Running(loop, next(loop))
 
     def _awaits_small_models(self) -> bool:
         """They are quick, so the writer waits a little to take every text at once."""
         return self._waits < _MOST_WAITS and any(
             job.has_read_prompt and work.remaining <= self.limits.prefill_slice
             for lane in self.lanes[1:]
-            for job, work in self._work_on(lane).items()
+            for job, work in self._admission.work_on(lane).items()
         )
 
     def _advance(self, lane: Lane) -> None:
         while plan := self._plan(lane):
             cells = sum(_size(chains) for _, chains in plan)
-            if lane.prefixes.make_room(cells) or not self._pause_youngest():
+            if lane.prefixes.make_room(cells) or not self._admission.pause_youngest():
                 self.writer.texts = len(self.running)
                 lane.texts = sum(c.lane is lane for job in self.running for c in job.cursors)
                 self._decode(lane, plan)
@@ -227,7 +121,7 @@ class Engine:
 
     def _plan(self, lane: Lane) -> _Plan:
         """The next batch: every round that fits, and then a slice of prefill."""
-        works, context = self._work_on(lane).items(), lane.context
+        works, context = self._admission.work_on(lane).items(), lane.context
         rows, sequences = context.max_rows, context.windows or context.n_seq_max
         plan: _Plan = []
         for job, work in works:
@@ -246,14 +140,6 @@ class Engine:
                 room, sequences = room - len(tokens), sequences - 1
                 rows -= len(tokens) if work.on_row else 1
         return plan
-
-    def _pause_youngest(self) -> bool:
-        """It gets its place back once another job has ended."""
-        if len(self.running) < 2:
-            return False
-        self._pause(next(reversed(self.running)))
-        self._is_crowded = True
-        return True
 
     def _decode(self, lane: Lane, plan: _Plan) -> None:
         started = time.perf_counter()
@@ -320,7 +206,7 @@ class Engine:
                     indices.append(index)
         return indices
 
-    def _resume(self, running: _Running, rows: list[Row]) -> None:
+    def _resume(self, running: Running, rows: list[Row]) -> None:
         work = running.work
         if isinstance(work, Prefill):
             for position, row in enumerate(rows, start=work.branch.length - len(rows)):
@@ -335,7 +221,11 @@ class Engine:
 
     def _make_more_room(self, lane: Lane) -> bool:
         """Frees cells when the cache is full by libllama's count, though not by ours."""
-        return lane.cache.trim_windows() or lane.prefixes.give_way() or self._pause_youngest()
+        return (
+            lane.cache.trim_windows()
+            or lane.prefixes.give_way()
+            or self._admission.pause_youngest()
+        )
 
     @contextmanager
     def _isolating(self, job: Job) -> Iterator[None]:
@@ -343,7 +233,7 @@ class Engine:
         try:
             yield
         except StopIteration:
-            self._stop(job)
+            self._admission.remove(job)
         except GenerationError as error:
             self._fail(job, error)
         except FloatingPointError:
@@ -354,11 +244,6 @@ class Engine:
             failure = GenerationError(f"generation failed ({type(error).__name__}: {error}).")
             failure.__cause__ = error
             self._fail(job, failure)
-
-    def _stop(self, job: Job) -> None:
-        if running := self.running.pop(job, None):
-            running.loop.close()
-            self._is_crowded = False
 
     def _fail(self, job: Job, error: GenerationError) -> None:
         self.cancel(job)
