@@ -70,6 +70,15 @@ def test_an_answer_counts_only_as_a_whole(text, holds):
     assert texts.holds_answer(text, ["12", "twelve", "O'Brien", "1000"]) is holds
 
 
+def test_a_whole_number_is_the_same_answer_with_zeros_after_its_point():
+    for answer in ("4", "4.0", "4.00"):
+        for text in ("It is 4.", "It is 4.0.", "$4.00"):
+            assert texts.holds_answer(text, [answer])
+        for text in ("40", "4.05", "4.000", "1.4.0", "4.0.1", "-4.0", "14.0"):
+            assert not texts.holds_answer(text, [answer])
+    assert texts.holds_answer("1,200", ["1200.0"])
+
+
 def test_the_figures_of_a_small_run(store):
     prompts = [Prompt("Tell one."), Prompt("Tell two."), Prompt("2 + 2?", answers=("4",))]
     written = {

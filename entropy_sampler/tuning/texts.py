@@ -128,8 +128,10 @@ def holds_answer(text: str, answers: Sequence[str]) -> bool:
 
 
 def _fold(text: str) -> str:
-    without_thousands = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
-    return " ".join(without_thousands.replace("\u2019", "'").casefold().split())
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
+    # pandas and spreadsheets write 4 as 4.0 or 4.00. With three zeros it may be four thousand.
+    text = re.sub(r"(?<![\d.])(\d+)\.00?(?!\.?\d)", r"\1", text)
+    return " ".join(text.replace("\u2019", "'").casefold().split())
 
 
 def _is_english(word: str) -> bool:
