@@ -87,3 +87,30 @@ def test_the_page_stands_alone_and_keeps_text_as_text(run, browser):
         f"{row.reporting['variety'].value:.3f}" for row in run[1].rows[1:7]
     ]
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_a_swept_preset_that_does_not_look_ahead_is_not_called_look_ahead(tmp_path, capsys):
+    def write(family, place, _):
+        return words_with_variety(30 if (family, place) == ("look-ahead", 0) else 9), -1
+
+    with open_store(tmp_path) as store:
+        fill(store, write, grid="preset=xtc,default,min-p", rivals=())
+        findings, _ = report(store, 0.3, None)
+    print_findings(findings, None)
+    lines = [line.lstrip(" *+") for line in capsys.readouterr().out.splitlines()]
+    names = [line.partition(" ")[0] for line in lines]
+    assert names[names.index("reference") :][:7] == [
+        *("reference", "preset=plain"),
+        *("grid", "preset=xtc", "preset=min-p"),
+        *("look-ahead", "preset=default"),
+    ]
+    assert lines[-1].startswith("Recommended: grid, preset=xtc.")
+    assert findings.recommended.name == "grid (preset=xtc)"
+    assert ": grid, preset=xtc" in (tmp_path / "recommended.toml").read_text()
+    assert (tmp_path / "report.html").read_text().count(">grid</th>") == 2
+    assert ">grid</text>" in (tmp_path / "frontier.svg").read_text()
+    # Programs that read the first release's files group by the family, so that stays.
+    listed = json.loads((tmp_path / "results.json").read_text())["configurations"][1:]
+    assert [(each["family"], each["looks_ahead"]) for each in listed] == [
+        ("look-ahead", looks_ahead) for looks_ahead in (False, True, False)
+    ]

@@ -55,14 +55,13 @@ def _table(findings: Findings, width: int) -> Table:
         table.add_column(MEASURES[name].heading, justify="right", no_wrap=True)
     for name in _DECIDING:
         table.add_column(f"chosen by {name}", justify="right", max_width=9)
-    family = None
-    for row in findings.rows:
-        if family != (family := row.configuration.family):
-            table.add_row("", family, style="bold")
-        table.add_row(
-            "*" if row.is_best else "+" * row.on_frontier,
-            printable(row.configuration.label),
-            *(MEASURES[name].show(row.reporting[name].value) for name in names),
-            *(MEASURES[name].show(row.choosing[name]) for name in _DECIDING),
-        )
+    for heading, rows in findings.sections.items():
+        table.add_row("", heading, style="bold")
+        for row in rows:
+            table.add_row(
+                "*" if row.is_best else "+" * row.on_frontier,
+                printable(row.configuration.label),
+                *(MEASURES[name].show(row.reporting[name].value) for name in names),
+                *(MEASURES[name].show(row.choosing[name]) for name in _DECIDING),
+            )
     return table

@@ -41,6 +41,7 @@ def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
             | {
                 "point": row.configuration.point,
                 **_standing(row),
+                "looks_ahead": row.configuration.settings.looks_ahead,
                 "choosing": row.choosing,
                 "reporting": {name: dataclasses.asdict(e) for name, e in row.reporting.items()},
                 "settings": dataclasses.asdict(row.configuration.settings),
@@ -59,7 +60,8 @@ def result_records(findings: Findings) -> Iterator[dict[str, Any]]:
         record |= _standing(row)
         for name, found in row.reporting.items():
             record |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
-        yield record | {f"choosing_{name}": value for name, value in row.choosing.items()}
+        record |= {f"choosing_{name}": value for name, value in row.choosing.items()}
+        yield record | {"looks_ahead": settings.looks_ahead}
 
 
 def sample_records(findings: Findings) -> Iterator[dict[str, Any]]:
@@ -100,7 +102,7 @@ def as_json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 def as_preset(findings: Findings, row: Row) -> str:
     chosen = row.configuration
-    description = f"Tuned for {findings.writer}: {chosen.family}, {chosen.label}"
+    description = f"Tuned for {findings.writer}: {chosen.heading}, {chosen.label}"
     return dump_preset(chosen.settings, description, first=chosen.point)
 
 

@@ -32,7 +32,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        return f"{self.configuration.family} ({self.configuration.label})"
+        return f"{self.configuration.heading} ({self.configuration.label})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +107,14 @@ class Findings:
     def family(self) -> str:
         """The user's own."""
         return self.rows[1].configuration.family
+
+    @property
+    def sections(self) -> dict[str, list[Row]]:
+        """The rows under each heading."""
+        sections: dict[str, list[Row]] = {}
+        for row in self.rows:
+            sections.setdefault(row.configuration.heading, []).append(row)
+        return sections
 
     @property
     def best(self) -> list[Row]:

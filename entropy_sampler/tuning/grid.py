@@ -15,7 +15,7 @@ from entropy_sampler.settings import Settings
 
 LOOK_AHEAD = "look-ahead"
 REFERENCE = "reference"
-GRID = "grid"  # The user's family, where nothing in it looks ahead.
+GRID = "grid"  # For what the user sweeps, where that does not look ahead.
 MAX_GRID = 1000
 DEFAULT_GRID = ("alpha=-0.5,0,0.5,1", "confidence_threshold=0.5,0.9")
 
@@ -63,6 +63,11 @@ class Configuration:
     def stands_for_family(self) -> bool:
         """A grid may hold alpha -1 or a rival's preset, which must not count for look-ahead."""
         return self.family != LOOK_AHEAD or self.settings.looks_ahead
+
+    @property
+    def heading(self) -> str:
+        """What a reader is told that it is. The files keep `family`, which programs group by."""
+        return self.family if self.stands_for_family else GRID
 
     @property
     def label(self) -> str:

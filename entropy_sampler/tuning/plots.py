@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _STYLES = {
     REFERENCE: ("#000000", "*"),
     LOOK_AHEAD: ("#D55E00", "o"),
-    GRID: ("#D55E00", "o"),
+    GRID: ("#8C510A", "h"),
     "min-p": ("#0072B2", "s"),
     "xtc": ("#009E73", "^"),
     "xtc-dry": ("#00664A", "<"),
@@ -45,12 +45,11 @@ def plot_frontiers(findings: Findings, measure: str = "variety", *, choosing: bo
 
     figure = Figure(figsize=(6.4, 4.6), layout="constrained")
     axes = figure.subplots()
-    for best in findings.best:
-        family = best.configuration.family
-        rows = [row for row in findings.rows if row.configuration.family == family]
+    for heading, rows in findings.sections.items():
         chosen = sorted(p for row in rows if row.on_frontier and (p := place(row)))
         others = [p for row in rows if not row.on_frontier and (p := place(row))]
-        _draw_family(axes, family, chosen, others)
+        _draw_family(axes, heading, chosen, others)
+    for best in findings.best:
         if not choosing and (centre := place(best)):
             _draw_intervals(axes, best, centre, measure)
     axes.set_title("The choosing half" if choosing else "The reporting half", loc="left")

@@ -67,7 +67,7 @@ def describe_recommendation(findings: Findings) -> str:
     if not best.is_within_loss:
         reason = f"the most coherent, as none was {limit}"
     return (
-        f"Recommended: {best.configuration.family}, {best.configuration.label}. "
+        f"Recommended: {best.configuration.heading}, {best.configuration.label}. "
         f"On the choosing half it was {reason}."
     )
 
