@@ -1,6 +1,5 @@
 """llama.cpp's flags for adapters, positions and the placing of weights."""
 
-import gguf
 import numpy as np
 import pytest
 from support import tiny as tiny_models
@@ -23,14 +22,7 @@ def row_of(model, **given):
 
 @pytest.fixture
 def adapter(tmp_path):
-    """It adds a matrix of rank 2 to the output layer, which so moves the logits in proportion."""
-    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    chance = np.random.default_rng(0)
-    for half, shape in (("a", (2, 64)), ("b", (tiny_models.VOCAB_SIZE, 2))):
-        writer.add_tensor(f"output.weight.lora_{half}", chance.normal(size=shape).astype("f4"))
-    return str(tiny_models.finish_gguf(writer, tmp_path / "a.gguf"))
+    return str(tiny_models.write_adapter(tmp_path / "a.gguf"))
 
 
 def test_an_adapter_applies_by_its_scale(tiny, adapter):

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.driving import ROOT, alone, assert_refused, cli, feed, start_cli
+from support.tiny import write_adapter
 
 from entropy_sampler.bench import sweeps
 from entropy_sampler.engine.request import Request
@@ -236,6 +237,30 @@ def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, 
     assert sorted((o.sample.key, o.sample.text) for o in outcomes) == sorted(
         (o.sample.key, o.sample.text) for o in here
     )
+
+
+def test_a_worker_in_another_folder_finds_the_draft_model_and_the_adapter(
+    tiny, tmp_path, monkeypatch
+):
+    from distributed import LocalCluster
+
+    (here := tmp_path / "here").mkdir()
+    shutil.copy(tiny.path, here / "draft.gguf")
+    write_adapter(here / "lora.gguf")
+    options = LoadOptions(model=str(tiny.path), n_ctx=256, threads=1, draft_model="draft.gguf")
+    options = replace(options, lora=("lora.gguf",), lora_scaled=("lora.gguf:0.00001",))
+    settings = Settings(ignore_eos=True, max_tokens=8, seed=1)
+    tasks = [(Key(0, 0, 0), Request([1, 2, 3], settings))]
+    with (
+        LocalCluster(
+            n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as local,
+        cluster.connect(local.scheduler_address) as client,
+    ):
+        monkeypatch.chdir(here)
+        assignment = cluster.assign(options, tiny.path, parallel=1)
+        (outcome,) = cluster.run_on_cluster(client, assignment, tasks)
+    assert outcome.sample.tokens == 8
 
 
 def test_the_sweep_benchmark_runs(tiny):

@@ -7,13 +7,16 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import EntropySamplerError, TuningError
+from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.identity import model_fingerprint
+from entropy_sampler.provision.models import portable_name, resolve_model
 from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
@@ -33,6 +36,27 @@ class Assignment:
     fingerprints: tuple[str, ...]
     """The model's, and the scout's if there is one."""
     parallel: int
+
+
+def assign(options: LoadOptions, model: Path, parallel: int) -> Assignment:
+    """A worker has its own working folder and environment, so nothing may depend on ours."""
+
+    def absolute(path: str) -> str:
+        return str(user_path(path).absolute())
+
+    scout, draft = options.scout_model, options.draft_model
+    portable = replace(
+        options,
+        model=portable_name(options.model),
+        scout_model=scout and portable_name(scout),
+        draft_model=draft and portable_name(draft),
+        profile=options.profile and absolute(options.profile),
+        lora=tuple(map(absolute, options.lora)),
+        lora_scaled=tuple(map(absolute, options.lora_scaled)),
+        reasoning=options.reasoning_in_force,
+    )
+    paths = [model, resolve_model(scout)] if scout else [model]
+    return Assignment(portable, tuple(map(model_fingerprint, paths)), parallel)
 
 
 @contextmanager
@@ -128,7 +152,8 @@ def _engine_for(assignment: Assignment) -> Engine:
         model = open_model(assignment.options)
         try:
             engine = open_batch_engine(model, assignment.options, assignment.parallel)
-            for lane, fingerprint in zip(engine.lanes, assignment.fingerprints, strict=True):
+            lanes = filter(None, (engine.writer, engine.scout))  # A draft model changes no text.
+            for lane, fingerprint in zip(lanes, assignment.fingerprints, strict=True):
                 if model_fingerprint(path := lane.model.path) != fingerprint:
                     raise TuningError(f"{path} is not the model that the sweep started with.")
             _loaded[assignment] = engine

@@ -14,7 +14,7 @@ from entropy_sampler.options import FIRST_DEFAULT_MODEL, LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
 from entropy_sampler.profiles import Profile, find_profile, read_profile
 from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
-from entropy_sampler.provision.models import portable_name, resolve_model
+from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.startup.assembly import open_scout
@@ -25,7 +25,7 @@ from entropy_sampler.terminal import notice, progress
 from entropy_sampler.text.fitting import Fitted, PromptFitter
 from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
-from entropy_sampler.tuning.cluster import Assignment, run_on_cluster
+from entropy_sampler.tuning.cluster import assign, run_on_cluster
 from entropy_sampler.tuning.grid import Axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import Plan
@@ -199,18 +199,8 @@ class Sweep:
     ) -> Iterator[Outcome]:
         if self.client is None:
             yield from run_tasks(open_batch_engine(model, options, parallel), tasks)
-            return
-        scout = options.scout_model
-        profile = options.profile and str(user_path(options.profile).absolute())
-        options = replace(options, reasoning=options.reasoning_in_force, profile=profile)
-        paths = [model.path, *([resolve_model(scout)] if scout else [])]
-        options = replace(
-            options, model=portable_name(options.model), scout_model=scout and portable_name(scout)
-        )
-        if options.draft_model:
-            options = replace(options, draft_model=portable_name(options.draft_model))
-        assignment = Assignment(options, tuple(map(model_fingerprint, paths)), parallel)
-        yield from run_on_cluster(self.client, assignment, tasks)
+        else:
+            yield from run_on_cluster(self.client, assign(options, model.path, parallel), tasks)
 
 
 def _identify(model: Model) -> Identity:

@@ -191,6 +191,17 @@ def write_encoder_only(path):
     return finish_gguf(writer, path)
 
 
+def write_adapter(path):
+    """It adds a matrix of rank 2 to the output layer, which so moves the logits in proportion."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    chance = np.random.default_rng(0)
+    for half, shape in (("a", (2, 64)), ("b", (VOCAB_SIZE, 2))):
+        writer.add_tensor(f"output.weight.lora_{half}", chance.normal(size=shape).astype("f4"))
+    return finish_gguf(writer, path)
+
+
 def finish_gguf(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
