@@ -16,7 +16,7 @@ from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import split_halves
 from entropy_sampler.tuning.store import Key, Sample, Score
 
-Verdict = Literal["ahead", "behind", "no clear difference", "too little data", "not comparable"]
+Standing = Literal["ahead", "behind", "no clear difference", "too little data", "not comparable"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Comparison:
     """For each configuration on our frontier, by its label."""
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Standing:
         if self.gap.value is None:
             return "not comparable"
         if self.gap.low is None or self.gap.high is None:

@@ -3,9 +3,8 @@
 import json
 import math
 from collections import defaultdict
+from statistics import fmean
 from typing import NamedTuple
-
-import numpy as np
 
 from entropy_sampler.tuning.findings import Findings, Preference, Row
 from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
@@ -53,7 +52,7 @@ def preferences(findings: Findings, store: Store) -> list[Preference]:
 def favourites(findings: Findings, store: Store) -> list[Row]:
     """Ours, and then each rival's: its most preferred on the choosing half, else its best."""
     shares = {
-        ours: _preference("", "", "", judged).preferred.value or 0
+        ours: _share_won(judged).value or 0
         for (ours, _), judged in _judged(findings, store, "choosing").items()
     }
 
@@ -82,16 +81,27 @@ def _judged(findings: Findings, store: Store, half: str) -> dict[tuple[int, int]
 
 
 def _preference(half: str, ours: str, theirs: str, judged: _Judged) -> Preference:
+    judges = sorted({judge for by_judge in judged.values() for judge in by_judge})
+    prompts = len({ballot.prompt for ballot in judged})
+    share, gap = _share_won(judged), _sense_gap(judged)
+    return Preference(half, ours, theirs, len(judged), prompts, share, gap, judges)
+
+
+def _share_won(judged: _Judged) -> Estimate:
     points: defaultdict[int, list[float]] = defaultdict(list)
+    for ballot, by_judge in judged.items():
+        first = fmean(verdict.first_points for verdict in by_judge.values())
+        points[ballot.prompt].append(first if ballot.is_ours_first else 1 - first)
+    return _widened(_mean_over_prompts(points), len(judged))
+
+
+def _sense_gap(judged: _Judged) -> Estimate:
     gaps: defaultdict[int, list[float]] = defaultdict(list)
     for ballot, by_judge in judged.items():
-        sign, verdicts = 1 if ballot.is_ours_first else -1, by_judge.values()
-        points[ballot.prompt].append(0.5 + sign * (np.mean([v[0] for v in verdicts]).item() - 0.5))
-        if rated := [a - b for _, a, b in verdicts if a is not None and b is not None]:
-            gaps[ballot.prompt].append(sign * np.mean(rated).item())
-    judges = sorted({judge for by_judge in judged.values() for judge in by_judge})
-    means = _widened(_mean_over_prompts(points), len(judged)), _mean_over_prompts(gaps)
-    return Preference(half, ours, theirs, len(judged), len(points), *means, judges)
+        ratings = ((verdict.first_sense, verdict.second_sense) for verdict in by_judge.values())
+        if leads := [a - b for a, b in ratings if a is not None and b is not None]:
+            gaps[ballot.prompt].append(fmean(leads) if ballot.is_ours_first else -fmean(leads))
+    return _mean_over_prompts(gaps)
 
 
 def _widened(share: Estimate, pairs: int) -> Estimate:
