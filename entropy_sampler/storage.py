@@ -4,9 +4,10 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,6 +31,12 @@ def check_writable(path: Path) -> None:
             raise StorageError(f"cannot write {path}: permission denied.")
     except (OSError, ValueError, RuntimeError) as error:
         raise StorageError(f"cannot write {str(path)[:200]}: {error}") from error
+
+
+def copy_aside(path: Path, name_for: Callable[[int], str]) -> Path:
+    """Copies the file to the first of `name_for(1)`, `name_for(2)` and so on that is free."""
+    copies = (path.with_name(name_for(number)) for number in count(1))
+    return Path(shutil.copy(path, next(copy for copy in copies if not copy.exists())))
 
 
 @contextmanager

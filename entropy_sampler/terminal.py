@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 prompt" or "1,200 prompts"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def notice(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 

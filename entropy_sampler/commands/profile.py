@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +13,7 @@ from entropy_sampler.errors import PromptError
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
 from entropy_sampler.settings import Settings
-from entropy_sampler.storage import check_writable, write_atomically
+from entropy_sampler.storage import check_writable, copy_aside, write_atomically
 from entropy_sampler.terminal import notice, printable
 from entropy_sampler.text.files import read_text_file
 from entropy_sampler.text.prompt_files import read_prompt_file
@@ -81,10 +80,8 @@ def profile(
         check_writable(out)
     load = fit_to_gpus(load, Load())
     with open_model(load) as model:
-        name, chosen = (
-            model_name(model),
-            build_settings("plain", settings, model_defaults(model.metadata)),
-        )
+        name = model_name(model)
+        chosen = build_settings("plain", settings, model_defaults(model.metadata))
         written = write_texts(model, load, chosen, asked, texts or len(asked))
     entries = overuse.find_overuse([(p.text, text) for p, text in written], frequency, own, ratio)
     if not entries:
@@ -97,8 +94,7 @@ def profile(
     description = f"What {name} over-used in {len(written):,} texts, the worst first."
     content = dump_profile(overuse.as_profile(entries), description).encode()
     if path.exists() and path.read_bytes() != content:  # It may have been edited.
-        copies = (path.with_name(f"{path.name}.{number}.old") for number in range(1, 10_000))
-        copy = shutil.copy(path, next(each for each in copies if not each.exists()))
+        copy = copy_aside(path, lambda number: f"{path.name}.{number}.old")
         notice(f"The earlier file is now {copy}.")
     with write_atomically(path) as file:
         file.write(content)

@@ -23,7 +23,7 @@ from entropy_sampler.machine import user_path
 from entropy_sampler.presets import build_settings, named_presets
 from entropy_sampler.sampler import EntropySampler
 from entropy_sampler.settings import Settings
-from entropy_sampler.terminal import notice
+from entropy_sampler.terminal import counted, notice
 from entropy_sampler.text.turns import first_turn_to_keep
 
 # name: (what it takes, what it does)
@@ -240,7 +240,7 @@ class Chat:
             raise PromptError("/load needs a file's name.")
         self._switch_to(load_conversation(path := user_path(_unquoted(name))), path)
         turns = self._conversation.turns
-        notice(f"Loaded {len(turns)} turn{'s' * (len(turns) != 1)} from {path}.")
+        notice(f"Loaded {counted(len(turns), 'turn')} from {path}.")
         self._do_system("")
         for message in turns[-1] if turns else ():
             notice(f"{message['role']}: {message['content']}")

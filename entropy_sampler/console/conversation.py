@@ -1,15 +1,13 @@
 """A conversation, and its file."""
 
 import json
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import PromptError, StorageError
-from entropy_sampler.storage import check_writable, write_atomically
+from entropy_sampler.storage import check_writable, copy_aside, write_atomically
 from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file, without_fence
 from entropy_sampler.text.json_text import parse_json
 
@@ -43,8 +41,7 @@ class Conversation:
         stored = _stored_messages(path)
         if stored == self.messages()[: len(stored)]:
             return None
-        names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
-        return Path(shutil.copy(path, next(name for name in names if not name.exists())))
+        return copy_aside(path, lambda number: f"{path.stem}.{number}{path.suffix}")
 
 
 def _stored_messages(path: Path) -> list[Any]:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from entropy_sampler.console.trace import Trace
 from entropy_sampler.events import Event, PromptProgress, Result
-from entropy_sampler.terminal import notice, printable, progress
+from entropy_sampler.terminal import counted, notice, printable, progress
 
 _ENDINGS = {
     "stop_string": "The text ended at the stop string {result.stop_string!r}.",
@@ -60,7 +60,7 @@ def print_results(
 ) -> None:
     """Prints each of many texts as it finishes, with a line of progress on stderr."""
     escape = printable if sys.stdout.isatty() else str
-    notice(f"Writing {len(prompts):,} text{'s' * (len(prompts) != 1)}...")
+    notice(f"Writing {counted(len(prompts), 'text')}...")
     for done, (index, result) in enumerate(results, 1):
         if as_json:
             record = {"index": index, "prompt": prompts[index], **dataclasses.asdict(result)}

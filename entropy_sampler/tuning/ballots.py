@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from entropy_sampler.errors import TuningError
-from entropy_sampler.storage import write_atomically
 from entropy_sampler.text.records import Columns, read_records
 from entropy_sampler.tuning import exports
 from entropy_sampler.tuning.findings import Findings, Row
@@ -49,14 +48,13 @@ def write_ballots(findings: Findings, store: Store, kind: BallotKind) -> Path:
     records = [written[name].record for name in sorted(written)]  # The ids are hashes.
     path = store.folder / f"ballots-{kind}.csv"
     files = {
-        path: ["\ufeff", *exports.as_csv(records)],
-        path.with_suffix(".jsonl"): [*exports.as_json_lines(records)],
+        path: exports.as_csv(records, has_mark=True),
+        path.with_suffix(".jsonl"): exports.as_json_lines(records),
     }
     for target, pieces in files.items():
         if target.exists() and _holds_verdicts(target):
             raise TuningError(f"{target} has verdicts in it. Rename it, so that they are not lost.")
-        with write_atomically(target) as file:
-            file.writelines(piece.encode(errors="replace") for piece in pieces)
+        exports.write_file(target, pieces)
     return path
 
 

@@ -5,9 +5,11 @@ import dataclasses
 import io
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from entropy_sampler.presets import dump_preset
+from entropy_sampler.storage import write_atomically
 from entropy_sampler.tuning.findings import Findings, Row
 from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.store import Key
@@ -86,7 +88,9 @@ def sample_records(findings: Findings) -> Iterator[dict[str, Any]]:
                     }
 
 
-def as_csv(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+def as_csv(records: Iterable[dict[str, Any]], *, has_mark: bool = False) -> Iterator[str]:
+    """Excel needs the byte-order mark to see that a text is UTF-8."""
+    yield "\ufeff" * has_mark
     line = io.StringIO()
     writer = csv.writer(line)
     for index, record in enumerate(records):
@@ -104,6 +108,11 @@ def as_preset(findings: Findings, row: Row) -> str:
     chosen = row.configuration
     description = f"Tuned for {findings.writer}: {chosen.heading}, {chosen.label}"
     return dump_preset(chosen.settings, description, first=chosen.point)
+
+
+def write_file(path: Path, pieces: Iterable[str]) -> None:
+    with write_atomically(path) as file:
+        file.writelines(piece.encode(errors="replace") for piece in pieces)
 
 
 def _identity(row: Row) -> dict[str, Any]:

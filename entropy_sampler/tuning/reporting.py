@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 
-from entropy_sampler.storage import write_atomically
 from entropy_sampler.tuning import exports
 from entropy_sampler.tuning.findings import Findings, find
 from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, RIVALS
@@ -49,7 +48,7 @@ def _write_files(store: Store, findings: Findings, judgement: Judgement | None) 
         "results.json": [json.dumps(exports.results(findings, judgement), indent=1)],
         "results.csv": exports.as_csv(exports.result_records(findings)),
         "samples.jsonl": exports.as_json_lines(exports.sample_records(findings)),
-        "samples.csv": exports.as_csv(exports.sample_records(findings)),
+        "samples.csv": exports.as_csv(exports.sample_records(findings), has_mark=True),
         PRESET_NAME: [exports.as_preset(findings, findings.recommended)],
         "frontier.svg": [plot_frontiers(findings)],
         PAGE_NAME: [render_page(findings, judgement)],
@@ -59,9 +58,7 @@ def _write_files(store: Store, findings: Findings, judgement: Judgement | None) 
     if any(each.half == "choosing" for each in findings.preferences):
         files["preferred.toml"] = [exports.as_preset(findings, favourites(findings, store)[0])]
     for name, pieces in files.items():
-        with write_atomically(store.folder / name) as file:
-            file.write(b"\xef\xbb\xbf" * (name == "samples.csv"))  # Excel needs it to see UTF-8.
-            file.writelines(piece.encode(errors="replace") for piece in pieces)
+        exports.write_file(store.folder / name, pieces)
     for family in (LOOK_AHEAD, GRID, *RIVALS):
         if (name := f"best-{family}.toml") not in files:
             (store.folder / name).unlink(missing_ok=True)

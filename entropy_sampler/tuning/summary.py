@@ -1,5 +1,6 @@
 """The findings in words, for the terminal and the page alike."""
 
+from entropy_sampler.terminal import counted
 from entropy_sampler.tuning.findings import Comparison, Findings, Preference
 from entropy_sampler.tuning.frontier import FEWEST_PROMPTS, Estimate
 from entropy_sampler.tuning.judging import PASS_MARK, Judgement
@@ -15,17 +16,18 @@ def with_interval(found: Estimate, form: str = "{:+.3f}") -> str:
 
 def describe_run(findings: Findings) -> str:
     plan = findings.plan
+    size = sum(each.family == findings.family for each in plan.configurations)
     text = (
         f"Written by {findings.writer}, and scored by {plan.scorer}. Settings were chosen on "
-        f"{_count(len(findings.choosing), 'prompt')}, and are reported on "
-        f"{len(findings.reporting)} more, with {_count(plan.seeds, 'seed')} each. Each family has "
-        f"{_count(sum(c.family == findings.family for c in plan.configurations), 'configuration')}."
+        f"{counted(len(findings.choosing), 'prompt')}, and are reported on "
+        f"{len(findings.reporting)} more, with {counted(plan.seeds, 'seed')} each. Each family has "
+        f"{counted(size, 'configuration')}."
     )
     if findings.unfinished_prompts:
-        text += f" Unfinished, and left out: {_count(findings.unfinished_prompts, 'prompt')}."
+        text += f" Unfinished, and left out: {counted(findings.unfinished_prompts, 'prompt')}."
     if findings.short_pools:
         text += (
-            f" In {_count(findings.short_pools, 'case')} a configuration's texts for a prompt "
+            f" In {counted(findings.short_pools, 'case')} a configuration's texts for a prompt "
             "were too short to count towards its variety."
         )
     return text
@@ -42,8 +44,8 @@ def describe_preference(found: Preference) -> str:
     prompts = "both halves" if found.half == "both" else f"the {found.half} half"
     text = (
         f"Blind ballots on {prompts}: {found.ours} was preferred to {found.theirs} in "
-        f"{with_interval(found.preferred, '{:.0%}')} of {_count(found.pairs, 'pair')}, for "
-        f"{_count(found.prompts, 'prompt')}."
+        f"{with_interval(found.preferred, '{:.0%}')} of {counted(found.pairs, 'pair')}, for "
+        f"{counted(found.prompts, 'prompt')}."
     )
     if found.sense_gap.value is not None:
         text += f" Its sense was rated {with_interval(found.sense_gap, '{:+.2f}')}."
@@ -90,7 +92,3 @@ def describe_judgement(family: str, judgement: Judgement) -> list[str]:
         for match in judgement.matches
     ]
     return [check, bias, *matches]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -21,7 +21,7 @@ from entropy_sampler.startup.assembly import open_scout
 from entropy_sampler.startup.fitting import fit_to_gpus
 from entropy_sampler.startup.loading import max_length, model_name, open_model
 from entropy_sampler.startup.sizes import Load
-from entropy_sampler.terminal import notice, progress
+from entropy_sampler.terminal import counted, notice, progress
 from entropy_sampler.text.fitting import Fitted, PromptFitter
 from entropy_sampler.text.prompts import PromptEncoder
 from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
@@ -160,7 +160,7 @@ class Sweep:
         missing = [key for key in wanted if key not in stored]
         notice(
             f"{len(plan.configurations)} configurations x {len(plan.prompts)} prompts x "
-            f"{plan.seeds} seed{'s' * (plan.seeds > 1)}: "
+            f"{counted(plan.seeds, 'seed')}: "
             f"{len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
         )
 
