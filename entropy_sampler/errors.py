@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: it names the cause and the cure."""
 
+import shlex
+import sys
+
 
 class EntropySamplerError(Exception):
     """The base of this package's errors."""
@@ -48,3 +51,8 @@ class ConstraintError(GenerationError):
 
 class TuningError(EntropySamplerError):
     """A tuning run's folder, cluster or judge cannot be used."""
+
+
+def how_to_install(extra: str) -> str:
+    """It names this very Python, since another environment's pip would not help."""
+    return f"In the checkout, run: {shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'"

@@ -205,6 +205,13 @@ class LoadOptions(Declared):
             return replace(checked, fit="layers")
         return checked
 
+    def cache_types(self, *, has_f32_weights: bool) -> list[str]:
+        """For the keys and the values. Whoever runs F32 weights wants exact results."""
+        usual = "f32" if has_f32_weights else "f16"
+        return [
+            usual if kind == "auto" else kind for kind in (self.cache_type_k, self.cache_type_v)
+        ]
+
     def for_other_model(self, name: str | None) -> Self:
         """The options for a scout, a draft model or a scorer, without what fits only the writer."""
         own = (*ADAPTATION, "attention", "n_cpu_moe", "override_tensor")

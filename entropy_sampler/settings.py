@@ -18,7 +18,7 @@ STAGES = (
     "penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_h", "top_p", "min_p", "xtc",
     "temperature",
 )  # fmt: skip
-_INT32_MAX = 2**31 - 1
+INT32_MAX = 2**31 - 1
 STRICT_SCHEMA = "x-strict"  # A schema with this key is refused if it cannot be enforced whole.
 _MAX_GRAMMAR = 65_536
 # llama.cpp's spellings, without - and _. Its last two stages need no place in our order.
@@ -101,7 +101,7 @@ class Settings(Declared):
         "Sample reasoning plainly: look-ahead, steering, bans and a grammar start at the answer.",
     )
     reasoning_budget: int = declare(
-        -1, "Close a chat's reasoning after this many tokens; -1 is no limit.", ge=-1, le=_INT32_MAX
+        -1, "Close a chat's reasoning after this many tokens; -1 is no limit.", ge=-1, le=INT32_MAX
     )
 
     temperature: float = declare(
@@ -114,8 +114,8 @@ class Settings(Declared):
     top_k: int = declare(
         20,
         f"Keep this many tokens; 0 or less keeps all. Look-ahead keeps at most {MAX_CANDIDATES}.",
-        ge=-_INT32_MAX,
-        le=_INT32_MAX,
+        ge=-INT32_MAX,
+        le=INT32_MAX,
     )
     top_p: float = declare(
         1.0, "Keep the fewest tokens that hold this much probability; 1 is off.", ge=0, le=1
@@ -153,7 +153,7 @@ class Settings(Declared):
         0,
         "The fewest tokens that a filter may leave, top-k and top-n-sigma aside.",
         ge=0,
-        le=_INT32_MAX,
+        le=INT32_MAX,
     )
     dynatemp_range: float = declare(
         0.0, "The temperature moves this far each way with the entropy; 0 is off.", ge=0, le=100
@@ -179,7 +179,7 @@ class Settings(Declared):
         0.0, "Taken off a recent token's logit once.", ge=-100, le=100
     )
     repeat_last_n: int = declare(
-        64, "Tokens that count as recent; -1 is all, 0 is none.", ge=-1, le=_INT32_MAX
+        64, "Tokens that count as recent; -1 is all, 0 is none.", ge=-1, le=INT32_MAX
     )
     dry_multiplier: float = declare(
         0.0, "DRY's penalty for going on with a repeated passage; 0 is off.", ge=0, le=100
@@ -189,7 +189,7 @@ class Settings(Declared):
     )
     dry_allowed_length: int = declare(2, "The length of repeat at which DRY begins.", ge=0, le=256)
     dry_penalty_last_n: int = declare(
-        -1, "Tokens that DRY searches; -1 is all, 0 is none.", ge=-1, le=_INT32_MAX
+        -1, "Tokens that DRY searches; -1 is all, 0 is none.", ge=-1, le=INT32_MAX
     )
     dry_sequence_breakers: tuple[str, ...] = declare(
         ("\n", ":", '"', "*"),
@@ -259,7 +259,7 @@ class Settings(Declared):
         -1,
         "Stop after this many tokens; -1 runs to the text's or the context's end.",
         ge=-1,
-        le=_INT32_MAX,
+        le=INT32_MAX,
         flags=("--max-tokens", "-n", "--n-predict"),
     )
     stop: tuple[str, ...] = declare((), "Stop before any of these strings.")
@@ -273,14 +273,14 @@ class Settings(Declared):
         "Tokens at the start that a shift never drops; -1 is the whole prompt, and -2 the BOS "
         "and the system prompt.",
         ge=KEEP_OPENING,
-        le=_INT32_MAX,
+        le=INT32_MAX,
         flags=("--keep", "--n-keep"),
     )
     n_cache_reuse: int = declare(
         0,
         "Move cached runs of at least this many tokens into place, which is not exact; 0 is off.",
         ge=0,
-        le=_INT32_MAX,
+        le=INT32_MAX,
         flags=("--cache-reuse", "--n-cache-reuse"),
     )
     token_healing: Literal["off", "space", "any"] = declare(

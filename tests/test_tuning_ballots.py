@@ -59,6 +59,7 @@ def test_ballots_choose_on_one_half_and_report_on_the_other(run, tmp_path):
     writers = {ballot[side].split()[0] for ballot in reporting for side in ("text_a", "text_b")}
     assert writers == {"look-ahead1", "min-p1", "reference0"}
     assert build_settings(run / "preferred.toml", {}).alpha == 1
+    assert str(run / "preferred.toml") in tune(run).stderr
 
     with (second := tmp_path / "second.csv").open("w", encoding="utf-16", newline="") as file:
         rows = [judged(ballot, "look-ahead").values() for ballot in reporting]

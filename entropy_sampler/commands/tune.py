@@ -123,3 +123,5 @@ def tune(
     if findings.scout and (best := findings.recommended.configuration.settings).use_scout:
         flags += f" --scout-model {load.scout_model or findings.scout}" * best.looks_ahead
     notice(f"Report: {out / reporting.PAGE_NAME}\nSettings: {flags}")
+    if findings.has_favourites:
+        notice(f"What the ballots preferred: --preset {out / reporting.PREFERRED_NAME}")

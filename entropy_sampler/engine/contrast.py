@@ -14,7 +14,7 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.runs import shared_length
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding, Round
-from entropy_sampler.sampling.rows import Floats, Row, Tokens, log_sum_exp
+from entropy_sampler.sampling.rows import Floats, Row, Tokens, log_probabilities
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 
 _LARGEST_GAP = 3.0
@@ -64,8 +64,7 @@ class Contrast:
 
     def gains(self, candidates: Tokens, log_p: Floats) -> Floats:
         """`log_p` has the candidates' log-probabilities in the real context."""
-        row = self._cursor.row
-        log_q = row[candidates].astype(np.float64) - log_sum_exp(row, float(row.max()))
+        log_q = log_probabilities(self._cursor.row, candidates)
         return self._weight * np.clip(log_p - log_q, -_LARGEST_GAP, _LARGEST_GAP)
 
     def close(self) -> None:

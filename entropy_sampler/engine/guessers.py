@@ -1,4 +1,4 @@
-"""Sources of guesses at the next tokens: the text itself, a grammar, and a draft model."""
+"""Sources of guesses at the next tokens: the text itself, and a draft model."""
 
 from collections.abc import Sequence
 

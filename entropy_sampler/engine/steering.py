@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from entropy_sampler.engine.contrast import Contrast, contrasts_for
 from entropy_sampler.engine.lane import Lane
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.divergence import Divergence, Siblings
-from entropy_sampler.sampling.rows import Row, log_sum_exp
+from entropy_sampler.sampling.rows import Row, log_probabilities
 from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
@@ -44,7 +42,7 @@ class Steering:
             return candidates
         tokens, logits = candidates.tokens, candidates.logits
         if self.contrasts:
-            log_p = row[tokens].astype(np.float64) - log_sum_exp(row, float(row.max()))
+            log_p = log_probabilities(row, tokens)
             logits = logits + sum(contrast.gains(tokens, log_p) for contrast in self.contrasts)
         if self._divergence:
             before, place = self._transcript.tokens[-1], self._transcript.written

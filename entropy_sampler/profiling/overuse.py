@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from entropy_sampler.errors import SettingsError
+from entropy_sampler.errors import SettingsError, how_to_install
 from entropy_sampler.profiles import KINDS, Profile
 from entropy_sampler.tuning.texts import split_words
 
@@ -37,8 +37,7 @@ def general_frequencies(language: str) -> Callable[[str], float]:
         import wordfreq
     except ImportError:
         raise SettingsError(
-            "`profile` needs word frequencies. In the checkout, run: pip install '.[profile]' "
-            "(with scripts/run, .venv/bin/pip)."
+            f"`profile` needs word frequencies. {how_to_install('profile')}"
         ) from None
     try:
         wordfreq.word_frequency("a", language)

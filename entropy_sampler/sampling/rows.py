@@ -37,6 +37,11 @@ def log_sum_exp(row: Row, peak: float, scale: float = 1.0) -> float:
     return peak / scale + math.log(np.exp(shifted, out=shifted).sum())
 
 
+def log_probabilities(row: Row, tokens: Tokens) -> Floats:
+    """Those of `tokens`, over the whole row."""
+    return row[tokens].astype(np.float64) - log_sum_exp(row, float(row.max()))
+
+
 def future_entropy(row: Row, top_n: int) -> tuple[float, int]:
     """H, the normalised entropy of the `top_n` likeliest tokens; and the likeliest token."""
     tokens = top_tokens(row, top_n)

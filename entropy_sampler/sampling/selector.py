@@ -17,7 +17,7 @@ from entropy_sampler.sampling.entropix import Entropix, Uncertainty
 from entropy_sampler.sampling.feedback import Feedback, start_feedback
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import Pool
-from entropy_sampler.sampling.rows import Floats, Row, log_sum_exp
+from entropy_sampler.sampling.rows import Floats, Row, log_probabilities
 from entropy_sampler.sampling.vocabulary import Vocabulary, text_of, tokenize_continuation
 from entropy_sampler.settings import BAN, MAX_CANDIDATES, Settings
 from entropy_sampler.text.words import splits_text
@@ -138,8 +138,7 @@ class Selector:
     def _candidates(self, pool: Pool, logits: Floats, temperature: float) -> Candidates:
         log_p = None
         if self._reports_p or self._may_be_confident(pool):
-            normaliser = log_sum_exp(pool.row, float(pool.row.max()))
-            log_p = pool.row[pool.tokens].astype(np.float64) - normaliser
+            log_p = log_probabilities(pool.row, pool.tokens)
         return Candidates(pool.tokens, logits, temperature, log_p)
 
     def _may_be_confident(self, pool: Pool) -> bool:

@@ -26,7 +26,14 @@ from entropy_sampler.service.options import (
     MAX_STOP_LENGTH,
     MAX_STOPS,
 )
-from entropy_sampler.settings import BAN, KEEP_OPENING, STRICT_SCHEMA, Settings, stage_named
+from entropy_sampler.settings import (
+    BAN,
+    INT32_MAX,
+    KEEP_OPENING,
+    STRICT_SCHEMA,
+    Settings,
+    stage_named,
+)
 from entropy_sampler.text.ban_lists import parse_bans
 
 WHOLE = ":whole"
@@ -176,16 +183,14 @@ class GenerationFields(_SettingFields):
         """What this request changes, under the settings' own names."""
         changes = {field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)}
         limits = (self.max_completion_tokens, self.n_predict, self.max_tokens, self.max_new_tokens)
-        changes["max_tokens"] = next(
-            (_clip(n, -1, 2**31 - 1) for n in limits if n is not None), None
-        )
+        changes["max_tokens"] = next((_clip(n, -1) for n in limits if n is not None), None)
         budgets = [each for each in self.budgets() if type(each) is int]
         if budgets and changes["reasoning_budget"] is None:
-            changes["reasoning_budget"] = _clip(budgets[0], -1, 2**31 - 1)
+            changes["reasoning_budget"] = _clip(budgets[0], -1)
         if self.n_keep is not None:
-            changes["n_keep"] = _clip(self.n_keep, KEEP_OPENING, 2**31 - 1)
+            changes["n_keep"] = _clip(self.n_keep, KEEP_OPENING)
         if self.n_cache_reuse is not None:
-            changes["n_cache_reuse"] = _clip(self.n_cache_reuse, 0, 2**31 - 1)
+            changes["n_cache_reuse"] = _clip(self.n_cache_reuse, 0)
         if self.seed is not None:
             changes["seed"] = -1 if self.seed in (-1, _RANDOM_SEED) else self.seed % 2**63
         stops = [given for given in (self.stop, self.stopping_strings) if given is not None]
@@ -253,5 +258,6 @@ def _parse_breakers(text: str) -> Any:
         raise ApiError(400, message, param="dry_sequence_breakers") from None
 
 
-def _clip(value: int, low: int, high: int) -> int:
-    return max(low, min(value, high))
+def _clip(value: int, low: int) -> int:
+    """Clients send any number past the range to mean that there is no limit."""
+    return max(low, min(value, INT32_MAX))

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from entropy_sampler.events import Finished, Result, Token
-from entropy_sampler.service.backend import Backend, Generation
+from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.fields import Body, GenerationFields
+from entropy_sampler.service.generation import Generation
 from entropy_sampler.service.replies import Json
 from entropy_sampler.service.timings import timings
 

@@ -13,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Finished, PromptProgress, Token
-from entropy_sampler.service.backend import Backend, Generation
+from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.bodies import off_the_loop, read_body
 from entropy_sampler.service.errors import ApiError, as_api_error
 from entropy_sampler.service.fields import GenerationFields
+from entropy_sampler.service.generation import Generation
 from entropy_sampler.service.threads import ClientLeftError, while_connected
 from entropy_sampler.service.timings import Progress
 from llama_capi import Vocab

@@ -74,13 +74,13 @@ class Footprint:
         heads = self._number("attention.head_count", layer)
         usual = self._number("embedding_length") // max(1, heads)
         heads = self._number("attention.head_count_kv", layer, heads)
-        automatic = "f32" if self._metadata.get("general.file_type") == 0 else "f16"
+        kinds = options.cache_types(has_f32_weights=self._metadata.get("general.file_type") == 0)
         cell = 0.0
-        for name, kind in (("key", options.cache_type_k), ("value", options.cache_type_v)):
+        for name, kind in zip(("key", "value"), kinds, strict=True):
             width = self._number(f"attention.{name}_length", layer, usual)
             if self._slides(layer):
                 width = self._number(f"attention.{name}_length_swa", layer, width)
-            cell += heads * width * _BYTES_A_VALUE[automatic if kind == "auto" else kind]
+            cell += heads * width * _BYTES_A_VALUE[kind]
         return int(cell * -(-cells // FORK_CELLS) * FORK_CELLS)
 
     def _slides(self, layer: int) -> bool:

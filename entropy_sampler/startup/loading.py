@@ -124,9 +124,9 @@ def open_context(
     types = (options.cache_type_k, options.cache_type_v)
     has_kernel = PATCH_FEATURE in model.library.features and {*types} <= {"auto", "f16"}
     may_flash = uses_gpu(model, options) or is_shared or has_kernel
-    # Whoever runs F32 weights wants exact results; flash attention and an F16 cache round to F16.
+    # Flash attention rounds to F16, which whoever runs F32 weights does not want.
     is_exact = model.metadata("general.file_type") == _ALL_F32
-    type_k, type_v = (("f32" if is_exact else "f16") if name == "auto" else name for name in types)
+    type_k, type_v = options.cache_types(has_f32_weights=is_exact)
     usual = None if (may_flash and not is_exact) or "q" in type_k + type_v else False
     if options.attention and "q" in type_k + type_v:
         raise SettingsError("attention cannot be read from a quantised cache. Drop one of them.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from entropy_sampler.engine.scheduler import Engine
-from entropy_sampler.errors import EntropySamplerError, TuningError
+from entropy_sampler.errors import EntropySamplerError, TuningError, how_to_install
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.provision.identity import model_fingerprint
@@ -64,9 +64,7 @@ def connect(address: str) -> Iterator[Any]:
     try:
         import distributed
     except ImportError:
-        raise TuningError(
-            "--scheduler needs Dask: pip install 'entropy-sampler[cluster]'."
-        ) from None
+        raise TuningError(f"--scheduler needs Dask. {how_to_install('cluster')}") from None
     connect_to: Any = distributed.Client
     try:
         client = connect_to(address, timeout=_CONNECT_SECONDS, set_as_default=False)

@@ -100,6 +100,11 @@ class Findings:
         return len(self.reporting) >= frontier.FEWEST_PROMPTS
 
     @property
+    def has_favourites(self) -> bool:
+        """Whether ballots were read on the choosing half."""
+        return any(each.half == "choosing" for each in self.preferences)
+
+    @property
     def writer(self) -> str:
         return f"{self.model} with {self.scout} as scout" if self.scout else self.model
 

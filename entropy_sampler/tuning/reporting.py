@@ -16,6 +16,7 @@ from entropy_sampler.tuning.plots import plot_frontiers
 from entropy_sampler.tuning.preferences import favourites, preferences
 from entropy_sampler.tuning.store import Store
 
+PREFERRED_NAME = "preferred.toml"
 PAGE_NAME = "report.html"
 PRESET_NAME = "recommended.toml"
 
@@ -55,8 +56,8 @@ def _write_files(store: Store, findings: Findings, judgement: Judgement | None) 
     }
     for row in findings.best[1:]:
         files[f"best-{row.configuration.family}.toml"] = [exports.as_preset(findings, row)]
-    if any(each.half == "choosing" for each in findings.preferences):
-        files["preferred.toml"] = [exports.as_preset(findings, favourites(findings, store)[0])]
+    if findings.has_favourites:
+        files[PREFERRED_NAME] = [exports.as_preset(findings, favourites(findings, store)[0])]
     for name, pieces in files.items():
         exports.write_file(store.folder / name, pieces)
     for family in (LOOK_AHEAD, GRID, *RIVALS):
