@@ -1,16 +1,24 @@
 """Translates the presets of SillyTavern (JSON) and text-generation-webui (YAML) to our settings."""
 
 import json
+import math
 import re
+import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.settings import BAN, STAGES, Settings, stage_named
 from entropy_sampler.text.ban_lists import TOKEN_IDS, doubts_about, parse_bans
+from entropy_sampler.text.files import pasted_character
+from entropy_sampler.text.json_text import parse_json
 
 SUFFIXES = (".json", ".yaml", ".yml")
 
+# PyYAML is slow, and slower with every level. Real presets have a few hundred characters.
+_MAX_YAML_CHARACTERS = 100_000
+_MAX_YAML_DEPTH = 50
+_ODD_SPACE_AFTER_KEY = re.compile(r"^[\w-]*+(?:: *+)?([\xa0\u202f])", re.MULTILINE)
 _RENAMED = {
     "temp": "temperature",
     "rep_pen": "repeat_penalty",
@@ -73,23 +81,43 @@ def translate_preset(text: str, path: Path) -> Translated:
 
 def _load_json(text: str, path: Path) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid JSON: {error}.") from error
+        return parse_json(text, nan=math.nan)
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid JSON: {error}.") from None
 
 
 def _load_yaml(text: str, path: Path) -> Any:
     import yaml
 
+    _check_yaml_text(text, path)
     try:
-        # With aliases, a few lines can stand for gigabytes.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
-            raise SettingsError(f"{path} uses a YAML alias. Write its value out.")
-        return yaml.safe_load(text)
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            if isinstance(event, yaml.AliasEvent):  # With them, a few lines can be gigabytes.
+                raise SettingsError(f"{path} uses a YAML alias. Write its value out.")
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_YAML_DEPTH:
+                raise SettingsError(f"{path} is nested deeper than {_MAX_YAML_DEPTH}.")
+        table = yaml.safe_load(text)
+        repr(table)  # Messages quote values, and Python refuses to write a very long number.
     except SettingsError:
         raise
     except Exception as error:  # Besides its own, it raises whatever a tag's constructor does.
-        raise SettingsError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
+        cause = " ".join(str(error).split())[:400]
+        raise SettingsError(f"{path} is not valid YAML: {cause}.") from error
+    return table
+
+
+def _check_yaml_text(text: str, path: Path) -> None:
+    if len(text) > _MAX_YAML_CHARACTERS:
+        raise SettingsError(
+            f"{path} is longer than the limit of {_MAX_YAML_CHARACTERS:,} characters for YAML."
+        )
+    # YAML would take such a space for a part of the key.
+    if (found := _ODD_SPACE_AFTER_KEY.search(text)) and (cause := pasted_character(found[1])):
+        line = text.count("\n", 0, found.start()) + 1
+        raise SettingsError(f"{path} is not valid YAML: {cause}, at line {line}.")
 
 
 def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
@@ -163,10 +191,10 @@ def _left_out(rest: dict[str, Any], path: Path) -> list[str]:
         )
 
     on = [key for key, value in rest.items() if is_on(key, value)]
-    off = [key for key in rest if key not in on]
+    off = [key for key, value in rest.items() if not is_on(key, value)]
     kinds = {"that have no match here": on, "that are off or change nothing": off}
     return [
-        f"In {path}, left out the keys {kind}: {', '.join(keys)}."
+        f"In {path}, left out the keys {kind}: {textwrap.shorten(', '.join(keys), 4000)}."
         for kind, keys in kinds.items()
         if keys
     ]

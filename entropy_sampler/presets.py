@@ -2,18 +2,18 @@
 
 import difflib
 import os
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.foreign_presets import SUFFIXES, translate_preset
 from entropy_sampler.machine import user_path
 from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.files import read_text_file
+from entropy_sampler.text.files import read_settings_file
+from entropy_sampler.text.toml_text import parse_toml
 
 CONFIG_VARIABLE = "ENTROPY_SAMPLER_CONFIG"
 FORMAT_VERSION = 2
@@ -180,12 +180,9 @@ def _user_files() -> dict[str, Path]:
 
 
 def _read(path: Path) -> Preset:
-    try:
-        text = read_text_file(path)
-    except PromptError as error:
-        raise SettingsError(str(error)) from error
+    text = read_settings_file(path)
     if path.suffix.lower() not in SUFFIXES:
-        return _checked(_parse_toml(text, path), path)
+        return _checked(_own_values(text, path), path)
     values, notices = translate_preset(text, path)
     # In those programs a filter is off unless the preset names it.
     preset = _checked({**_ALONE, "top_k": 0, **values}, path)
@@ -202,14 +199,8 @@ def _checked(values: Preset, path: Path) -> Preset:
     return values
 
 
-def _parse_toml(text: str, path: Path) -> Preset:
-    try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}.") from error
-    values = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    if len(values) < len(table):
-        raise SettingsError(f"{path} has a key twice, in different spellings. Keep one.")
+def _own_values(text: str, path: Path) -> Preset:
+    values = parse_toml(text, path)
     if not values:
         raise SettingsError(f"{path} is empty. Give it lines such as `alpha = 0.5`.")
     if str(version := values.pop("version", 1)) not in ("1", str(FORMAT_VERSION)):

@@ -2,23 +2,24 @@
 
 import hashlib
 import re
-import tomllib
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.machine import user_path
 from entropy_sampler.presets import config_folder
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.files import read_text_file, without_fence
+from entropy_sampler.text.files import read_settings_file
+from entropy_sampler.text.toml_text import parse_toml
 from entropy_sampler.text.trail import plain_words
 
 FORMAT_VERSION = 1
 MAX_ENTRIES = 100_000
 MAX_ENTRY_WORDS = 8
 KINDS = ("names", "words", "phrases")
+_TOML_KEY = re.compile(r"(?mi)^[^\S\n]*+(version|names|words|phrases)[^\S\n]*+=")
 _SHIPPED = Path(__file__).with_name("shipped_profiles")
 _GENERAL = _SHIPPED / "smollm3-3b.toml"
 
@@ -74,13 +75,8 @@ def find_profile(given: str | None, model_name: str) -> Profile:
 
 def read_profile(path: Path) -> Profile:
     """A profile's TOML, or a text file with one word or phrase to a line."""
-    try:
-        text = without_fence(read_text_file(path))
-    except PromptError as error:
-        raise SettingsError(str(error)) from error
-    if path.suffix.lower() == ".toml" or re.search(
-        r"(?mi)^\s*(version|names|words|phrases) *=", text
-    ):
+    text = read_settings_file(path)
+    if path.suffix.lower() == ".toml" or _TOML_KEY.search(text):
         profile = _parse(text, path)
     elif text.lstrip().startswith(("[", "{")):
         raise SettingsError(f"{path} looks like JSON. Give a profile, or one entry to a line.")
@@ -107,13 +103,7 @@ def dump_profile(profile: Profile, description: str) -> str:
 
 
 def _parse(text: str, path: Path) -> Profile:
-    try:
-        written = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}.") from error
-    table = {key.lower(): value for key, value in written.items()}
-    if len(table) < len(written):
-        raise SettingsError(f"{path} has a key twice, in different spellings. Keep one.")
+    table = parse_toml(text, path)
     if str(version := table.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise SettingsError(
             f"{path} has format version {version!r}, and this release reads profiles of version "

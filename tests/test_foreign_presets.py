@@ -110,8 +110,17 @@ def test_they_are_found_by_name_and_ours_wins(tmp_path, monkeypatch):
         ("p.yaml", "top_k: !!python/name:os.getcwd", "not valid YAML"),
         ("p.yaml", "a: &a [1]\nstop: [*a, *a]", "alias"),
         ("p.yaml", "", "not a preset"),
+        ("p.json", '{"temp": 1,}', "no comma before }"),
+        ("p.json", '{"temp":\xa01}', "no-break space"),
+        ("p.json", '{"temp": NaN, "top_k": 1}', "temperature"),
+        ("p.yaml", "top_k: 1\ntemperature:\xa02", "no-break space.*line 2"),
+        ("p.yaml", "top_k: " + "[" * 99_000, "nested deeper than 50"),
+        ("p.yaml", "- " * 9999, "nested deeper than 50"),
+        ("p.yaml", "top_k: 0x" + "f" * 9999, "not valid YAML"),
+        ("p.yaml", "? 0x" + "f" * 9999, "not valid YAML"),
+        ("p.yaml", "top_k: 1\n" * 20_000, "limit of 100,000 characters"),
     ],
-    ids=range(11),
+    ids=range(20),
 )
 def test_a_faulty_one_names_the_cause(tmp_path, name, text, message):
     with pytest.raises(SettingsError, match=message):

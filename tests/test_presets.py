@@ -52,12 +52,35 @@ def test_a_file_as_people_save_it(folder, encoding):
         ("top_k = 1\ntop-k = 2", "twice"),
         ("", "empty"),
         ("stop = " + "[" * 9999, "not valid TOML"),
+        ("top_k = 1\nalpha\xa0= 0", "no-break space has to be a plain space .at line 2, column 6"),
+        ("stop = [\u202f]", "narrow no-break space"),
+        ("style = “a”", "quotation mark has to be a straight quote"),
+        ("\u200balpha = 0", "zero width space has to go"),
+        ("version = 0x" + "f" * 9999, "number is too long"),
+        ("top_k = 0x" + "f" * 9999, "number is too long"),
+        ("a." * 9999 + "a = 1", "more than 100 dotted parts"),
+        ("a = {b = 1, " + "'.' . " * 999 + "a = 1}", "more than 100 dotted parts"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_a_faulty_file(folder, text, message):
-    (folder / "bad.toml").write_text(text)
+    (folder / "bad.toml").write_text(text, "utf-8")
     with pytest.raises(SettingsError, match=message):
         build_settings("bad", {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [("toml", "top_k = 7"), ("json", '{"top_k": 7}'), ("yaml", "top_k: 7")]
+)
+def test_a_preset_may_be_pasted_with_its_fence(folder, kind, text):
+    (folder / f"clean.{kind}").write_text(text)
+    (folder / f"pasted.{kind}").write_text(f"\n```{kind} \n{text}\n``` \n\n")
+    assert build_settings("pasted", {}) == build_settings("clean", {})
+
+
+def test_a_no_break_space_within_quotes_is_kept(folder):
+    (folder / "spaced.toml").write_text('stop = ["a\xa0b"]', "utf-8")
+    assert build_settings("spaced", {}).stop == ("a\xa0b",)
 
 
 def test_what_version_1_could_not_name_is_off_in_it(folder):

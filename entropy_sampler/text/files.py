@@ -2,17 +2,19 @@
 
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
-from entropy_sampler.errors import PromptError
+from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.terminal import notice
 
 MAX_TEXT_BYTES = 16 * 1024 * 1024
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # The first that fits is taken.
 _MAX_CHAOS = 1.0  # Read as Windows-1252, Western prose scores less and other scripts more.
 _MISREAD_UNICODE = ("ÿþ", "þÿ", "ï»¿", "â€")  # Byte-order marks, and UTF-8's curly quotes.
-_FENCE = re.compile(r"\A```\w*$|^```\n{0,3}\Z", re.MULTILINE)
+_FENCE = re.compile(r"\A(\s*+)```\w*+[ \t]*+$|^[ \t]*+```\s*+\Z", re.MULTILINE)
+_CURES = {"Zs": "be a plain space", "Cf": "go"} | dict.fromkeys(("Pi", "Pf"), "be a straight quote")
 _DOCUMENTS = {
     b"{\\rtf": "an RTF document",
     b"%PDF-": "a PDF document",
@@ -29,9 +31,24 @@ def read_text_file(path: Path) -> str:
         raise PromptError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
+def read_settings_file(path: Path) -> str:
+    """A preset's or a profile's text, without a fence."""
+    try:
+        return without_fence(read_text_file(path))
+    except PromptError as error:
+        raise SettingsError(str(error)) from error
+
+
 def without_fence(text: str) -> str:
     """For data that was pasted from a chat with its ``` lines. Line numbers stay as they were."""
-    return _FENCE.sub("", text)
+    return _FENCE.sub(r"\1", text)
+
+
+def pasted_character(character: str) -> str | None:
+    """The cause, if a parser stopped at a character that web pages put in place of a plain one."""
+    if character.isascii() or not (cure := _CURES.get(unicodedata.category(character))):
+        return None
+    return f"the {unicodedata.name(character).lower()} has to {cure}"
 
 
 def read_text(file: BinaryIO, name: str) -> str:

@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
+from entropy_sampler.text.files import pasted_character
 
-def parse_json(text: str) -> Any:
-    """NaN, which pandas writes for an empty cell, is null. Raises ValueError with the cause."""
+
+def parse_json(text: str, *, nan: float | None = None) -> Any:
+    """NaN, which pandas writes for an empty cell, is `nan`. Raises ValueError with the cause."""
     try:
-        return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
+        return json.loads(text, parse_constant=lambda name: nan if name == "NaN" else float(name))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, " * ("\n" in text) + f"column {error.colno}"
         raise ValueError(f"{_cause(error)}, at {place}") from None
@@ -25,4 +27,4 @@ def _cause(error: json.JSONDecodeError) -> str:
         return f"JSON allows no comma before {after[0]}"
     if after.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
         return "JSON takes straight double quotes only"
-    return error.msg.removesuffix(" at")
+    return pasted_character(after[:1]) or error.msg.removesuffix(" at")
