@@ -45,6 +45,8 @@ PHRASES = ["a testament to", "little did"]
         "a testament to,0.03\nlittle did,12",
         "a testament to\t3\t0.5\nlittle did\t12\t0.25",
         '"a testament to";0.03\n"little did";12',
+        "```\na testament to\nlittle did\n```\n",
+        f"```json\n{json.dumps(PHRASES)}\n```",
     ],
 )
 def test_each_form_of_a_list_gives_the_same_phrases(text):
@@ -56,13 +58,23 @@ def test_a_plain_list_keeps_its_punctuation():
     lines = ["[OOC", "[", '"', "* * *", "- and then", "However,", '"Well," she said', "1,000"]
     lines += ["'tis", "#1 fan", "route,66", "{", "]"]
     assert parse_bans("\n".join(lines), "list") == lines
+    assert parse_bans("```\na", "list") == ["```", "a"]
     assert parse_bans("[Author's note]", "list") == ["[Author's note]"]
     assert parse_bans('" rose "\n""No," he"\n"a\\nb"', "list") == [" rose ", '"No," he', "a\nb"]
 
 
-@pytest.mark.parametrize("text", ['[{"text": "a"}]', '{"slop": ["a", "b"]}', '["a", 5]'])
-def test_json_of_another_shape_is_refused(text):
-    with pytest.raises(SettingsError, match=r"list is JSON.*not a phrase"):
+@pytest.mark.parametrize(
+    ("text", "item"),
+    [
+        ('[{"text": "a"}]', 1),
+        ('{"slop": ["a", "b"]}', 1),
+        ('["a", 5]', 2),
+        ('{"banned_strings": ' * 600 + "[]" + "}" * 600, 1),
+    ],
+    ids=range(4),
+)
+def test_json_of_another_shape_is_refused(text, item):
+    with pytest.raises(SettingsError, match=f"list is JSON, but item {item},.*not a phrase"):
         parse_bans(text, "list")
 
 

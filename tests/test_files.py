@@ -104,6 +104,21 @@ def test_prompts_may_be_a_json_list_as_pandas_writes_it(tmp_path, name):
     assert [*read_prompt_file(path).values()] == [Prompt("A"), Prompt("B", answers=("4",))]
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('["A", "B", {"kind": "poem"}]', "json, item 3: there is no `prompt`"),
+        ('[\n"A",\n7]', "json, item 2 is not a text or an object"),
+        ('"A"\n\n7', "json, line 3 is not a text or an object"),
+        ('[\n"A"\n"B"]', "json is not JSON .*at line 3"),
+    ],
+)
+def test_a_fault_is_placed_by_its_item_in_a_list_and_else_by_its_line(tmp_path, text, cause):
+    (path := tmp_path / "p.json").write_text(text)
+    with pytest.raises(PromptError, match=cause):
+        read_prompt_file(path)
+
+
 def test_a_conversation_and_a_profile_may_be_pasted_with_their_fence(tmp_path):
     (path := tmp_path / "f").write_text('```json\n[{"role": "user", "content": "Hi"}]\n```\n')
     assert load_conversation(path).messages() == [{"role": "user", "content": "Hi"}]
@@ -118,6 +133,7 @@ def test_a_conversation_and_a_profile_may_be_pasted_with_their_fence(tmp_path):
         ('[\n"A",\n]', "comma before .*line [23]"),
         ("// Mine\n[]", "no comments"),
         ("[“A”]", "straight double quotes"),
+        ('[\xa0"A"]', "no-break space has to be a plain space, at column 2"),
     ],
 )
 def test_a_slip_in_json_is_named(tmp_path, reader, text, cause):

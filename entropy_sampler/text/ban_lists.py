@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.text.files import without_fence
 
 _KEYS_OF_LISTS = ("banned_strings", "banned_tokens", "global_banned_tokens")
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\u201c[^\u201c\u201d]*+\u201d"""
@@ -30,13 +31,21 @@ _DOUBTS = {
 
 def parse_bans(text: str, source: str) -> list[str]:
     """The phrases of a JSON list, or of lines. Weights beside them are ignored."""
+    if text.count("```") == 2 and text.lstrip().startswith("```"):  # One alone is a phrase.
+        text = without_fence(text)
     try:
         is_json = text.lstrip().startswith(("[", "{")) and not TOKEN_IDS.fullmatch(text.strip())
         value = json.loads(text) if is_json else None
     except (ValueError, RecursionError):
         value = None
-    phrases = _of_lines(text) if value is None else _of_json(value, source)
-    return [phrase for phrase in phrases if phrase]
+    if isinstance(value, dict) and value.keys() & _KEYS_OF_LISTS:
+        lists = [value[key] for key in _KEYS_OF_LISTS if key in value]
+    else:
+        lists = [text if value is None else value]
+    groups = (
+        _of_lines(each) if isinstance(each, str) else _of_json(each, source) for each in lists
+    )
+    return [phrase for phrases in groups for phrase in phrases if phrase]
 
 
 def doubts_about(phrases: list[str], source: str) -> Iterator[str]:
@@ -51,21 +60,15 @@ def doubts_about(phrases: list[str], source: str) -> Iterator[str]:
 
 def _of_json(value: Any, source: str) -> list[str]:
     if isinstance(value, dict):
-        if lists := [value[key] for key in _KEYS_OF_LISTS if key in value]:
-            return [
-                phrase
-                for each in lists
-                for phrase in (_of_lines(each) if isinstance(each, str) else _of_json(each, source))
-            ]
         value = [list(pair) for pair in value.items()]
     phrases = []
-    for item in value if isinstance(value, list) else [value]:
+    for number, item in enumerate(value if isinstance(value, list) else [value], 1):
         match item:
             case str(phrase) | [str(phrase)] | [str(phrase), int() | float()]:
                 phrases.append(phrase)
             case _:
                 raise SettingsError(
-                    f"{source} is JSON, but {reprlib.repr(item)} in it is not a phrase. "
+                    f"{source} is JSON, but item {number}, {reprlib.repr(item)}, is not a phrase. "
                     'Give a list such as ["one phrase", "another"], or one phrase to a line.'
                 )
     return phrases

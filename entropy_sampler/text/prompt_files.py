@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.text.records import Columns, read_records
+from entropy_sampler.text.records import Columns, Place, read_records
 
 MAX_PROMPTS = 10_000
 
@@ -31,14 +31,14 @@ class Prompt:
         return f"Continue this text: {self.text}" if self.raw else self.text
 
 
-def read_prompt_file(path: Path, *, raw: bool = False) -> dict[int, Prompt]:
-    """The prompts by the line that each starts on. `raw` is for those that do not say."""
-    prompts: dict[int, Prompt] = {}
-    for line, record in read_records(path, Columns("prompt", _COLUMNS)):
+def read_prompt_file(path: Path, *, raw: bool = False) -> dict[Place, Prompt]:
+    """`raw` is for the prompts that do not say."""
+    prompts: dict[Place, Prompt] = {}
+    for place, record in read_records(path, Columns("prompt", _COLUMNS)):
         try:
-            prompts[line] = _to_prompt(record, raw)
+            prompts[place] = _to_prompt(record, raw)
         except ValueError as error:
-            raise PromptError(f"{path}, line {line}: {error}.") from None
+            raise PromptError(f"{path}, {place.name}: {error}.") from None
         if len(prompts) > MAX_PROMPTS:
             raise PromptError(f"{path} has more prompts than the limit of {MAX_PROMPTS:,}.")
     if not prompts:

@@ -18,7 +18,24 @@ _TOTAL = re.compile(r"((grand |sub)?totals?|sum)[\W\d]*", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{"|\[\s*\{\s*")')
 _QUOTED = re.compile(r'\s*"(?:[^"]|"")*+"\s*')
 
-_Records = Iterator[tuple[int, Mapping[str, Any]]]
+
+class Place(int):
+    """The number of the line that a row starts on."""
+
+    @property
+    def name(self) -> str:
+        return f"line {self}"
+
+
+class _Item(Place):
+    """A row's number in a JSON list, which may all be on one line."""
+
+    @property
+    def name(self) -> str:
+        return f"item {self}"
+
+
+_Records = Iterator[tuple[Place, Mapping[str, Any]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +56,6 @@ class Columns:
 
 
 def read_records(path: Path, columns: Columns) -> _Records:
-    """Each row with the line that it starts on, or with its place in a JSON list."""
     text, suffix = without_fence(read_text_file(path)), path.suffix.lower()
     first_cells = text.lstrip().partition("\n")[0].split("\t")
     if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and columns.among(first_cells)):
@@ -49,31 +65,34 @@ def read_records(path: Path, columns: Columns) -> _Records:
     return ((number, {columns.key: line}) for number, line in _numbered_lines(text))
 
 
-def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+def _numbered_lines(text: str) -> Iterator[tuple[Place, str]]:
+    return ((Place(n), line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    is_list = text.lstrip().startswith("[")
-    for number, piece in [(1, text.rstrip())] if is_list else _numbered_lines(text):
+def _json_values(text: str, path: Path) -> Iterator[tuple[Place, Any]]:
+    def parsed(piece: str, where: str) -> Any:
         try:
-            value = parse_json(piece)
+            return parse_json(piece)
         except ValueError as error:
             raise PromptError(
-                f"{path}, line {number} is not JSON ({error}). "
-                "Give one object to a line, or one list of them."
+                f"{where} is not JSON ({error}). Give one object to a line, or one list of them."
             ) from None
-        yield from enumerate(value, 1) if is_list else [(number, value)]
+
+    if not text.lstrip().startswith("["):
+        return ((n, parsed(line, f"{path}, {n.name}")) for n, line in _numbered_lines(text))
+    text = text.rstrip()
+    items = parsed(text, str(path) if "\n" in text else f"{path}, line 1")
+    return ((_Item(number), item) for number, item in enumerate(items, 1))
 
 
 def _json_records(text: str, path: Path, columns: Columns) -> _Records:
-    for number, record in _json_values(text, path):
+    for place, record in _json_values(text, path):
         if not isinstance(record, dict | str):
             raise PromptError(
-                f'{path}, line {number}: give one {{"{columns.key}": ...}} to a line.'
+                f'{path}, {place.name} is not a text or an object such as {{"{columns.key}": ...}}.'
             )
         pairs = record.items() if isinstance(record, dict) else [(columns.key, record)]
-        yield number, columns.of(list(pairs))
+        yield place, columns.of(list(pairs))
 
 
 def _table_records(text: str, path: Path, columns: Columns) -> _Records:
@@ -97,7 +116,7 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
         if _TOTAL.fullmatch(" ".join(row).strip()):
             notice(f"{path}, line {start} is a row of totals, so it is left out.")
         elif "".join(row).strip():
-            yield start, columns.of(list(zip(names, row, strict=False)))
+            yield Place(start), columns.of(list(zip(names, row, strict=False)))
         start = end + 1
 
 
