@@ -37,6 +37,7 @@ WORDS = '(w " "? | "(" root ")")+'
         ('root ::= "a"{2}{1,2} "b"+? "c"{1,99999}', "aaaacc", "aaac"),
         ("root ::= " + WORDS + "\nw ::= [a-z]+", "ab (cd e)f " * 60, "ab (cd"),
         (LIST, "[ 1,[], [22]]", "[[1]"),
+        ('```gbnf\nroot ::= "```" [a-z]\n```\n', "```a", "a"),
     ],
 )
 @pytest.mark.parametrize("is_too_long_to_check", [False, True])

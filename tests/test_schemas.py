@@ -5,6 +5,7 @@ from collections import Counter
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -15,6 +16,7 @@ from support.tiny import IM_END
 
 from entropy_sampler import Settings, SettingsError
 from entropy_sampler.grammar import schemas
+from entropy_sampler.grammar.compiler import fault_of
 from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.grammar.lark import LarkWriter
 
@@ -128,3 +130,41 @@ def test_a_tools_parameters_are_read_the_same_way(tiny):
     schema = json.loads(grammar.partition("%json")[2])
     assert schema["additionalProperties"] is False
     assert "uniqueItems" not in schema["properties"]["tags"]
+
+
+def test_a_schema_may_be_pasted_with_its_fence():
+    assert schemas.followable(f"```json\n{json.dumps(A)}\n```\n") == schemas.followable(
+        json.dumps(A)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"type": "string",}', "no comma before }"),
+        ('{\n\xa0"type": "string"}', "no-break space.*line 2"),
+        ('{"const": NaN}', "NaN is out of range"),
+    ],
+)
+def test_a_slip_in_a_schema_is_named(text, cause):
+    with pytest.raises(SettingsError, match=cause):
+        schemas.followable(text)
+
+
+def test_a_long_list_of_keys_is_not_copied_into_any_number_of_records():
+    keys = {"$defs": {"keys": {"enum": [f"key {n}" for n in range(2000)]}}, "x-strict": True}
+    few, many = (keys | {"prefixItems": [record({"$ref": "#/$defs/keys"})] * n} for n in (3, 30))
+    assert "propertyNames" not in schemas.followable(json.dumps(few))
+    with pytest.raises(SettingsError, match="cannot be enforced: propertyNames"):
+        schemas.followable(json.dumps(many))
+
+
+def test_a_faulty_pattern_has_its_cause_named(tiny):
+    with pytest.raises(SettingsError, match="a pattern is faulty: unclosed group"):
+        allows(tiny, TEXT | {"pattern": "(a"})
+
+
+def test_running_out_of_symbols_is_said_plainly():
+    """A schema that really does so takes seconds to compile."""
+    error = "panic: assertion failed: grammar.symbols.len() < u16::MAX as usize - 10"
+    assert fault_of(SimpleNamespace(get_error=lambda: error)) == "it has too many parts"

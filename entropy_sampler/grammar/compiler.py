@@ -23,6 +23,10 @@ _COMPILER_STACK_BYTES = 256 << 20
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=20_000, step_max_items=2_000_000, verbose_errors=False
 )
+_PLAIN_FAULTS = {
+    "NoExtensionBias": "no text can match it",
+    "panic: assertion failed: grammar.symbols": "it has too many parts",
+}
 
 
 class Source(NamedTuple):
@@ -123,5 +127,10 @@ def _compile(
 
 
 def fault_of(matcher: llguidance.LLMatcher) -> str:
-    reason = matcher.get_error().partition("\n")[0][:300]
-    return "no text can match it" if reason == "NoExtensionBias" else reason
+    reason, *details = matcher.get_error().split("\n")
+    if reason.endswith("regex parse error:"):  # The pattern comes next, and then the cause.
+        causes = (line.removeprefix("error:") for line in details if line.startswith("error:"))
+        reason = f"a pattern is faulty:{next(causes, ' it cannot be read')}"
+    return next(
+        (plain for start, plain in _PLAIN_FAULTS.items() if reason.startswith(start)), reason[:300]
+    )

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.grammar.expressions import (
+    LAST_CHARACTER,
     Characters,
     Choice,
     Grammar,
@@ -23,6 +24,7 @@ from entropy_sampler.grammar.expressions import (
     Tokens,
     Use,
 )
+from entropy_sampler.text.files import without_fence
 from llama_capi import Vocab
 
 _MAX_NESTING = 24
@@ -32,7 +34,7 @@ _MAX_REPETITIONS = 2000
 _SPACE = re.compile(r"(?:\s|#[^\n]*)*+")
 _NAME = re.compile(r"[A-Za-z0-9_-]++")
 _HEAD = re.compile(rf"({_NAME.pattern})\s*+::=")
-_REPEAT = re.compile(r"[*+?]|\{\s*(\d{1,9})\s*(?:,\s*(\d{0,9})\s*)?\}", re.ASCII)
+_REPEAT = re.compile(r"[*+?]|\{\s*+(\d{1,9})\s*+(?:,\s*+(\d{0,9})\s*+)?\}", re.ASCII)
 _CHARACTER = re.compile(
     r'\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nrt\\"\[\]^/-])|[^\\]'
 )
@@ -51,7 +53,7 @@ class _Rule:
 
 
 def read_gbnf(text: str, vocab: Vocab) -> Grammar:
-    rules = _Parser(text, vocab).rules()
+    rules = _Parser(without_fence(text), vocab).rules()
     bodies = {name: rule.nodes[-1] for name, rule in rules.items()}
     regular: set[Node] = set()
     acyclic = _without_recursion(rules)
@@ -212,7 +214,7 @@ class _Parser:
         if (escape := match[1]) is None or len(escape) == 1:
             return match[0] if escape is None else _ESCAPES.get(escape, escape)
         code = int(escape[1:], 16)
-        if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
+        if code > LAST_CHARACTER or 0xD800 <= code <= 0xDFFF:
             self._fail("this escape is no character", match.start())
         return chr(code)
 

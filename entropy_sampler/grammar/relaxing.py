@@ -25,14 +25,18 @@ _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 _LARGEST = int(math.nextafter(2.0**63, 0))
 _ANNOTATIONS = {"type", "title", "description", "$ref"}
+_MAX_RESTATED = 100_000  # In characters. Many records may each refer to one long list of keys.
 
 
 def relax(root: Schema) -> list[str]:
     """Changes it in place, and returns the names of what no longer binds."""
     relaxed: list[str] = []
+    restated = 0
     for schema in walk([root], partial(below, root=root)):
         _narrow_bounds(schema)
-        _restate_keys(schema, root)
+        if restated < _MAX_RESTATED and (keys := _schema_of_keys(schema, root)) is not None:
+            restated += len(str(keys))
+            _restate_keys(schema, keys, root)
         _restate_trivia(schema)
         relaxed += [*_relax_pattern(schema), *_relax_format(schema)]
         for keyword in _UNENFORCED:
@@ -59,12 +63,16 @@ def _narrow_bounds(schema: Schema) -> None:
             schema[keyword] = highest
 
 
-def _restate_keys(schema: Schema, root: Schema) -> None:
-    """The `propertyNames` of a record: any string, one of a list, or one that fits a pattern."""
+def _schema_of_keys(schema: Schema, root: Schema) -> Schema | None:
     if not isinstance(keys := schema.get("propertyNames"), dict):
-        return
+        return None
     for target in referred_to(keys, root):
         keys = target | {keyword: value for keyword, value in keys.items() if keyword != "$ref"}
+    return keys
+
+
+def _restate_keys(schema: Schema, keys: Schema, root: Schema) -> None:
+    """The `propertyNames` of a record: any string, one of a list, or one that fits a pattern."""
     if "$ref" in keys or keys.get("type", "string") != "string":
         return
     if demands := keys.keys() - _ANNOTATIONS:

@@ -10,6 +10,8 @@ from entropy_sampler.grammar.closing import close_objects
 from entropy_sampler.grammar.relaxing import relax, relax_key_counts
 from entropy_sampler.settings import STRICT_SCHEMA
 from entropy_sampler.terminal import notice
+from entropy_sampler.text.files import without_fence
+from entropy_sampler.text.json_text import parse_json
 
 _LOWEST = -(2.0**63)  # It negates a negative constant, and recurses for ever on this one.
 _MAX_REMAINDERS = 1024  # It may visit each remainder of a `multipleOf`, once for every zero too.
@@ -17,7 +19,7 @@ _MAX_REMAINDERS = 1024  # It may visit each remainder of a `multipleOf`, once fo
 
 def followable(text: str) -> str:
     try:
-        schema = json.loads(text)
+        schema = parse_json(without_fence(text), nan=math.nan)
         if isinstance(schema, dict):
             _adapt(schema)
         text = json.dumps({} if schema is True else schema)
