@@ -10,6 +10,7 @@ from support.scripted import write_speaker
 from support.serving import assert_error, serving
 from support.templates import CALL_FORMATS, PLAIN, WITH_TOOLS
 
+from entropy_sampler.grammar.lark import LarkWriter
 from entropy_sampler.presets import build_settings
 from entropy_sampler.service.conversations import ConversationFields
 from entropy_sampler.text.fitting import PromptFitter
@@ -60,6 +61,8 @@ def read(name, pieces):
         ("hermes", f"<think>Not {HERMES}</think>No <tool", "No <tool", 0),
         ("hermes", '<tool_call>{"name": "wea', None, 0),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, 0),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1e999}}</tool_call>', None, 0),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "\\ud83d"}}</tool_call>', None, 0),
         ("qwen xml", f"<tool_call>\n{XML}\n</tool_call>", "", 1),
         ("qwen xml", f"{HERMES} Done.", "Done.", 1),
         ("qwen xml", "<tool_call><function=f><parameter=a>1</function></tool_call>", None, 0),
@@ -96,6 +99,20 @@ def test_a_reply_is_read_the_same_however_it_arrives(name, text, content, count)
 def test_what_a_format_writes_it_reads(name, city):
     call = Call("weather", {"city": city, "days": 3, "units": ["C"]})
     assert read(name, call_format_of(CALL_FORMATS[name]).write(call)) == ("", [call])
+
+
+def test_a_call_may_hold_its_closing_tag_any_number_of_times():
+    call = Call("weather", {"city": "</tool_call>" * 200})
+    assert read("hermes", call_format_of(CALL_FORMATS["hermes"]).write(call)) == ("", [call])
+
+
+def test_definitions_too_long_to_copy_for_each_parameter_make_a_call_json(tiny):
+    def rule(count):
+        schema = {"$defs": {"long": {"const": "a" * 5000}}, "additionalProperties": False}
+        schema["properties"] = {f"p{n}": {"$ref": "#/$defs/long"} for n in range(count)}
+        return call_format_of(CALL_FORMATS["qwen xml"]).rule("f", schema, LarkWriter(tiny.vocab))
+
+    assert ["<parameter=" in rule(count) for count in (10, 100)] == [True, False]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """How a chat's reply is laid out, and telling its reasoning, answer and tool calls apart."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -8,6 +9,8 @@ from entropy_sampler.text.stream import start_of_partial
 from entropy_sampler.text.tools.calls import Call, Tools
 
 Start = Literal["start", "reasoning", "header", "answer"]
+_MAX_MISSES = 64  # Each try reads the whole call, so after these it waits for the reply's end.
+_MAY_BE_HEADER = re.compile(r"\s*+(?:<\||to=|(?:<|to?)?\Z)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +59,7 @@ class _TagReader:
         self._tools = reply.tools
         self._held = ""
         self._is_in_call = self._follows_call = self._has_content = False
-        self._searched = 0
+        self._searched = self._misses = 0
 
     def push(self, text: str, *, final: bool = False) -> Delta:
         reasoning, answer = self._splitter.push(text, final=final)
@@ -87,13 +90,19 @@ class _TagReader:
     def _find_calls(self, tools: Tools, delta: Delta, final: bool) -> bool:
         """Releases the calls that are complete, and returns whether text follows them."""
         text, closing = self._held, tools.format.closing
-        while closing and (at := text.find(closing, self._searched)) >= 0:
+        while (
+            closing
+            and self._misses < _MAX_MISSES
+            and (at := text.find(closing, self._searched)) >= 0
+        ):
             self._searched = end = at + len(closing)  # It may stand inside a string.
             if calls := tools.format.read(text[:end].lstrip(), tools.schemas):
                 delta.calls += calls
-                self._held, self._searched = text[end:], 0
+                self._held, self._searched, self._misses = text[end:], 0, 0
                 self._is_in_call, self._follows_call = False, True
                 return True
+            self._misses += 1
+        self._searched = max(self._searched, len(text) - len(closing))
         if final:
             calls = tools.format.read(text.strip(), tools.schemas)
             delta.calls += calls or []
@@ -112,34 +121,33 @@ class _ChannelReader:
         self._held = ""
 
     def push(self, text: str, *, final: bool = False) -> Delta:
-        delta, text = Delta(), self._held + text
-        while self._header is not None or self._BODY in text or _is_no_header(text):
-            if self._header is None and _is_no_header(text):
-                self._header = "final"
+        text, at, deltas = self._held + text, 0, []
+        searched = len(self._held) - len(self._END)
+        while True:
+            if self._header is None and not _MAY_BE_HEADER.match(text, at):
+                self._header = "final"  # The model has left the format, and just writes.
             elif self._header is None:
-                self._header, _, text = text.partition(self._BODY)
-            body, end, rest = text.partition(self._END)
-            if not (end or final):
-                cut = 0 if "to=" in self._header else start_of_partial(text, self._END)
-                self._release(self._header, text[:cut], delta)
-                text = text[cut:]
+                if (end := text.find(self._BODY, at)) < 0:
+                    break
+                self._header, at = text[at:end], end + len(self._BODY)
+            if (end := text.find(self._END, max(at, searched))) < 0 and not final:
+                if "to=" not in self._header:
+                    end = max(at, start_of_partial(text, self._END))
+                    deltas.append(self._read(self._header, text[at:end]))
+                    at = end
                 break
-            self._release(self._header, body, delta)
-            self._header, text = None, rest
-        self._held = text
-        return delta
+            end = len(text) if end < 0 else end
+            deltas.append(self._read(self._header, text[at:end]))
+            self._header, at = None, end + len(self._END)
+        self._held = text[at:]
+        return Delta(
+            "".join(delta.reasoning for delta in deltas),
+            "".join(delta.content for delta in deltas),
+            [call for delta in deltas for call in delta.calls],
+        )
 
-    def _release(self, header: str, body: str, delta: Delta) -> None:
+    def _read(self, header: str, body: str) -> Delta:
         tools, message = self._tools, header + self._BODY + body
         if tools and (calls := tools.format.read(message, tools.schemas)):
-            delta.calls += calls
-        elif "analysis" in header:
-            delta.reasoning += body
-        else:
-            delta.content += body
-
-
-def _is_no_header(text: str) -> bool:
-    """Whether the model has left the format, and just writes."""
-    bare = text.lstrip()
-    return not any(bare[: len(start)] == start[: len(bare)] for start in ("<|", "to="))
+            return Delta(calls=calls)
+        return Delta(reasoning=body) if "analysis" in header else Delta(content=body)

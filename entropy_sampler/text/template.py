@@ -41,8 +41,7 @@ class ChatTemplate:
         self.source = source
         self.call_format = call_format_of(source)
         self._has_warned = False
-        fixed = datetime.fromisoformat(date) if date else None
-        self._date = fixed
+        self._date = datetime.fromisoformat(date) if date else None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -56,7 +55,7 @@ class ChatTemplate:
             documents=None,
             **(functions or {}),
         )
-        if fixed:  # Llama 3's templates take the date only under this name.
+        if date:  # Llama 3's templates take the date only under this name.
             environment.globals["date_string"] = self._now("%d %b %Y")
         try:
             self._template = environment.from_string(source)

@@ -80,13 +80,11 @@ def to_json(value: object) -> str:
 
 def read_json(text: str) -> tuple[Any, str]:
     """The JSON value that `text` starts with, and the rest. If there is none, it is all rest."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
     try:
         # Models put real line breaks in strings.
-        value, end = json.JSONDecoder(strict=False, parse_constant=refuse).raw_decode(text.lstrip())
+        value, end = json.JSONDecoder(strict=False).raw_decode(text.lstrip())
+        # It has to be sent on, which NaN, 1e999 and half of a surrogate pair cannot be.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None, text
     return value, text.lstrip()[end:].strip()

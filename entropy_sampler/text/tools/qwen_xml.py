@@ -15,6 +15,7 @@ _JSON_TYPES = {
     int: {"integer", "number"}, float: {"integer", "number"}, str: {"string"},
 }  # fmt: skip
 _NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_MAX_COPIED = 200_000  # In characters. Each parameter that refers to definitions gets them all.
 
 
 class QwenXml(Hermes):
@@ -55,9 +56,9 @@ class QwenXml(Hermes):
         if not _is_expressible(schema):
             return super().rule(name, schema, lark)
         parts, ending = [lark.text(f"{self.openings[0]}\n<function={name}>\n")], "\n</parameter>\n"
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         for key, own in schema["properties"].items():
             if own.get("type") != "string":
+                shared = _definitions(schema) if _refers(own) else {}
                 value = f"{lark.json(shared | own)} {lark.text(ending)}"
             elif "enum" in own:
                 value = f"({' | '.join(lark.text(choice + ending) for choice in own['enum'])})"
@@ -77,7 +78,17 @@ def _is_expressible(schema: Schema) -> bool:
         and schema.get("additionalProperties") is False
         and all(isinstance(key, str) and key in properties for key in required)
         and all(re.fullmatch(r"[^>\n]+", key) and _is_simple(properties[key]) for key in properties)
+        and sum(map(_refers, properties.values())) * len(to_json(_definitions(schema)))
+        <= _MAX_COPIED
     )
+
+
+def _definitions(schema: Schema) -> dict[str, Any]:
+    return {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+
+
+def _refers(own: Schema) -> bool:
+    return '"$ref"' in to_json(own)
 
 
 def _is_simple(own: Any) -> bool:
