@@ -5,6 +5,8 @@ import resource
 from pathlib import Path
 
 import gguf
+import httpx2
+import huggingface_hub
 import numpy as np
 import pytest
 from support import tiny as tiny_models
@@ -14,6 +16,7 @@ from support.fake_hub import FakeHub
 from entropy_sampler import ModelError
 from entropy_sampler.provision.checkpoint import _LLAMA3_PATTERN
 from entropy_sampler.provision.filenames import choose_model, list_models
+from entropy_sampler.provision.hub import Repository
 from entropy_sampler.provision.hub_names import parse_hub_name
 from entropy_sampler.provision.models import portable_name, resolve_model
 from entropy_sampler.provision.quantise import quantise
@@ -275,6 +278,13 @@ def test_an_address_that_is_no_model_on_the_hub(pasted):
         parse_hub_name(pasted)
 
 
+@pytest.mark.parametrize(
+    "name", ["a/b:\udc94", "a/b/\udc94.gguf", "hf://a/b@\udc94", "hf://a/b/%00"]
+)
+def test_a_name_with_stray_bytes_is_not_looked_for_on_the_hub(name):
+    assert parse_hub_name(name) is None
+
+
 def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
@@ -304,6 +314,23 @@ def test_a_busy_hub_is_asked_again_and_then_the_cache_stands_in(hub, tiny):
     assert_refused(cli("pull", "a/b:Q8_0"), "HTTP 503", "m-Q2_K.gguf")
     assert_refused(cli("pull", "a/b:Q2_K", "--update"), "HTTP 503")
     assert pull("a/b").name == "m-Q8_0.gguf"  # What stood in was not remembered.
+
+
+@pytest.mark.parametrize(
+    ("asked", "waits"), [("3", [3, 3]), ("3600", [10, 10]), ("Fri, 1 Jan 2100", [1, 2])]
+)
+def test_a_busy_hub_gets_the_time_that_it_asks_for_up_to_a_bound(home, monkeypatch, asked, waits):
+    def busy(*_, **__):
+        request = httpx2.Request("GET", "http://127.0.0.1/")
+        response = httpx2.Response(429, headers={"Retry-After": asked}, request=request)
+        raise huggingface_hub.errors.HfHubHTTPError("busy", response=response)
+
+    slept = []
+    monkeypatch.setattr(huggingface_hub, "model_info", busy)
+    monkeypatch.setattr("time.sleep", slept.append)
+    with pytest.raises(ModelError, match="HTTP 429"):
+        Repository("a/b")
+    assert slept == waits
 
 
 def test_update_fetches_a_gguf_that_changed(hub, tiny, checkpoint, dead_url):

@@ -1,7 +1,7 @@
 """The names of the files that make up a model."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from entropy_sampler.errors import ModelError
 
@@ -22,19 +22,22 @@ _QUANT = re.compile(r"[IT]?Q\d|F16|F32|FP4", re.I)
 
 def parts_of(name: str) -> list[str]:
     """Every file of the model that `name` belongs to, first part first."""
+    return list(_parts(name))
+
+
+def _parts(name: str) -> Iterator[str]:
     part = _PART.fullmatch(name)
     if part is None or int(part["count"]) == 0:
-        return [name]
-    return [
-        f"{part['stem']}-{index:05d}-of-{part['count']}{part['suffix']}"
-        for index in range(1, int(part["count"]) + 1)
-    ]
+        yield name
+        return
+    for index in range(1, int(part["count"]) + 1):
+        yield f"{part['stem']}-{index:05d}-of-{part['count']}{part['suffix']}"
 
 
 def list_ggufs(names: Collection[str]) -> list[str]:
     """One name for each, however many parts it has. Vision projectors are left out."""
     ggufs = (name for name in names if name.lower().endswith(".gguf"))
-    return sorted({parts_of(name)[0] for name in ggufs if "mmproj" not in name.lower()})
+    return sorted({next(_parts(name)) for name in ggufs if "mmproj" not in name.lower()})
 
 
 def list_models(names: Collection[str]) -> list[str]:
@@ -54,7 +57,7 @@ def looks_like_companion(name: str) -> bool:
 
 def choose_model(models: list[str], quant: str | None, where: str) -> str | None:
     """The model that `quant`, a quantisation or a file's name, stands for."""
-    if quant and (first_part := parts_of(quant)[0]) in models:
+    if quant and (first_part := next(_parts(quant))) in models:
         return first_part
     for wanted in [quant] if quant else _PREFERRED_QUANTS:
         # Whole words only: F16 is not BF16, and Q4_K is not Q4_K_M.

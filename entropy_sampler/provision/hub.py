@@ -18,6 +18,7 @@ from entropy_sampler.terminal import notice
 
 _TIMEOUT_SECONDS = 30
 _LISTING_ATTEMPTS = 3
+_LONGEST_WAIT_SECONDS = 10
 
 
 class Repository:
@@ -125,12 +126,21 @@ def _is_passing(status: int | None) -> bool:
     return status is not None and (status in (408, 429) or status >= 500)
 
 
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """What the Hub asks for, within a bound, since the cache may be able to stand in."""
+    error = state.outcome.exception() if state.outcome else None
+    headers = error.response.headers if isinstance(error, errors.HfHubHTTPError) else {}
+    if (asked := headers.get("Retry-After", "")).isdecimal():
+        return min(float(asked), _LONGEST_WAIT_SECONDS)
+    return tenacity.wait_exponential()(state)
+
+
 @tenacity.retry(
     # A connection that was dropped is tried again. One that cannot be made means offline.
     retry=tenacity.retry_if_exception(lambda error: _is_passing(_status(error)))
     | tenacity.retry_if_exception_type((httpx2.ReadError, httpx2.RemoteProtocolError)),
     stop=tenacity.stop_after_attempt(_LISTING_ATTEMPTS),
-    wait=tenacity.wait_exponential(),
+    wait=_seconds_to_wait,
     reraise=True,
 )
 def _list_files(name: str, revision: str | None) -> huggingface_hub.ModelInfo:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from entropy_sampler.errors import ModelError
 
@@ -30,6 +30,8 @@ class HubName(NamedTuple):
 def parse_hub_name(text: str) -> HubName | None:
     """None if it can only be a path."""
     text = text.strip()
+    if not unquote(text).isprintable():
+        return None
     if _ADDRESS.match(text):
         return _from_address(text)
     text = text.removeprefix("hf:")
