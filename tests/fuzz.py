@@ -7,6 +7,7 @@ or one of our errors is a finding, and so is taking more than 20 seconds.
 """
 
 import contextlib
+import copy
 import faulthandler
 import hashlib
 import io
@@ -21,7 +22,8 @@ from pathlib import Path
 import atheris
 import tomli_w
 
-with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomllib"]):
+with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomllib", "yaml"]):
+    import yaml  # noqa: F401 - it is imported late, and would not be instrumented
     from starlette.testclient import TestClient
     from support import tiny
     from support.driving import alone
@@ -30,22 +32,29 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler import EntropySampler, EntropySamplerError, Settings
     from entropy_sampler.console.conversation import load_conversation
     from entropy_sampler.engine.prompt_cache import MAGIC, PromptCache
+    from entropy_sampler.grammar.constraint import Constraint
     from entropy_sampler.options import LoadOptions
-    from entropy_sampler.presets import dump_preset
+    from entropy_sampler.presets import build_settings, dump_preset
     from entropy_sampler.profiles import Profile, dump_profile, read_profile
     from entropy_sampler.provision.checkpoint import Checkpoint
     from entropy_sampler.provision.convert import write_gguf
+    from entropy_sampler.provision.filenames import choose_model, list_models
+    from entropy_sampler.provision.hub_names import parse_hub_name
     from entropy_sampler.provision.libraries import open_library
     from entropy_sampler.service.app import create_app
     from entropy_sampler.service.backend import Backend
     from entropy_sampler.service.options import ServerOptions
     from entropy_sampler.startup import assembly, loading
     from entropy_sampler.startup.calibration import ROW_BY_ROW, StoredCosts
+    from entropy_sampler.text.ban_lists import doubts_about, parse_bans
+    from entropy_sampler.text.files import read_text, without_fence
+    from entropy_sampler.text.json_text import parse_json
+    from entropy_sampler.text.phrases import Phrases, Scan
     from entropy_sampler.text.prompts import PromptEncoder
     from entropy_sampler.text.reasoning import FORMATS, HARMONY
     from entropy_sampler.text.replies import Reply, reader_for
     from entropy_sampler.text.tools import call_format_of
-    from entropy_sampler.text.tools.calls import Call, Tools, to_json
+    from entropy_sampler.text.tools.calls import Call, Tools
     from entropy_sampler.tuning.prompts import read_prompts
 
 SMALL = {"n_ctx": 64, "threads": 1}
@@ -53,7 +62,26 @@ CHAT = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
 GRAMMAR = (
     'root ::= ("a" | [b-d]{1,3} | item)+ # c\nitem ::= [^\\x00-\\u00ff] . "\\n"? <|im_end|>*\n'
 )
+MORE_GRAMMARS = (
+    'root ::= item "\\n"\nitem ::= digit | "(" item ")"\ndigit ::= [0-9] [ \\n]*\n',
+    'root ::= (word " "?){2,5} | root "," root |\nword ::= [a-zé雨]+ ("\'s")? | "" | .{3,}\n',
+    "root ::= <[1,5-9]> body !<[2]>+\nbody ::= (!<|im_end|> | [^a] body)* <|im_end|>\n",
+)
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
+MEMBERS = {
+    "text": {"type": "string", "minLength": 1, "maxLength": 9, "pattern": r"^(?!a)\b[a-c]+(d|\1)$"},
+    "mail": {"type": ["string", "null"], "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)a+"},
+    "id": {"type": "string", "format": "uuid4"},
+    "size": {"type": "integer", "minimum": -5, "exclusiveMaximum": 2**64, "multipleOf": 3},
+    "share": {"type": "number", "exclusiveMinimum": 0.5, "maximum": 2.25, "multipleOf": 0.25},
+    "list": {"prefixItems": [{"const": 1}], "items": {"$ref": "#"}, "minItems": 1, "maxItems": 4},
+    "set": {"type": "array", "uniqueItems": True, "contains": {}, "items": {"not": {}}},
+    "record": {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "null"}},
+    "keyed": {"propertyNames": {"$ref": "#/$defs/key"}, "minProperties": 1, "maxProperties": 3},
+    "joined": {"allOf": [{"$ref": "#/$defs/base"}, {"properties": {"b": True}}], "required": ["c"]},
+    "either": {"oneOf": [{"$ref": "#/$defs/base"}, {"anyOf": [{"enum": [[1], {"a": 2}]}, False]}]},
+}
+DEFINITIONS = {"$defs": {"base": SCHEMA, "key": {"type": "string", "pattern": "^a"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 CALLED = [
     {
@@ -114,25 +142,134 @@ def presets(folder, model):
     return run, [dump_preset(Settings().updated(each), "").encode() for each in changes]
 
 
+def foreign_presets(folder, _model):
+    def run(choice, data):
+        (path := folder / f"preset.{('json', 'yaml')[choice % 2]}").write_bytes(data)
+        dump_preset(build_settings(path, {}), "").encode()
+
+    tavern = (
+        {"temp": 0.7, "rep_pen": 1.1, "rep_pen_range": 0, "nsigma": 1, "guidance_scale": 1}
+        | {"dynatemp": True, "min_temp": 0.5, "max_temp": 2, "temperature_last": True}
+        | {"samplers": ["top_k", "temperature"], "dry_sequence_breakers": '["\\n", ":"]'}
+        | {"banned_tokens": '"a b"\n[1, 2]', "banned_strings": ["c"], "stopping_strings": ["d"]}
+        | {"logit_bias": [{"text": "a", "value": 1}], "json_schema": SCHEMA, "do_sample": False}
+    )
+    webui = (
+        "temperature: 0.7\ntfs: 0.9\nsampler_priority: |-\n  repetition_penalty\n  top_k\n"
+        'dry_sequence_breakers: \'"\\n", ":"\'\nlogit_bias: {1: 0x10}\njson_schema: {const: 1:30}\n'
+    )
+    odd = (
+        "top_k: &a 1\nb: *a\n<<: {c: !!set {d}}\n? [e]\n: 2001-01-01\nf: " + "[{a: " * 9 + "}]" * 9
+    )
+    return run, [encoded(tavern), webui.encode(), encoded({"preset": tavern}), odd.encode()]
+
+
+def ban_lists(_folder, _model):
+    def run(_choice, data):
+        phrases = parse_bans(data.decode(errors="replace"), "bans")
+        list(doubts_about(phrases, "bans"))
+        banned, scan = (
+            Phrases(Settings().updated({"banned_strings": phrases}).banned_strings),
+            Scan(),
+        )
+        for place, byte in enumerate(data[:100]):
+            scan = banned.advance(scan, bytes([byte]), place)
+
+    lists = [
+        '["a b", ["c", 0.5], ["d"]]',
+        '{"banned_tokens": "\\"a\\"\\n[1, 2]", "banned_strings": {"b": 1}}',
+        "bans = [\n  'couldn\\'t', \"b\",  # c\n  (\u201cdé\u201d, 1e-3),\n]",
+        "- a, 0.5\n1. \\bb\\b;2\n* {{user}}\t3\nﬁ, 한, ß",
+    ]
+    return run, [each.encode() for each in lists]
+
+
+def follow(settings, vocab, **options):
+    """Writes a few tokens that the constraint allows, and takes some back."""
+    constraint, chance = Constraint(settings, vocab, **options), random.Random(1)
+    for step in range(12):
+        allowed = [t for t in constraint.allowed().nonzero()[0] if t not in vocab.end_tokens]
+        if not allowed:
+            return
+        token = int(chance.choice(allowed))
+        constraint.forced_after([token])
+        constraint.accept(token)
+        if step == 5:
+            constraint.take_back(2)
+
+
 def grammars(_folder, model):
-    sampler = EntropySampler(model, **SMALL)
+    loaded = loading.open_model(LoadOptions(model=str(model), **SMALL))
 
     def run(choice, data):
-        kind = ("grammar", "json_schema")[choice % 2]
-        sampler.generate("a", 3, seed=1, **{kind: data.decode(errors="replace")})
+        settings = Settings().updated({"grammar": data.decode(errors="replace") or GRAMMAR})
+        follow(settings, loaded.vocab, after_space=choice % 4 == 3)
 
-    return run, [GRAMMAR.encode(), encoded(SCHEMA)]
+    return run, [each.encode() for each in (GRAMMAR, *MORE_GRAMMARS)]
+
+
+def schemas(_folder, model):
+    """As the schema of a reply, and as a tool's parameters in each format of call."""
+    loaded = loading.open_model(LoadOptions(model=str(model), **SMALL))
+    formats = [call_format_of(hint) for hint in CALL_FORMATS.values()]
+
+    def run(choice, data):
+        text = data.decode(errors="replace") or "{}"
+        follow(Settings().updated({"json_schema": text}), loaded.vocab)
+        if isinstance(schema := parse_json(without_fence(text)), dict):
+            calls = formats[choice % len(formats)]
+            tools = Tools(TOOLS, {"f": schema}, calls, is_required=True, is_parallel=True)
+            follow(Settings(), loaded.vocab, tools=tools)
+
+    closed = {"type": "object", "additionalProperties": False} | DEFINITIONS
+    objects = [
+        closed | {"properties": {key: own}, "required": [key]} for key, own in MEMBERS.items()
+    ]
+    return run, [encoded(each) for each in (*objects, *(m | DEFINITIONS for m in MEMBERS.values()))]
+
+
+def text_files(_folder, _model):
+    def run(_choice, data):
+        text = read_text(io.BytesIO(data), "file")
+        text.encode()
+        with contextlib.suppress(ValueError):
+            parse_json(without_fence(text))
+
+    text = '```json\r\n{"a": [NaN, 1e5, "\u201ccafé\u201d"],}\r\n```\n'
+    return run, [text.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")]
+
+
+def hub_names(folder, _model):
+    """A name on the first line, and a repository's files on the others. It asks no server."""
+
+    def run(_choice, data):
+        text, *files = data.decode(errors="surrogateescape").split("\n")
+        if name := parse_hub_name(text):
+            assert (folder / name.folder).parent == folder, name
+            choose_model(list_models(files), name.quant, name.repository)
+
+    files = "\na-Q8_0.gguf\nF16/a-00001-of-00002.gguf\nmtp-a.gguf\nmodel.safetensors"
+    names = [
+        *("a/b:Q8_0", "hf:a/b", "a/b/c/d.gguf", "hf.co/a/b:latest", "hf://a/b@refs/pr/1/c.gguf"),
+        "https://www.huggingface.co/a/b/resolve/v%2F1/c%20d.gguf?download=true",
+        "https://huggingface.co/a/b/tree/main?show_file_info=c.gguf#d",
+    ]
+    return run, [(name + files).encode() for name in names]
 
 
 def prompt_sets(folder, _model):
+    names = ("a.txt", "a.csv", "a.jsonl", "chat.json", "a.json", "a.tsv")
+
     def run(choice, data):
-        path = folder / f"prompts.{('txt', 'csv', 'jsonl', 'json')[choice % 4]}"
+        path = folder / names[choice % len(names)]
         path.write_bytes(data)
-        (load_conversation if path.suffix == ".json" else read_prompts)(path)
+        (load_conversation if path.stem == "chat" else read_prompts)(path)
 
     table = b'Title\nprompt,raw,answer\n"a, ""b""\nc",yes,\nd,0,\ne,,1|2\n'
     lines = b'{"prompt": "a", "raw": true}\n"b"\n{"text": "c", "kind": "k", "answer": [1]}\n'
-    return run, [b"a\nb\n", table, lines, encoded({"version": 1, "messages": CHAT})]
+    chat = encoded({"version": 1, "messages": CHAT})
+    listed = encoded(["a", {"Question": "b", "raw": 1}, {"prompt": "c", "answers": [4.0, None]}])
+    return run, [b"a\nb\n", table, lines, chat, listed, b"text\tkind\na\tb\nc\t\nTotal\t2\n"]
 
 
 def prompt_cache(folder, model):
@@ -208,7 +345,7 @@ def replies(_folder, _model):
         for start in range(0, len(text), 3):
             reader.push(text[start : start + 3])
         for call in reader.push("", final=True).calls:
-            to_json(call.arguments)
+            json.dumps(call.arguments, ensure_ascii=False, allow_nan=False).encode()
 
     return run, [f"<think>a</think>{each.write(Call('f', {'a': 1}))}".encode() for each in formats]
 
@@ -240,6 +377,8 @@ def change_one_value(value, chance):
         else:
             value[key] = change_one_value(value[key], chance)
         return value
+    if chance.random() < 0.1:
+        return copy.deepcopy(chance.choice(list(MEMBERS.values())))
     if isinstance(value, str) and chance.random() < 0.5:
         return atheris.Mutate(value.encode(errors="replace"), 2000).decode(errors="replace")
     return chance.choice(ODD_VALUES)
@@ -247,14 +386,8 @@ def change_one_value(value, chance):
 
 def main():
     targets = (
-        converter,
-        presets,
-        grammars,
-        prompt_sets,
-        prompt_cache,
-        requests,
-        replies,
-        word_lists,
+        *(converter, presets, foreign_presets, word_lists, ban_lists, grammars, schemas),
+        *(text_files, prompt_sets, prompt_cache, hub_names, requests, replies),
     )
     target = {each.__name__: each for each in targets}.get("".join(sys.argv[1:2]))
     if target is None:
