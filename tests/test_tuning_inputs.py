@@ -61,6 +61,7 @@ def test_text_has_a_prompt_to_a_line_and_one_column_needs_no_quotes(tmp_path):
         ("p.txt", "\n", "holds no prompts"),
         ("p.txt", "Only one.", "at least two prompts"),
         ("p.txt", "A\nB\nA", "line 3: it repeats line 1"),
+        ("p.json", '["A", "B", "A"]', "item 3: it repeats item 1"),
         ("p.txt", "\n".join(map(str, range(10_001))), "limit of 10,000"),
         ("p.csv", "A story.\nA poem.\n", "column named `prompt`"),
         ("p.csv", "input,topic\nWhy?,question\nA,poem\nB,tale", "column named `prompt`"),

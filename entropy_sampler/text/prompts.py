@@ -19,6 +19,8 @@ from llama_capi.chat import apply_template, built_in_templates
 # While the template runs, a control token's text in a message is hidden between noncharacters.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
+# libllama takes these for tokens even without `parse_special`, so as text they are cut in two.
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _TYPICAL_TOKEN_CHARACTERS = 32
 _QUICK_CHARACTERS = 65_536
 USUAL_CHAT = ChatOptions()
@@ -104,7 +106,8 @@ class PromptEncoder:
             if part in self._control_tokens:
                 tokens.append(self._control_tokens[part])
             else:
-                tokens += self.tokenize(self.revealed(part), parse_special=False)
+                for piece in self._inside_markers.split(self.revealed(part)):
+                    tokens += self.tokenize(piece, parse_special=False)
         return tokens
 
     def tokenize_raw(self, text: str) -> list[int]:
@@ -160,7 +163,18 @@ class PromptEncoder:
 
     @cached_property
     def _control_tokens(self) -> dict[str, int]:
-        return {text: t for t in self.vocab.control_tokens if (text := self.token_text(t))}
+        named = {text: t for t in self.vocab.control_tokens if (text := self.token_text(t))}
+        return named | self._markers
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        found = {text: self.tokenize(text, parse_special=False) for text in _HARMONY_MARKERS}
+        return {text: tokens[0] for text, tokens in found.items() if len(tokens) == 1}
+
+    @cached_property
+    def _inside_markers(self) -> re.Pattern[str]:
+        places = (f"(?<=<)(?={re.escape(text[1:])})" for text in self._markers)
+        return re.compile("|".join(places) or "(?!)")
 
     @cached_property
     def _control_text(self) -> re.Pattern[str]:

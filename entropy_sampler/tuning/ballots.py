@@ -61,7 +61,7 @@ def write_ballots(findings: Findings, store: Store, kind: BallotKind) -> Path:
 def read_verdicts(store: Store, path: Path) -> int:
     """Stores them under the file's name, as one judge's, and returns how many there were."""
     known, verdicts = stored_ballots(store), dict[str, Verdict]()
-    for line, record in read_records(path, _COLUMNS):
+    for place, record in read_records(path, _COLUMNS):
         name = str(record.get("id") or "").strip().lower()
         try:
             if name not in known:
@@ -69,7 +69,7 @@ def read_verdicts(store: Store, path: Path) -> int:
             if (verdict := _verdict(record)) and verdicts.setdefault(name, verdict) != verdict:
                 raise ValueError(f"ballot {name} has another verdict further up")
         except ValueError as error:
-            raise TuningError(f"{path}, line {line}: {error}.") from None
+            raise TuningError(f"{path}, {place.name}: {error}.") from None
     if not verdicts:
         raise TuningError(f"{path} has no verdict. {INSTRUCTIONS}")
     with store.transaction():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from entropy_sampler.errors import PromptError
 from entropy_sampler.text.prompt_files import Prompt, read_prompt_file
+from entropy_sampler.text.records import Place
 
 __all__ = ["BUILT_IN_PROMPTS", "Prompt", "read_prompts", "split_halves"]
 
@@ -14,11 +15,11 @@ BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 def read_prompts(path: Path, *, raw: bool = False) -> list[Prompt]:
     """`raw` is for those that do not say."""
     prompts = read_prompt_file(path, raw=raw)
-    lines: dict[tuple[str, bool], int] = {}
-    for line, prompt in prompts.items():
+    places: dict[tuple[str, bool], Place] = {}
+    for place, prompt in prompts.items():
         # It would count twice, perhaps once in each half.
-        if (first := lines.setdefault((prompt.text, prompt.raw), line)) != line:
-            raise PromptError(f"{path}, line {line}: it repeats line {first}. Keep one.")
+        if (first := places.setdefault((prompt.text, prompt.raw), place)) != place:
+            raise PromptError(f"{path}, {place.name}: it repeats {first.name}. Keep one.")
     if sum(not prompt.answers for prompt in prompts.values()) < 2:
         raise PromptError(
             f"{path} needs at least two prompts without an answer: settings are chosen on one "
