@@ -126,3 +126,10 @@ def test_the_longest_chain_within_the_size_limit_does_not_abort(tiny, flag, text
     outcome = cli("generate", "Hi", "-m", tiny.path, "-n", 5, flag, text)
     assert outcome.returncode in (0, 1)
     assert "Traceback" not in outcome.stderr
+
+
+def test_one_mask_of_a_very_wide_grammar_is_cut_short(smol):
+    choices = "|".join(f'"{number:x}"' for number in range(9000))
+    constraint = Constraint(Settings(grammar=f"root ::= ({choices}) root?"), smol.vocab)
+    with pytest.raises(ConstraintError, match="too many of its rules apply at once"):
+        constraint.allowed()

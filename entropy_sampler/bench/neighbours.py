@@ -36,6 +36,9 @@ class _Neighbour(NamedTuple):
 def _neighbours(control_token: str) -> dict[str, _Neighbour]:
     listing = {"n": 128, "return_steps": True, "top_k": 256, "min_p": 0, "temperature": 2}
     words = [f"word{number} " * 4 for number in range(100_000)]
+    choices = "|".join(f'"{number:x}"' for number in range(9000))
+    keys: dict[str, Any] = {f"{number:x}": {} for number in range(6000)}
+    schema = json.dumps({"type": "object", "properties": keys}, separators=(",", ":"))
     return {
         "one long text": _Neighbour(_LONG),
         "128 texts": _Neighbour(_LONG | {"n": 128}),
@@ -47,6 +50,10 @@ def _neighbours(control_token: str) -> dict[str, _Neighbour]:
             {"content": "a b " * 2_000_000, "with_pieces": True}, "/tokenize"
         ),
         "an ambiguous grammar": _Neighbour(_LONG | {"grammar": "root ::= root root | [a-z ]"}),
+        "a grammar of 9,000 choices": _Neighbour(
+            _LONG | {"grammar": f"root ::= ({choices}) root?"}
+        ),
+        "8 schemas of 6,000 keys": _Neighbour(_LONG | {"json_schema": schema}, clients=8),
         "4 MB of biased text": _Neighbour(_LONG | {"logit_bias": dict.fromkeys(words, 1)}),
         "4 MB of DRY breakers": _Neighbour(
             _LONG | {"dry_multiplier": 1, "dry_sequence_breakers": words}

@@ -20,10 +20,12 @@ from llama_capi import Vocab
 
 _COMPILER_STACK_BYTES = 256 << 20
 # Where lexemes are single characters, the parser works at every byte of every token.
-_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=20_000, step_max_items=2_000_000, verbose_errors=False
-)
+_ITEMS_IN_A_ROW = 20_000
+_ITEMS_A_MASK = 2_000_000
+_FEW_ALTERNATIVES = 300
+_FEWEST_ITEMS_A_MASK = 50_000  # llguidance's own default.
 _PLAIN_FAULTS = {
+    "parser error: Too many items": "too many of its rules apply at once",
     "NoExtensionBias": "no text can match it",
     "panic: assertion failed: grammar.symbols": "it has too many parts",
 }
@@ -96,8 +98,9 @@ def _compile(
 ) -> Compiled:
     rules = read_gbnf(grammar, vocab) if grammar else None
     kinds = TokenKinds(rules.token_references if rules else [], vocab)
+    lark = to_lark(rules, kinds) if rules else ""
     if rules:
-        source = llguidance.LLMatcher.grammar_from_lark(to_lark(rules, kinds))
+        source = llguidance.LLMatcher.grammar_from_lark(lark)
     elif schema:
         schema = followable(schema)
         try:
@@ -115,7 +118,7 @@ def _compile(
             usual = threading.stack_size(_COMPILER_STACK_BYTES)
             try:
                 built = thread.submit(
-                    llguidance.LLMatcher, tokenizer, source, log_level=0, limits=_LIMITS
+                    llguidance.LLMatcher, tokenizer, source, log_level=0, limits=_limits(lark)
                 )
             finally:
                 threading.stack_size(usual)
@@ -124,6 +127,17 @@ def _compile(
         name = "grammar" if grammar else "json_schema" if schema else "a tool's parameters"
         raise SettingsError(f"{name} cannot be used: {fault_of(matcher)}.")
     return Compiled(matcher, kinds)
+
+
+def _limits(lark: str) -> llguidance.LLParserLimits:
+    """No mask can be interrupted, and each item costs more where a rule has many alternatives."""
+    alternatives = sum(line.count(" | ") for line in lark.split("\n") if line[:1].islower())
+    items = _ITEMS_A_MASK * _FEW_ALTERNATIVES // max(_FEW_ALTERNATIVES, alternatives)
+    return llguidance.LLParserLimits(
+        max_items_in_row=_ITEMS_IN_A_ROW,
+        step_max_items=max(_FEWEST_ITEMS_A_MASK, items),
+        verbose_errors=False,
+    )
 
 
 def fault_of(matcher: llguidance.LLMatcher) -> str:

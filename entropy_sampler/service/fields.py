@@ -175,6 +175,11 @@ class GenerationFields(_SettingFields):
     def refuse_unsupported(self) -> None:
         """Raises for fields that would change what the answer means if they were ignored."""
 
+    def constraints(self) -> list[Any]:
+        """The fields that may be compiled to a grammar."""
+        names = ("grammar", "json_schema", "response_format", "tools")
+        return [getattr(self, name, None) for name in names]
+
     def budgets(self) -> list[Any]:
         """What clients send in place of `reasoning_budget`."""
         return [self.reasoning_budget_tokens, self.thinking_budget_tokens]

@@ -18,7 +18,7 @@ from entropy_sampler.service.bodies import off_the_loop, read_body
 from entropy_sampler.service.errors import ApiError, as_api_error
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.generation import Generation
-from entropy_sampler.service.threads import ClientLeftError, while_connected
+from entropy_sampler.service.threads import LARGE_BYTES, ClientLeftError, while_connected
 from entropy_sampler.service.timings import Progress
 from llama_capi import Vocab
 
@@ -28,6 +28,7 @@ F = TypeVar("F", bound=GenerationFields)
 _KEEP_ALIVE_SECONDS = 15
 _LARGE_REPLY_ENTRIES = 10_000
 _ENTRY_BYTES = 64
+_GRAMMAR_WEIGHT = 8
 _SLICE_PARTS = 16_384
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -70,6 +71,8 @@ async def generate(
     backend.check_room()
     fields = await read_body(request, model)
     fields.refuse_unsupported()
+    if request.state.size <= LARGE_BYTES:  # A long grammar or schema can take seconds to compile.
+        request.state.size += len(str(fields.constraints())) * _GRAMMAR_WEIGHT
     # Rendering and tokenizing a long prompt would hold up the other streams.
     return _Reply(await off_the_loop(request, lambda: prepare(backend, fields)), fields)
 

@@ -16,7 +16,7 @@ from entropy_sampler.service.errors import CLIENT_LEFT, ApiError
 T = TypeVar("T")
 
 _THREADS_FOR_SMALL_WORK = 4
-_LARGE_BYTES = 64 * 1024
+LARGE_BYTES = 64 * 1024
 _BYTES_A_SECOND_OF_WAITING = 16 * 1024
 _LONGEST_REST_SECONDS = 1.0
 
@@ -47,7 +47,7 @@ class SideThreads:
         `size` is about the bytes that it reads or writes, and `since` is when its request came.
         Smaller work goes ahead of larger, unless that has waited long.
         """
-        if size <= _LARGE_BYTES:
+        if size <= LARGE_BYTES:
             return await asyncio.wrap_future(self._small.submit(work))
         waiting = _Waiting((since or time.monotonic()) + size / _BYTES_A_SECOND_OF_WAITING, work)
         self._line.put(waiting)
