@@ -194,6 +194,12 @@ class Context(Handle):
         row.flags.writeable = False
         return row
 
+    def set_threads(self, count: int) -> None:
+        """For the decodes that follow."""
+        _check_range("n_threads", count, 1, _MAX_THREADS)
+        self._api.llama_set_n_threads(self.pointer, count, count)
+        self.n_threads = self._api.llama_n_threads(self.pointer)
+
     def copy_sequence(self, source: int, target: int) -> None:
         """Makes `target`, which must be empty, a copy of the whole of `source`."""
         self._check_empty(target)

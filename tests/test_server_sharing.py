@@ -5,15 +5,20 @@ import json
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.driving import Run, drain
+from support.driving import Run, alone, drain
 from support.serving import assert_error, events_of, serving
 
+from entropy_sampler import machine
+from entropy_sampler.engine import pacing
+from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.service import bodies
 from entropy_sampler.service.threads import ClientLeftError, SideThreads, while_connected
+from entropy_sampler.service.worker import Worker
 from llama_capi import vocab as vocab_module
 
 ROUTE = "/v1/completions"
@@ -52,6 +57,68 @@ def test_owners_share_the_places_and_a_paused_text_is_unchanged(tiny, make_engin
     alone = start(engine, None, 12)
     drain(engine)
     assert [run.result.token_ids for run in many] == [run.result.token_ids for run in alone]
+
+
+@pytest.fixture
+def slow_masks(monkeypatch):
+    """By this clock every mask takes a second, and nothing else takes any time."""
+    clock, allowed = SimpleNamespace(masks=0), Constraint.allowed
+
+    def counted(constraint):
+        clock.masks += 1
+        return allowed(constraint)
+
+    monkeypatch.setattr(Constraint, "allowed", counted)
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(thread_time=lambda: clock.masks))
+    monkeypatch.setattr(pacing.Pacing, "note_decode", repaid_in_eighths)
+    return clock
+
+
+def repaid_in_eighths(self, _seconds, note=pacing.Pacing.note_decode):
+    note(self, 1 / 8)
+
+
+SLOW = ENDLESS | {"preset": "plain", "grammar": "root ::= [a-z]+"}
+
+
+@pytest.mark.parametrize(("owner", "masks"), [("other", range(4, 8)), ("slow", range(39, 42))])
+def test_a_slow_text_gives_way_to_other_owners_and_is_unchanged(
+    tiny, make_engine, slow_masks, owner, masks
+):
+    engine = make_engine(tiny, parallel=2)
+    slow = Run(engine, [97], owner="slow", **SLOW)
+    quick = Run(engine, [98], "plain", owner=owner, **ENDLESS)
+    while engine.has_work and len(quick.steps) < 40:
+        engine.step()
+    assert slow_masks.masks in masks
+    drain(engine)
+    assert slow.result.token_ids == alone(engine, [97], **SLOW).result.token_ids
+
+
+def test_slow_texts_with_a_cached_prompt_are_admitted_one_at_a_time(tiny, make_engine, slow_masks):
+    engine = make_engine(tiny, parallel=8, cached_prefixes=2)
+    alone(engine, [97], "plain", max_tokens=1)
+    Run(engine, [98], "plain", owner="quick", **ENDLESS)
+    slow = [Run(engine, [97], owner=number, **SLOW | {"max_tokens": 1}) for number in range(7)]
+    engine.step()
+    assert slow_masks.masks == 1
+    drain(engine)
+    assert [len(run.result.token_ids) for run in slow] == [1] * 7
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(2, [2, 1, 2]), (3, [2, 2, 2])])
+def test_the_engine_spares_a_core_only_while_it_is_wanted(
+    tiny, make_engine, monkeypatch, cores, threads
+):
+    monkeypatch.setattr(machine, "usable_cores", lambda: cores)
+    engine, is_wanted, seen = make_engine(tiny), [], []
+    engine.context.set_threads(2)
+    worker = Worker(engine, lambda: is_wanted[-1])
+    for wanted in (False, True, False):
+        is_wanted.append(wanted)
+        worker._choose_threads()
+        seen.append(engine.context.n_threads)
+    assert seen == threads
 
 
 def test_a_short_request_does_not_wait_for_anothers_choices(server):
@@ -107,7 +174,7 @@ def test_a_text_that_is_cut_at_special_tokens_has_the_tokens_of_the_whole(smol, 
 
 def test_more_control_tokens_than_the_context_holds_are_refused_untokenized(server):
     response = server.send(ROUTE, {"prompt": "<|im_end|>a " * 40_000})
-    assert_error(response, 400, "at least 40000 tokens")
+    assert_error(response, 400, "480000 characters, at least 4097 tokens")
 
 
 def test_large_work_is_not_begun_for_a_client_that_has_left():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.pacing import Pacing
 from entropy_sampler.engine.request import Limits, Request, sequences_needed
 from entropy_sampler.engine.work import Decoding, Work
 from entropy_sampler.sampling.widths import WIDEST
@@ -23,12 +24,13 @@ class Running:
 class Admission:
     """The waiting and the running jobs. The first of `lanes` is the writer's."""
 
-    def __init__(self, lanes: list[Lane], limits: Limits) -> None:
+    def __init__(self, lanes: list[Lane], limits: Limits, pacing: Pacing) -> None:
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Running] = {}  # Oldest first.
         self._lanes = lanes
         self._writer = writer = lanes[0]
         self._limits = limits
+        self._pacing = pacing
         self._prefix_ids = writer.prefixes.capacity
         self.sequences = writer.context.n_seq_max - self._prefix_ids
         """The sequence ids that running jobs share."""
@@ -56,7 +58,7 @@ class Admission:
         """Yields each job that now has room. The caller starts it and adds it to `running`."""
         prefixes = self._writer.prefixes
         sharing: set[Job] = set()
-        while job := self._next_in_line(sharing):
+        while job := self._next_in_line(sharing | self._held_back()):
             ids_left = self.sequences - sum(other.sequences for other in self.running)
             is_full = len(self.running) >= self._parallel(job.request) or job.sequences > ids_left
             if is_full or self._is_crowded:
@@ -104,6 +106,9 @@ class Admission:
         """A cache with few windows keeps one of them for forks and cached prompts."""
         wanted = max(self._limits.parallel, request.parallel)
         return min(wanted, self._windows - 1) if self._windows else wanted
+
+    def _held_back(self) -> set[Job]:
+        return self._pacing.held_back([*self.running, *self.waiting])
 
     def _places_held(self) -> Counter[object]:
         return Counter(job.request.owner for job in self.running)

@@ -9,6 +9,7 @@ from entropy_sampler.engine.admission import Admission, Running
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.lane import Lane, Lanes
 from entropy_sampler.engine.output import Listener
+from entropy_sampler.engine.pacing import Pacing
 from entropy_sampler.engine.request import Limits, Request
 from entropy_sampler.engine.work import Chain, Prefill, Round, Work
 from entropy_sampler.errors import GenerationError, SettingsError
@@ -39,7 +40,8 @@ class Engine:
         self.context = context = writer.context
         self.limits = limits
         self.lanes = [lane for lane in lanes if lane]
-        self._admission = Admission(self.lanes, limits)
+        self._pacing = Pacing()
+        self._admission = Admission(self.lanes, limits, self._pacing)
         self.waiting, self.running = self._admission.waiting, self._admission.running
         self._batch = Batch(context.n_batch)
         self._waits = 0
@@ -99,7 +101,7 @@ class Engine:
     def _admit(self) -> None:
         for job in self._admission.admit():
             loop = job.run()
-            with self._isolating(job):
+            with self._pacing.sampling(job), self._isolating(job):  # Its prompt may be cached.
                 self.running[job] = Running(loop, next(loop))
 
     def _awaits_small_models(self) -> bool:
@@ -121,7 +123,9 @@ class Engine:
 
     def _plan(self, lane: Lane) -> _Plan:
         """The next batch: every round that fits, and then a slice of prefill."""
-        works, context = self._admission.work_on(lane).items(), lane.context
+        asked, context = self._admission.work_on(lane), lane.context
+        held_back = self._pacing.held_back(asked)
+        works = [(job, work) for job, work in asked.items() if job not in held_back]
         rows, sequences = context.max_rows, context.windows or context.n_seq_max
         plan: _Plan = []
         for job, work in works:
@@ -157,6 +161,7 @@ class Engine:
         seconds = time.perf_counter() - started
         if sum(map(len, wanted)) == len(self._batch):
             lane.timings.observe(len(self._batch), lane.cache.used_cells, seconds)
+        self._pacing.note_decode(seconds)
         row_seconds = seconds / len(self._batch)
         for (job, chains), indices in zip(plan, wanted, strict=True):
             started = time.perf_counter()
@@ -172,7 +177,7 @@ class Engine:
                 else:
                     job.stats.rows += _size(chains)
                     job.stats.decodes += 1
-            with self._isolating(job):
+            with self._pacing.sampling(job), self._isolating(job):
                 self._resume(self.running[job], [lane.context.logits(i) for i in indices])
             job.busy_seconds += (time.perf_counter() - started) * job.has_read_prompt
 

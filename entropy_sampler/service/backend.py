@@ -43,6 +43,7 @@ class Backend:
         alias: str | None = None,
         *,
         whole_presets: bool = False,
+        is_repeatable: bool = False,
     ) -> None:
         self.engine = engine
         self.encoder = encoder
@@ -54,8 +55,9 @@ class Backend:
         # It has llama-server's form, in which a build that does not know its number says 0.
         self.fingerprint = f"b0-{engine.context.model.library.commit}"
         self.started = int(time.time())
-        self.worker = Worker(engine)
         self.threads = SideThreads(lambda: engine.has_work)
+        # The number of threads can move the rounding.
+        self.worker = Worker(engine, lambda: self.threads.is_at_large_work and not is_repeatable)
         self.metrics = Metrics(engine)
         self.unfinished = 0
         self._whole_presets = whole_presets

@@ -79,8 +79,11 @@ def count_items(data: bytes) -> int:
 
 def _parse(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_JSON_ITEMS and count_items(data) > MAX_JSON_ITEMS:
-        message = f"the JSON has over {MAX_JSON_ITEMS:,} strings, arrays and objects, the limit."
-        raise ApiError(400, message)
+        raise ApiError(
+            400,
+            f"the JSON is past the limit of {MAX_JSON_ITEMS:,} strings, arrays and objects, "
+            "nested ones included.",
+        )
     try:
         value = pydantic_core.from_json(
             data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False

@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterable
+from itertools import accumulate, filterfalse, islice
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_origin
 
 import pydantic_core
@@ -15,6 +15,7 @@ from pydantic import (
     StrictBool,
     StrictInt,
     create_model,
+    field_validator,
     model_validator,
 )
 
@@ -150,6 +151,21 @@ class GenerationFields(_SettingFields):
                 body = {**body, name: body[alias]}
         return body
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _limit_biased_text(cls, given: Any) -> Any:
+        """It comes first, since validating every entry would take longer than refusing them."""
+        keys: Iterable[Any] = ()
+        if isinstance(given, dict):
+            keys = filterfalse(_is_token_id, given)
+        elif isinstance(given, list):
+            keys = (pair[0] for pair in given if isinstance(pair, list) and pair)
+        lengths = (max(1, len(key)) for key in keys if isinstance(key, str))
+        if any(total > MAX_BIASED_CHARACTERS for total in accumulate(lengths)):
+            message = f"logit_bias has more than {MAX_BIASED_CHARACTERS:,} characters of text."
+            raise ApiError(400, f"{message} Give token ids.", param="logit_bias")
+        return given
+
     _unknown_names: tuple[str, ...] = ()
 
     @model_validator(mode="wrap")
@@ -230,19 +246,19 @@ class GenerationFields(_SettingFields):
 
     def _biases(self, tokenize: Callable[[str], list[int]]) -> dict[int, float]:
         """Keys are ids, or text whose tokens all get the bias. `false` bans."""
-        given, biases, characters = self.logit_bias or [], {}, 0
+        given, biases = self.logit_bias or [], {}
         for key, bias in given.items() if isinstance(given, dict) else given:
             if bias is True:
                 raise ApiError(400, "a logit bias is a number, or false.", param="logit_bias")
-            if isinstance(given, dict) and (digits := str(key).removeprefix("-")).isdecimal():
-                key = int(key) if len(digits) < 20 else -1
-            characters += max(1, len(key)) if isinstance(key, str) else 0
-            if characters > MAX_BIASED_CHARACTERS:
-                message = f"logit_bias has more than {MAX_BIASED_CHARACTERS:,} characters of text."
-                raise ApiError(400, f"{message} Give token ids.", param="logit_bias")
+            if isinstance(given, dict) and _is_token_id(str(key)):
+                key = int(key) if len(str(key)) < 20 else -1
             for token in tokenize(key) if isinstance(key, str) else [key]:
                 biases[token] = BAN if bias is False else bias
         return biases
+
+
+def _is_token_id(key: str) -> bool:
+    return key.removeprefix("-").isdecimal()
 
 
 def _parse_banned(text: str) -> list[str | int]:

@@ -16,7 +16,7 @@ from entropy_sampler.service.bodies import documented
 from entropy_sampler.service.errors import unsupported
 from entropy_sampler.service.fields import Body, GenerationFields
 from entropy_sampler.service.options import MAX_INFILL_FILES, MAX_N_PROBS
-from entropy_sampler.service.replies import Json, generate, token_entry
+from entropy_sampler.service.replies import Json, generate, step_entry, token_entry
 from entropy_sampler.service.timings import timings
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.fitting import Fitted, PromptFitter
@@ -114,7 +114,7 @@ class LlamaFormat:
             entry = {**self._probabilities(index, event.step), "token": event.text}
             chunk["completion_probabilities"] = [entry]
         if self._fields.return_steps:
-            chunk["steps"] = [event.step]
+            chunk["steps"] = [step_entry(event.step)]
         self._written[index] += 1
         if self._fields.timings_per_token:
             chunk["timings"] = timings(self.generation.jobs[index], self._written[index])

@@ -7,7 +7,7 @@ from entropy_sampler.events import Finished, Result, Token
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.fields import Body, GenerationFields
 from entropy_sampler.service.generation import Generation
-from entropy_sampler.service.replies import Json
+from entropy_sampler.service.replies import Json, step_entry
 from entropy_sampler.service.timings import timings
 
 
@@ -58,7 +58,7 @@ class OpenAiFormat:
             parts[-1].setdefault("finish_reason", event.result.finish_reason)
             parts[-1]["finish_cause"] = event.result.finish_cause
         if self._returns_steps:
-            parts[-1]["steps"] = [event.step] if isinstance(event, Token) else []
+            parts[-1]["steps"] = [step_entry(event.step)] if isinstance(event, Token) else []
         usage = {"usage": None} if self._includes_usage else {}
         for part in parts:
             choice = {"index": index, "logprobs": None, "finish_reason": None, **part}

@@ -2,9 +2,13 @@
 
 import asyncio
 import json
+import marshal
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from starlette.requests import Request
@@ -12,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from entropy_sampler.errors import GenerationError
-from entropy_sampler.events import Finished, PromptProgress, Token
+from entropy_sampler.events import Candidate, Finished, PromptProgress, Step, Token
 from entropy_sampler.service.backend import Backend
 from entropy_sampler.service.bodies import off_the_loop, read_body
 from entropy_sampler.service.errors import ApiError, as_api_error
@@ -58,10 +62,22 @@ def backend_of(request: Request) -> Backend:
     return backend
 
 
+@dataclass(frozen=True, slots=True)
+class _Candidates:
+    """A reply may hold a million, and collecting or freeing that many objects stops the server."""
+
+    packed: bytes
+
+
+def step_entry(step: Step) -> Json:
+    rows = tuple(map(attrgetter(*Candidate.__slots__), step.candidates))
+    return _fields_of(step) | {"candidates": _Candidates(marshal.dumps(rows))}
+
+
 def token_entry(vocab: Vocab, token: int, healed: bytes, **values: Any) -> Json:
     """A token in a list of probabilities, with its raw bytes, less those that the prompt had."""
     piece = vocab.piece(token, special=True).removeprefix(healed)
-    return {"token": piece.decode(errors="replace"), "bytes": list(piece), **values}
+    return {"token": piece.decode(errors="replace"), "bytes": _byte_values(piece), **values}
 
 
 async def generate(
@@ -166,9 +182,23 @@ def _encode_in_slices(value: object) -> list[str]:
     return list(iter(lambda: "".join(islice(parts, _SLICE_PARTS)), ""))
 
 
+@lru_cache(maxsize=65_536)
+def _byte_values(piece: bytes) -> tuple[int, ...]:
+    """Shared, so that the garbage collector need not track each entry that holds them."""
+    return tuple(piece)
+
+
+def _as_json(value: Any) -> Json | list[Json]:
+    if isinstance(value, _Candidates):
+        return [
+            dict(zip(Candidate.__slots__, row, strict=True)) for row in marshal.loads(value.packed)
+        ]
+    return _fields_of(value)
+
+
 def _fields_of(value: Any) -> Json:
     return {name: getattr(value, name) for name in value.__slots__}
 
 
 # ASCII only: some clients split lines at U+2028, or decode each network read alone.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_fields_of)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_as_json)

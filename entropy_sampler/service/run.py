@@ -121,6 +121,7 @@ def _open_backend(
         options.max_queue,
         options.alias,
         whole_presets=options.whole_presets,
+        is_repeatable=options.repeatable,
     )
 
 

@@ -35,6 +35,7 @@ class SideThreads:
     """
 
     def __init__(self, is_engine_busy: Callable[[], bool]) -> None:
+        self.is_at_large_work = False
         self._is_engine_busy = is_engine_busy
         self._small = ThreadPoolExecutor(_THREADS_FOR_SMALL_WORK, "small-work")
         self._large = ThreadPoolExecutor(1, "large-work")
@@ -65,10 +66,12 @@ class SideThreads:
         waiting, started = self._line.get(), time.monotonic()
         if not waiting.result.set_running_or_notify_cancel():
             return
+        self.is_at_large_work = True
         try:
             waiting.result.set_result(waiting.work())
         except BaseException as error:
             waiting.result.set_exception(error)
+        self.is_at_large_work = False
         del waiting  # The error's traceback holds this frame, and would make a cycle.
         if self._is_engine_busy():
             self._is_stopping.wait(min(time.monotonic() - started, _LONGEST_REST_SECONDS))

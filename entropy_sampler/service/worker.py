@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from entropy_sampler import machine
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.output import Listener
 from entropy_sampler.engine.scheduler import Engine
@@ -17,8 +18,16 @@ _logger = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    """While `is_core_wanted`, it decodes with one thread fewer, if its threads fill the machine.
+
+    ggml's threads wait for each other, so one that has to share its core holds up all of them.
+    """
+
+    def __init__(self, engine: Engine, is_core_wanted: Callable[[], bool]) -> None:
         self.engine = engine
+        self._is_core_wanted = is_core_wanted
+        self._threads = engine.context.n_threads
+        self._can_spare_core = self._threads >= max(2, machine.usable_cores())
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._outbox: list[Callable[[], None]] = []
         self._thread: threading.Thread | None = None
@@ -62,6 +71,7 @@ class Worker:
                         return
                     command()
                 else:
+                    self._choose_threads()
                     self.engine.step()
             except Exception:
                 _logger.exception("the engine failed, and its requests with it")
@@ -69,6 +79,12 @@ class Worker:
             if self._outbox and not loop.is_closed():
                 deliveries, self._outbox = self._outbox, []
                 loop.call_soon_threadsafe(_deliver, deliveries)
+
+    def _choose_threads(self) -> None:
+        count = self._threads - (self._can_spare_core and self._is_core_wanted())
+        for lane in self.engine.lanes:
+            if lane.context.n_threads != count:
+                lane.context.set_threads(count)
 
 
 def _deliver(deliveries: list[Callable[[], None]]) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from entropy_sampler.errors import PromptError, PromptTooLongError
@@ -201,7 +202,7 @@ class PromptEncoder:
         if len(text) > max(self.limit * _TYPICAL_TOKEN_CHARACTERS, 500_000):
             fewest = len(text) // self._longest_token
         if fewest <= self.limit and len(text) > _QUICK_CHARACTERS:  # Control tokens take longest.
-            fewest = sum(1 for _ in self._control_text.finditer(text))
+            fewest = sum(1 for _ in islice(self._control_text.finditer(text), self.limit + 1))
         if fewest > self.limit:
             raise PromptTooLongError(f"{len(text)} characters, at least {fewest}", self.limit)
 
