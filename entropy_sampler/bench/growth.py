@@ -16,7 +16,7 @@ from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import progress
 
 _ONE_TOKEN = {"prompt": "Once", "max_tokens": 1, "model": "plain"}
-_LISTING = {"max_tokens": 8, "ignore_eos": True, "return_steps": True, "top_k": 256, "min_p": 0}
+_LISTING = {"ignore_eos": True, "return_steps": True, "top_k": 256, "min_p": 0}
 
 
 class _Input(NamedTuple):
@@ -32,7 +32,7 @@ def _inputs(control_token: str) -> dict[str, _Input]:
 
     def messages(count: int) -> list[dict[str, str]]:
         roles = ("user", "assistant")
-        return [{"role": roles[n % 2], "content": f"Line {n}. " * 20} for n in range(count - 1)]
+        return [{"role": roles[n % 2], "content": f"Line {n}. " * 20} for n in range(count | 1)]
 
     def grammar(count: int) -> str:
         return "root ::= " + " | ".join(map(json.dumps, words(count)))
@@ -48,17 +48,17 @@ def _inputs(control_token: str) -> dict[str, _Input]:
             200_000, lambda n: {"content": f"{control_token}a " * n}, "/tokenize"
         ),
         "tokens to detokenize": _Input(2_000_000, lambda n: {"tokens": [97] * n}, "/detokenize"),
-        "messages": _Input(10_000, lambda n: {"messages": messages(n)}, "/apply-template"),
+        "messages": _Input(9990, lambda n: {"messages": messages(n)}, "/apply-template"),
         "logit biases": _Input(300_000, lambda n: _ONE_TOKEN | {"logit_bias": [[97, 1]] * n}),
         "banned phrases": _Input(100_000, lambda n: _ONE_TOKEN | {"banned_strings": words(n)}),
         "a grammar's choices": _Input(4000, lambda n: _ONE_TOKEN | {"grammar": grammar(n)}),
         "a schema's properties": _Input(1000, lambda n: _ONE_TOKEN | {"json_schema": schema(n)}),
-        "texts with steps": _Input(120, lambda n: _ONE_TOKEN | _LISTING | {"n": n}),
+        "tokens with steps": _Input(1000, lambda n: _ONE_TOKEN | _LISTING | {"max_tokens": n}),
     }
 
 
-def run(options: LoadOptions) -> dict[str, Any]:
-    """Each request has a fresh server, since memory that an earlier one freed would be reused."""
+def run(options: LoadOptions, repeats: int) -> dict[str, Any]:
+    """Each size has a fresh server, since memory that an earlier one freed would be reused."""
     if status_megabytes("self", "VmHWM") is None:
         raise SettingsError("bench growth reads a process's memory in a way that needs Linux.")
     with open_model(options) as model:
@@ -70,12 +70,13 @@ def run(options: LoadOptions) -> dict[str, Any]:
     results: list[dict[str, Any]] = []
     with progress("Timing") as show:
         for name, given in inputs.items():
-            costs = [_cost(command, given, size) for size in (given.size // 10, given.size)]
+            sizes = (given.size // 10, given.size)
+            costs = [_cost(command, given, size, repeats) for size in sizes]
             seconds, megabytes = zip(*costs, strict=True)
             results.append(
                 {
                     "input": name,
-                    "sizes": f"{given.size // 10:,}, {given.size:,}",
+                    "sizes": ", ".join(f"{size:,}" for size in sizes),
                     "both_seconds": seconds,
                     "time_growth": seconds[1] / seconds[0],
                     "both_mb": megabytes,
@@ -85,14 +86,17 @@ def run(options: LoadOptions) -> dict[str, Any]:
     return {"setup": setup, "results": results}
 
 
-def _cost(command: list[str], given: _Input, size: int) -> tuple[float, float]:
-    """The seconds, and the rise in peak memory."""
+def _cost(command: list[str], given: _Input, size: int, repeats: int) -> tuple[float, float]:
+    """The least seconds, and the rise in peak memory for the first request."""
     with running(command) as server:
         _time(server, given.route, given.body(2))  # What is done only once is left out.
         Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # It resets the peak.
         before = status_megabytes(server.pid, "VmHWM") or 0
-        seconds = _time(server, given.route, given.body(size))
-        return seconds, (status_megabytes(server.pid, "VmHWM") or 0) - before
+        first = _time(server, given.route, given.body(size))
+        megabytes = (status_megabytes(server.pid, "VmHWM") or 0) - before
+        # Each is a little smaller, so that no compiled grammar is reused.
+        later = [_time(server, given.route, given.body(size - n)) for n in range(1, repeats)]
+        return min([first, *later]), megabytes
 
 
 def _time(server: Server, route: str, body: dict[str, Any]) -> float:

@@ -179,7 +179,7 @@ def bench(
     elif mode == "growth":
         from entropy_sampler.bench import growth
 
-        report = growth.run(load)
+        report = growth.run(load, repeats)
     elif mode == "soak":
         from entropy_sampler.bench import soak
 

@@ -57,7 +57,7 @@ class Backend:
         self.started = int(time.time())
         self.threads = SideThreads(lambda: engine.has_work)
         # The number of threads can move the rounding.
-        self.worker = Worker(engine, lambda: self.threads.is_at_large_work and not is_repeatable)
+        self.worker = Worker(engine, lambda: self.threads.has_large_work and not is_repeatable)
         self.metrics = Metrics(engine)
         self.unfinished = 0
         self._whole_presets = whole_presets

@@ -35,12 +35,16 @@ class SideThreads:
     """
 
     def __init__(self, is_engine_busy: Callable[[], bool]) -> None:
-        self.is_at_large_work = False
+        self._is_working = False
         self._is_engine_busy = is_engine_busy
         self._small = ThreadPoolExecutor(_THREADS_FOR_SMALL_WORK, "small-work")
         self._large = ThreadPoolExecutor(1, "large-work")
         self._line: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
         self._is_stopping = threading.Event()
+
+    @property
+    def has_large_work(self) -> bool:
+        return self._is_working or not self._line.empty()
 
     async def run(self, work: Callable[[], T], size: int = 0, since: float | None = None) -> T:
         """If it is cancelled before the work has begun, the work is never done.
@@ -64,14 +68,13 @@ class SideThreads:
 
     def _take_turn(self) -> None:
         waiting, started = self._line.get(), time.monotonic()
-        if not waiting.result.set_running_or_notify_cancel():
-            return
-        self.is_at_large_work = True
+        self._is_working = True
         try:
-            waiting.result.set_result(waiting.work())
+            if waiting.result.set_running_or_notify_cancel():
+                waiting.result.set_result(waiting.work())
         except BaseException as error:
             waiting.result.set_exception(error)
-        self.is_at_large_work = False
+        self._is_working = False
         del waiting  # The error's traceback holds this frame, and would make a cycle.
         if self._is_engine_busy():
             self._is_stopping.wait(min(time.monotonic() - started, _LONGEST_REST_SECONDS))
