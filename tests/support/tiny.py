@@ -140,13 +140,13 @@ def forward(tokens, frequencies, *, tied=False, layers=2, without_rope=(), score
 def rewrite_gguf(source, target, *, fields=None, scale=1.0, **writer_options):
     """Copies a GGUF with other metadata, scaled weights, or split into parts."""
     reader = gguf.GGUFReader(source)
-    writer = writer_like(reader, target, fields, **writer_options)
+    writer = _writer_like(reader, target, fields, **writer_options)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data * np.float32(scale))
     return finish_gguf(writer, target)
 
 
-def writer_like(reader, target, fields, **writer_options):
+def _writer_like(reader, target, fields, **writer_options):
     writer = gguf.GGUFWriter(target, "llama", **writer_options)
     for name, field in reader.fields.items():
         if not name.startswith("GGUF.") and name != "general.architecture":
@@ -159,7 +159,7 @@ def writer_like(reader, target, fields, **writer_options):
 
 def with_fim_tokens(source, target, ids):
     reader = gguf.GGUFReader(source)
-    writer = writer_like(reader, target, None)
+    writer = _writer_like(reader, target, None)
     for name, token in ids.items():
         writer.add_uint32(f"tokenizer.ggml.fim_{name}_token_id", token)
     for tensor in reader.tensors:
@@ -222,7 +222,7 @@ def pad_vocabulary(source, target, size):
         "tokenizer.ggml.tokens": [*tokens, *(f"[PAD{token}]" for token in spare)],
         "tokenizer.ggml.token_type": [*kinds, *[gguf.TokenType.UNUSED] * len(spare)],
     }
-    writer = writer_like(reader, target, fields)
+    writer = _writer_like(reader, target, fields)
     for tensor in reader.tensors:
         rows = len(spare) if tensor.name in ("token_embd.weight", "output.weight") else 0
         data = np.pad(tensor.data, ((0, rows), (0, 0))) if rows else tensor.data
