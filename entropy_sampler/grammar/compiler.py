@@ -98,8 +98,9 @@ def _compile(
 ) -> Compiled:
     rules = read_gbnf(grammar, vocab) if grammar else None
     kinds = TokenKinds(rules.token_references if rules else [], vocab)
-    lark = to_lark(rules, kinds) if rules else ""
+    lark = ""
     if rules:
+        lark = to_lark(rules, kinds)
         source = llguidance.LLMatcher.grammar_from_lark(lark)
     elif schema:
         schema = followable(schema)
@@ -130,7 +131,10 @@ def _compile(
 
 
 def _limits(lark: str) -> llguidance.LLParserLimits:
-    """No mask can be interrupted, and each item costs more where a rule has many alternatives."""
+    """No mask can be interrupted, and each item costs more where a rule has many alternatives.
+
+    Only rules count. A line that starts with a capital is a lexeme, which makes no items.
+    """
     alternatives = sum(line.count(" | ") for line in lark.split("\n") if line[:1].islower())
     items = _ITEMS_A_MASK * _FEW_ALTERNATIVES // max(_FEW_ALTERNATIVES, alternatives)
     return llguidance.LLParserLimits(

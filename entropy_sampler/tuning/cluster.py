@@ -42,7 +42,7 @@ def assign(options: LoadOptions, model: Path, parallel: int) -> Assignment:
     """A worker has its own working folder and environment, so nothing may depend on ours."""
 
     def absolute(path: str) -> str:
-        return str(user_path(path).absolute())
+        return str(user_path(path))
 
     scout, draft = options.scout_model, options.draft_model
     portable = replace(
