@@ -75,16 +75,38 @@ def build(prefix: Path, scratch: Path, *, patched: bool = True, backend: Backend
             f"Building llama.cpp {COMMIT} for {backend}, once. With few cores it may take an hour."
         )
     source, objects = scratch / "llama.cpp", scratch / "build"
-    _unpack(_download(scratch / _ARCHIVE), source)
+    fetch_source(scratch)
     if patched and can_patch() and backend == "cpu":
         _apply_patch(source)
-    (scratch / "CMakeLists.txt").write_text(_PROJECT)
     _compile(scratch, objects, backend)
 
     shutil.copytree(objects / "bin", prefix / "lib", symlinks=True)
     for headers in (source / "include", source / "ggml/include"):
         shutil.copytree(headers, prefix / "include", dirs_exist_ok=True)
     shutil.copy(source / "LICENSE", prefix)
+
+
+def fetch_source(project: Path) -> None:
+    """Fills the folder with a CMake project, which has the needed part of llama.cpp."""
+    _unpack(_download(project / _ARCHIVE), project / "llama.cpp")
+    (project / "CMakeLists.txt").write_text(_PROJECT)
+
+
+def cmake_options(backend: Backend) -> list[str]:
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # Git would report a repository around the cache.
+        "GIT_EXE": "OFF",
+        "BUILD_SHARED_LIBS": "ON",
+        "GGML_NATIVE": "ON",
+        "GGML_CCACHE": "OFF",
+        "LLAMA_BUILD_COMMIT": COMMIT,
+        **build_options(backend),
+    }
+    if sys.platform == "darwin":  # The libraries have to find each other once they are moved.
+        options |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "@loader_path"}
+    return [f"-D{name}={value}" for name, value in options.items()]
 
 
 def _download(archive: Path) -> Path:
@@ -155,22 +177,8 @@ def _compile(project: Path, objects: Path, backend: Backend) -> None:
     import ninja
 
     program = str(Path(cmake.CMAKE_BIN_DIR, "cmake"))
-    options = {
-        "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR, "ninja"),
-        "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
-        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # Git would report a repository around the cache.
-        "GIT_EXE": "OFF",
-        "BUILD_SHARED_LIBS": "ON",
-        "GGML_NATIVE": "ON",
-        "GGML_CCACHE": "OFF",
-        "LLAMA_BUILD_COMMIT": COMMIT,
-        **build_options(backend),
-    }
-    if sys.platform == "darwin":  # The libraries have to find each other once they are moved.
-        options |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "@loader_path"}
     configure = [program, "-S", str(project), "-B", str(objects), "-G", "Ninja"]
-    configure += [f"-D{name}={value}" for name, value in options.items()]
+    configure += [f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}", *cmake_options(backend)]
     jobs = str(min(machine.usable_cores(), 16))
     with progress("Compiling") as show:
         _run(configure, project, show)
