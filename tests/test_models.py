@@ -2,6 +2,8 @@
 
 import json
 import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -436,3 +438,16 @@ def test_a_disk_that_fills_up(hub, home, tiny, checkpoint, source):
     assert_refused(outcome, "disk space", "ENTROPY_SAMPLER_HOME")
     assert not list(home.rglob("*.gguf"))
     assert pull(model).exists()
+
+
+def test_pruning_hugging_faces_cache_leaves_our_downloads(hub, home, tiny):
+    hub.add("owner/story", {"story-Q8_0.gguf": tiny.path})
+    path = pull("owner/story")
+    prune = [Path(sys.executable).with_name("hf"), "cache", "prune", "--yes"]
+    subprocess.run(prune, check=True)
+    assert path.exists()
+    for ref in home.glob("hub/*/refs/*"):  # As an earlier release left it.
+        ref.unlink()
+    assert pull("owner/story") == path
+    subprocess.run(prune, check=True)
+    assert path.exists()

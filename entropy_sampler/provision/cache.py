@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,18 @@ def make_once(target: Path, make: Callable[[Path, Path], None], *, again: bool =
             draft.replace(target)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def keep_from_pruning(file: Path) -> None:
+    """Gives a download's commit a ref in Hugging Face's cache, which prunes those without one."""
+    snapshot = next((each for each in file.parents if each.parent.name == "snapshots"), None)
+    if snapshot and snapshot.parent.parent.name.startswith("models--"):
+        ref = snapshot.parent.with_name("refs") / f"entropy-sampler-{snapshot.name}"
+        with suppress(OSError):  # A shared cache may be read-only.
+            if not ref.exists():
+                ref.parent.mkdir(exist_ok=True)
+                with write_atomically(ref) as written:
+                    written.write(snapshot.name.encode())
 
 
 def require_space(folder: Path, size: int) -> None:

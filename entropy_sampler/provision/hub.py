@@ -13,7 +13,13 @@ import tenacity
 from huggingface_hub import constants, errors
 
 from entropy_sampler.errors import ModelError
-from entropy_sampler.provision.cache import HOME_VARIABLE, cache_home, require_space, storage_errors
+from entropy_sampler.provision.cache import (
+    HOME_VARIABLE,
+    cache_home,
+    keep_from_pruning,
+    require_space,
+    storage_errors,
+)
 from entropy_sampler.terminal import notice
 
 _TIMEOUT_SECONDS = 30
@@ -77,6 +83,7 @@ class Repository:
                 path = huggingface_hub.hf_hub_download(
                     self.name, name, revision=self._commit, cache_dir=self._cache
                 )
+                keep_from_pruning(Path(path))
         return Path(path).parents[name.count("/")]
 
     def _is_cached(self, name: str) -> bool:

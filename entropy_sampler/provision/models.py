@@ -10,7 +10,13 @@ from urllib.parse import quote
 from entropy_sampler.errors import ModelError
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import DEFAULT_MODEL, MODEL_VARIABLE
-from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
+from entropy_sampler.provision.cache import (
+    cache_home,
+    keep_from_pruning,
+    make_once,
+    read_record,
+    write_record,
+)
 from entropy_sampler.provision.filenames import (
     DESCRIPTION_FILES,
     choose_model,
@@ -103,6 +109,7 @@ def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
     label = quote((name.quant or "default").upper(), safe="")
     record = cache_home() / "models" / name.folder / f"{label}.json"
     if not update and (remembered := _remembered(record)):
+        keep_from_pruning(remembered)
         return remembered
 
     from entropy_sampler.provision.hub import Repository
