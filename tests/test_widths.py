@@ -18,7 +18,6 @@ from entropy_sampler.sampling.query import Query
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.widths import RoundCosts, best_width, costs_by_width
 from entropy_sampler.startup import calibration
-from llama_capi import Context
 
 PROMPT = list(b"It was a dark night")
 OPEN = {"preset": "article", "max_tokens": 60, "ignore_eos": True}
@@ -156,62 +155,17 @@ def test_costs_are_not_timed_when_nothing_needs_them(rows_decoded, tiny, tmp_pat
         assert list(tmp_path.glob("home/costs/*.json"))
 
 
-@pytest.fixture
-def start(tiny, tmp_path, monkeypatch):
-    """A start where a row takes these seconds by turns. It also counts the timings taken."""
-    monkeypatch.setenv("ENTROPY_SAMPLER_HOME", str(tmp_path))
-
-    def start(*seconds):
-        turns, timed = itertools.cycle(seconds), []
-        monkeypatch.setattr(calibration, "_time_round", lambda _, rows: next(turns) * rows)
-        open_context = lambda n: timed.append(n) or Context(tiny, n_ctx=256, n_seq_max=n)  # noqa: E731
-        stored = calibration.StoredCosts(tiny, "setup", open_context)
-        return stored, stored.load().of(1), len(timed)
-
-    return start
-
-
-def test_noisy_costs_are_timed_again_at_the_next_start(start, capsys):
-    assert start(0.2, 0.5, 0.9)[1:] == (0.2, 1)
-    assert start(0.1)[1:] == (0.1, 1)
-    assert "Seeded texts may change" in capsys.readouterr().err
-    assert start(0.05)[1:] == (0.1, 0)
-
-
-def test_a_machine_that_is_always_noisy_is_not_timed_for_ever(start, capsys):
-    assert [start(0.2, 0.5, 0.9)[2] for _ in range(6)] == [1, 1, 1, 1, 0, 0]
-    assert "may change" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("seen", "cells", "later", "expected"),
-    [
-        (0.1, 9, 0.1, (0.1, 1)),  # It was timed while the machine was busy.
-        (0.9, 9, 0.9, (0.9, 1)),  # The machine has become slower.
-        (0.9, 9, 0.32, (0.3, 1)),  # It was only busy for a while.
-        (0.9, 4000, 0.9, (0.3, 0)),  # A long context explains it.
-        (0.35, 9, 0.9, (0.3, 0)),
-    ],
-)
-def test_costs_that_are_no_longer_true_are_timed_again(start, capsys, seen, cells, later, expected):
-    stored, *_ = start(0.3)
-    for _ in range(40):
-        stored.observe(1, cells, seen)
-    assert stored.load().of(1) == 0.3
-    assert start(later)[1:] == expected
-    assert ("may change" in capsys.readouterr().err) == (expected[0] != 0.3)
-    assert start(later)[2] == 0
-
-
-def test_slow_rounds_cause_only_a_few_timings_but_fast_ones_always_do(start):
-    def timings(seen):
-        stored, _, count = start(0.3)
-        for _ in range(40):
-            stored.observe(1, 9, seen)
-        return count
-
-    assert [timings(0.9) for _ in range(6)] == [1, 1, 1, 1, 0, 0]
-    assert [timings(0.1), start(0.1)[2]] == [0, 1]
+@pytest.mark.parametrize("first", [(0.2, 0.5, 0.9), (0.9,), (0.02,)])
+def test_stored_costs_stay_however_they_were_timed(rows_decoded, tmp_path, monkeypatch, first):
+    """New costs would change the fork width, and so the text that a seed gives."""
+    turns = itertools.cycle(first)
+    monkeypatch.setattr(calibration, "_time_round", lambda _, rows: next(turns) * rows)
+    rows = rows_decoded()
+    (path,) = tmp_path.glob("home/costs/*.json")
+    path.write_text(stored := json.dumps(json.loads(path.read_text()) | {"retries": 3}))
+    monkeypatch.setattr(calibration, "_time_round", lambda *_: 0.1)
+    assert [rows_decoded() for _ in range(3)] == [rows] * 3
+    assert path.read_text() == stored
 
 
 def test_with_nowhere_to_store_costs_the_width_is_one(rows_decoded, tmp_path, capsys):

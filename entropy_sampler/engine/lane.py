@@ -16,9 +16,6 @@ class Timings(Protocol):
     def load(self) -> RoundCosts:
         """The stored costs. If there are none, it times them, which takes seconds."""
 
-    def observe(self, rows: int, cells: int, seconds: float) -> None:
-        """Is told of each round, in order to notice costs that are no longer true."""
-
 
 class Lane:
     def __init__(self, context: Context, timings: Timings, cached_prefixes: int) -> None:

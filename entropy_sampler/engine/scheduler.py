@@ -159,8 +159,6 @@ class Engine:
             return
 
         seconds = time.perf_counter() - started
-        if sum(map(len, wanted)) == len(self._batch):
-            lane.timings.observe(len(self._batch), lane.cache.used_cells, seconds)
         self._pacing.note_decode(seconds)
         row_seconds = seconds / len(self._batch)
         for (job, chains), indices in zip(plan, wanted, strict=True):

@@ -37,7 +37,7 @@ def given_costs(writer, costs, model, *_):
     """Stands in for `StoredCosts`. Any model but the writer takes a twentieth of the time."""
     if model is not writer:
         costs = replace(costs, seconds=tuple(seconds / 20 for seconds in costs.seconds))
-    return SimpleNamespace(load=lambda: costs, observe=lambda *_: None)
+    return SimpleNamespace(load=lambda: costs)
 
 
 class Run:
