@@ -21,6 +21,8 @@ class Candidate:
 
     With a scout it is the scout's, unless the writer checked it.
     """
+    post_sampling_p: float = 0.0
+    """Its probability after the filters, the temperature and any steering, without look-ahead."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ class Result:
     token_ids: list[int]
     """Without the end token, and with the tokens that made up a stop string."""
     prompt_token_ids: list[int]
-    """As the model read it: after any cut, and without a token that was healed."""
+    """As the model read it: after any cut, and after token healing."""
     finish_reason: FinishReason
     stop_string: str | None
     is_stuck: bool
@@ -97,6 +99,8 @@ class Result:
     stats: Stats
     finish_cause: FinishCause = "end"
     """Why it ended, in more detail than `finish_reason`."""
+    warnings: tuple[str, ...] = ()
+    """The settings that were asked for and could not apply, each with the reason."""
 
 
 @dataclass(frozen=True, slots=True)

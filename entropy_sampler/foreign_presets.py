@@ -4,14 +4,15 @@ import json
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.settings import BAN, STAGES, Settings, stage_named
-from entropy_sampler.text.ban_lists import TOKEN_IDS, doubts_about, parse_bans
 from entropy_sampler.text.files import pasted_character
 from entropy_sampler.text.json_text import parse_json
+from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
 
 SUFFIXES = (".json", ".yaml", ".yml")
 
@@ -42,10 +43,20 @@ _RENAMED = {
 _OFF_AT_ONE = re.compile(
     r"guidance_scale|num_beams|length_penalty|encoder_rep\w+|rep_pen_slope|smoothing_curve|n"
 )
-_IDLE = re.compile(
-    r"name|description|version|add_bos_token|\w+_special_tokens|sampler_order|samplers_priorities"
-)
+_IDLE = re.compile(r"name|description|version|add_bos_token|\w+_special_tokens|samplers_priorities")
 _WEBUI_ORDER = "penalties dry top_n_sigma temperature top_k top_p typ_p tfs_z min_p xtc"
+
+# By KoboldCpp's numbers. 1 is top-a, which we lack, and min-p runs together with top-p.
+_KOBOLD_STAGES: tuple[list[str], ...] = (
+    ["top_k"],
+    [],
+    ["top_p", "min_p"],
+    ["tfs_z"],
+    ["typ_p"],
+    ["temperature"],
+    ["penalties"],
+)
+_KOBOLD_DEFAULT = [6, 0, 1, 3, 4, 2, 5]
 
 
 class Translated(NamedTuple):
@@ -77,6 +88,13 @@ def translate_preset(text: str, path: Path) -> Translated:
         values.setdefault("repeat_last_n", 1024)  # That program saves only what is not its default.
     notices = [*doubts_about(values.get("banned_strings", []), str(path)), *_left_out(rest, path)]
     return Translated(values, notices)
+
+
+def kobold_order(numbers: Sequence[int]) -> list[str]:
+    """KoboldCpp's `sampler_order` as our `samplers`."""
+    if not all(type(number) is int and 0 <= number < len(_KOBOLD_STAGES) for number in numbers):
+        raise SettingsError("sampler_order must be a list of numbers from 0 to 6")
+    return ["dry", "top_n_sigma", *(name for n in numbers for name in _KOBOLD_STAGES[n]), "xtc"]
 
 
 def _load_json(text: str, path: Path) -> Any:
@@ -142,6 +160,10 @@ def _order(rest: dict[str, Any], is_yaml: bool) -> dict[str, Any]:
     """`samplers` wins, as it does when SillyTavern talks to llama.cpp."""
     own, priority = rest.pop("samplers", None), rest.pop("sampler_priority", None)
     is_last = rest.pop("temperature_last", False if is_yaml else None)
+    if rest.get("sampler_order") == _KOBOLD_DEFAULT and (own or priority or is_last is not None):
+        del rest["sampler_order"]  # SillyTavern saves it for every backend.
+    if not (own or priority) and (numbers := rest.pop("sampler_order", None)):
+        return {"samplers": kobold_order(numbers)}
     if not (own or priority) and is_last is None:
         return {}
     given = own or priority or _WEBUI_ORDER
@@ -167,11 +189,10 @@ def _temperature(rest: dict[str, Any]) -> dict[str, Any]:
 def _bans(rest: dict[str, Any], path: Path) -> dict[str, Any]:
     lists = [rest.pop(key, "") for key in ("banned_strings", "banned_tokens")]
     texts = (each if isinstance(each, str) else json.dumps(each) for each in lists)
-    entries = [entry for text in texts for entry in parse_bans(text, str(path))]
-    ids = [n for entry in entries if TOKEN_IDS.fullmatch(entry) for n in re.findall(r"\d+", entry)]
+    bans = [parse_phrase_list(text, str(path)) for text in texts]
     values = {
-        "banned_strings": [entry for entry in entries if not TOKEN_IDS.fullmatch(entry)],
-        "logit_bias": dict.fromkeys(ids, BAN),
+        "banned_strings": [phrase for each in bans for phrase in each.phrases],
+        "logit_bias": {token: BAN for each in bans for token in each.token_ids},
     }
     return {name: value for name, value in values.items() if value}
 
@@ -190,9 +211,11 @@ def _left_out(rest: dict[str, Any], path: Path) -> list[str]:
             _IDLE.fullmatch(key) or (value == 1 and _OFF_AT_ONE.fullmatch(key))
         )
 
+    overruled = ["sampler_order"] if rest.pop("sampler_order", None) else []
     on = [key for key, value in rest.items() if is_on(key, value)]
     off = [key for key, value in rest.items() if not is_on(key, value)]
     kinds = {"that have no match here": on, "that are off or change nothing": off}
+    kinds["that samplers or sampler_priority overrules"] = overruled
     return [
         f"In {path}, left out the keys {kind}: {textwrap.shorten(', '.join(keys), 4000)}."
         for kind, keys in kinds.items()

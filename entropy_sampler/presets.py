@@ -203,7 +203,7 @@ def _own_values(text: str, path: Path) -> Preset:
     values = parse_toml(text, path)
     if not values:
         raise SettingsError(f"{path} is empty. Give it lines such as `alpha = 0.5`.")
-    if str(version := values.pop("version", 1)) not in ("1", str(FORMAT_VERSION)):
+    if str(version := values.pop("version", FORMAT_VERSION)) not in ("1", str(FORMAT_VERSION)):
         raise SettingsError(
             f"{path} has format version {version!r}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade entropy-sampler."

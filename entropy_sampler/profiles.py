@@ -12,6 +12,7 @@ from entropy_sampler.machine import user_path
 from entropy_sampler.presets import config_folder
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.files import read_settings_file
+from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
 from entropy_sampler.text.toml_text import parse_toml
 from entropy_sampler.text.trail import plain_words
 
@@ -74,14 +75,14 @@ def find_profile(given: str | None, model_name: str) -> Profile:
 
 
 def read_profile(path: Path) -> Profile:
-    """A profile's TOML, or a text file with one word or phrase to a line."""
+    """A profile's TOML, or a list of words and phrases."""
     text = read_settings_file(path)
     if path.suffix.lower() == ".toml" or _TOML_KEY.search(text):
         profile = _parse(text, path)
-    elif text.lstrip().startswith(("[", "{")):
-        raise SettingsError(f"{path} looks like JSON. Give a profile, or one entry to a line.")
     else:
-        profile = Profile(phrases=tuple(filter(None, map(str.strip, text.split("\n")))))
+        profile = Profile(phrases=tuple(parse_phrase_list(text, str(path)).phrases))
+        for doubt in doubts_about(profile.phrases, str(path)):
+            notice(doubt)
     if sum(len(getattr(profile, kind)) for kind in KINDS) > MAX_ENTRIES:
         raise SettingsError(f"{path} has more entries than the limit of {MAX_ENTRIES:,}.")
     if not profile.entries:

@@ -6,22 +6,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 from entropy_sampler.engine.cursor import needs_snapshots
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
-from entropy_sampler.engine.request import Request, check_settings
+from entropy_sampler.engine.request import Request, check_settings, number_choices
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
 from entropy_sampler.events import Event, Finished, Result, Token
 from entropy_sampler.machine import user_path
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.presets import build_settings, model_defaults
 from entropy_sampler.provision.identity import adaptation_fingerprint
-from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.sampling.rows import Row
-from entropy_sampler.settings import Settings
+from entropy_sampler.settings import DEFAULT_ALPHA, Settings, UnsetAlpha
 from entropy_sampler.startup.assembly import open_engine, warn_of_idle_settings
 from entropy_sampler.startup.fitting import fit_to_gpus
 from entropy_sampler.startup.loading import open_model, uses_gpu
@@ -79,6 +78,7 @@ class EntropySampler:
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
         self._last_prompt: list[int] = []
+        self._warn_once = cache(notice)
         self._cache: PromptCache | None = None
         self._model = open_model(options)
         try:
@@ -186,7 +186,6 @@ class EntropySampler:
             [], chosen, lists_candidates=False, future_score=future_score, parallel=parallel
         )
         requests: list[Request] = []
-        latest: dict[tuple[int, ...], Request] = {}
         with self._lock:
             self._check_open()
             check_settings(chosen, self._model.vocab)
@@ -195,13 +194,8 @@ class EntropySampler:
                     tokens, framing = self._fit(prompt, chosen, system, is_raw, suffix)
                 except PromptError as error:
                     raise PromptError(f"prompt {number} of {len(prompts)}: {error}") from error
-                if same := latest.get(tuple(tokens)):
-                    request = replace(same, framing=framing, choice=same.choice + 1)
-                else:
-                    request = replace(shared, prompt=tokens, framing=framing, siblings=Siblings())
-                requests.append(request)
-                latest[tuple(tokens)] = request
-        return self._results_of(requests, parallel)
+                requests.append(replace(shared, prompt=tokens, framing=framing))
+        return self._results_of(number_choices(requests), parallel)
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
         """The prompt's tokens, before any cut or healing."""
@@ -252,7 +246,10 @@ class EntropySampler:
             if changes.get("max_tokens") is not None:
                 raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
             changes["max_tokens"] = max_new_tokens
-        return build_settings(preset, changes, self.settings)
+        settings = build_settings(preset, changes, self.settings)
+        if future_score and isinstance(settings.alpha, UnsetAlpha):  # It asks for look-ahead.
+            return replace(settings, alpha=DEFAULT_ALPHA)
+        return settings
 
     def _fit(
         self, prompt: Prompt, settings: Settings, system: str | None, raw: bool, suffix: str | None
@@ -303,6 +300,8 @@ class EntropySampler:
                         self._check_open()
                         going[waiting.popleft()] = job = self._engine.submit(next(jobs))
                         self._last_prompt = job.request.prompt
+                        for warning in job.output.warnings:
+                            self._warn_once(f"warning: {warning}")
                 while not inbox:
                     self._step()
                 index, event = inbox.popleft()

@@ -19,7 +19,7 @@ STAGES = (
     "temperature",
 )  # fmt: skip
 INT32_MAX = 2**31 - 1
-STRICT_SCHEMA = "x-strict"  # A schema with this key is refused if it cannot be enforced whole.
+DEFAULT_ALPHA = -0.5  # With the confidence threshold, from docs/study.md.
 _MAX_GRAMMAR = 65_536
 # llama.cpp's spellings, without - and _. Its last two stages need no place in our order.
 _STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {
@@ -28,10 +28,14 @@ _STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {
 }  # fmt: skip
 
 
+class UnsetAlpha(float):
+    """The alpha of a user who has not chosen one. It is -1 at temperature 0, which is greedy."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Declared):
     alpha: float = declare(
-        -0.5,  # With the threshold, from docs/study.md.
+        UnsetAlpha(DEFAULT_ALPHA),
         "How much to favour an open future: -1 is ordinary sampling, 0 is p * H, 1 is H alone.",
         ge=-1,
         le=1,
@@ -44,7 +48,7 @@ class Settings(Declared):
         20, "How many next tokens a candidate's entropy H is taken over.", ge=2, le=1_000_000
     )
     confidence_threshold: float = declare(
-        0.9, "Take a token at least this likely without looking ahead; 1 is off.", ge=0, le=1
+        0.9, "Look-ahead takes a token that is at least this likely at once; 1 is off.", ge=0, le=1
     )
     entropy_ceiling: float = declare(
         0.7, "H counts only up to this, which saves rows; 1 is off.", ge=0.01, le=1
@@ -106,7 +110,7 @@ class Settings(Declared):
 
     temperature: float = declare(
         1.0,
-        "Higher flattens the scores; 0 takes the best.",
+        "Higher flattens the scores. 0 is greedy, or the best score if alpha is given.",
         ge=0,
         le=100,
         flags=("--temperature", "--temp"),
@@ -284,8 +288,13 @@ class Settings(Declared):
         flags=("--cache-reuse", "--n-cache-reuse"),
     )
     token_healing: Literal["off", "space", "any"] = declare(
-        "space", "Write the prompt's last space, or any last token, again as part of the next one."
+        "space", "Generate the prompt's trailing whitespace, or any last token, again."
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.alpha, UnsetAlpha):
+            is_greedy = self.temperature == self.dynatemp_range == 0 and not self.has_wave
+            object.__setattr__(self, "alpha", UnsetAlpha(-1 if is_greedy else DEFAULT_ALPHA))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         changes = dict(changes)
@@ -308,7 +317,9 @@ class Settings(Declared):
         checked = super().updated(changes)
         if max(checked.logit_bias.values(), default=0) > 1e6:
             raise SettingsError("logit_bias: a bias must be at most 1000000.")
-        return checked
+        alpha = self.alpha if changes.get("alpha") is None else changes["alpha"]
+        # pydantic has turned it into a plain float.
+        return replace(checked, alpha=alpha) if isinstance(alpha, UnsetAlpha) else checked
 
     def without_look_ahead(self) -> Self:
         return replace(

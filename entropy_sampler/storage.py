@@ -34,9 +34,18 @@ def check_writable(path: Path) -> None:
 
 
 def copy_aside(path: Path, name_for: Callable[[int], str]) -> Path:
-    """Copies the file to the first of `name_for(1)`, `name_for(2)` and so on that is free."""
-    copies = (path.with_name(name_for(number)) for number in count(1))
-    return Path(shutil.copy(path, next(copy for copy in copies if not copy.exists())))
+    """Copies the file to `free_name`, and returns that."""
+    copy = free_name(path, name_for)
+    with path.open("rb") as source, write_atomically(copy, private=True) as file:
+        shutil.copyfileobj(source, file)
+    shutil.copymode(path, copy)
+    return copy
+
+
+def free_name(path: Path, name_for: Callable[[int], str]) -> Path:
+    """The first of `name_for(1)`, `name_for(2)` and so on that is free in the file's folder."""
+    names = (path.with_name(name_for(number)) for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
@@ -55,6 +64,9 @@ def write_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]
             if sys.platform == "win32":  # It renames no open file.
                 file.close()
             draft.replace(path)
+    except OSError as error:
+        error.filename = str(path) if error.errno else None  # A failed write names no file.
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -74,7 +74,8 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "out of memory. Lower --ctx-size, or use a smaller model."
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-        return "the disk is full. Free some space, or send the output elsewhere."
+        where = f", so {error.filename} was not written" if error.filename else ""
+        return f"the disk is full{where}. Free some space, or send the output elsewhere."
     return str(error)
 
 

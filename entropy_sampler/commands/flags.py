@@ -13,15 +13,16 @@ import typer
 from entropy_sampler.declared import Declared, describe_range, flag_names
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.presets import BUILT_IN
+from entropy_sampler.settings import BAN
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.ban_lists import doubts_about, parse_bans
 from entropy_sampler.text.files import read_text_file
+from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
 
 Command = Callable[..., None]
 Given = dict[str, Any]
 
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}  # As llama.cpp reads its flags.
 _MEANT_OTHERWISE = {
-    r"\\n": "For a line break, write $'\\n' in bash or \"`n\" in PowerShell.",
     r'^\[\s*"': "For several texts, repeat the flag.",
     r"\w\.(txt|json|csv)$": "A file of phrases goes to --banned-strings-file.",
 }
@@ -81,8 +82,8 @@ def with_flags(
                 if (value := arguments.pop(field.name)) is not None
             }
             for field in in_files:
-                if path := arguments.pop(f"{field.name}_file"):
-                    given[field.name] = _with_file(field, given.get(field.name), path)
+                for path in arguments.pop(f"{field.name}_file") or ():
+                    given |= _from_file(field, given, path)
             command(**arguments, **{parameter: given})
 
         signature = inspect.signature(command)
@@ -116,7 +117,7 @@ def _parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
 def _file_parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     layout = "" if field.type is str else ": one to a line, or a JSON list"
     option = typer.Option(metavar="FILE", help=f"The same from a file{layout}.")
-    return _optional(f"{field.name}_file", Annotated[Path | None, option])
+    return _optional(f"{field.name}_file", Annotated[list[Path] | None, option])
 
 
 def _optional(name: str, annotation: Any) -> inspect.Parameter:
@@ -125,22 +126,26 @@ def _optional(name: str, annotation: Any) -> inspect.Parameter:
     )
 
 
-def _with_file(field: "dataclasses.Field[Any]", given: Any, path: Path) -> Any:
+def _from_file(field: "dataclasses.Field[Any]", given: Given, path: Path) -> Given:
     if field.type is not str:
-        return [*(given or ()), *_read_bans(path)]
-    if given is not None:
-        raise SettingsError(f"there is a {flag_names(field)[0]} and a file. Give one of them.")
+        return _with_bans(given, path)
+    if field.name in given:
+        raise SettingsError(f"{flag_names(field)[0]} is given twice. Give one of them.")
     if not (text := read_text_file(path)).strip():
         raise SettingsError(f"{path} is empty.")
-    return text
+    return {field.name: text}
 
 
-def _read_bans(path: Path) -> list[str]:
-    if not (phrases := parse_bans(read_text_file(path), str(path))):
+def _with_bans(given: Given, path: Path) -> Given:
+    phrases, token_ids = parse_phrase_list(read_text_file(path), str(path))
+    if not (phrases or token_ids):
         notice(f"warning: {path} has no phrases, so it bans nothing.")
     for doubt in doubts_about(phrases, str(path)):
         notice(doubt)
-    return phrases
+    changes: Given = {"banned_strings": [*given.get("banned_strings", ()), *phrases]}
+    if token_ids:
+        changes["logit_bias"] = given.get("logit_bias", {}) | dict.fromkeys(token_ids, BAN)
+    return changes
 
 
 def _warn_of_literal_texts(flag: str, texts: list[str]) -> None:
@@ -154,6 +159,8 @@ def _warn_of_literal_texts(flag: str, texts: list[str]) -> None:
 def _parse(field: "dataclasses.Field[Any]", value: Any) -> Any:
     if field.name in ("stop", "banned_strings"):
         _warn_of_literal_texts(flag_names(field)[0], value)
+    if field.name in ("stop", "banned_strings", "dry_sequence_breakers"):
+        return [re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text) for text in value]
     if get_origin(field.type) is not Mapping:
         return value
     if malformed := [pair for pair in value if "=" not in pair]:

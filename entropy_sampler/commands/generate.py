@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -25,6 +26,7 @@ from entropy_sampler.errors import PromptError
 from entropy_sampler.events import Finished, Step, Token
 from entropy_sampler.options import LoadOptions
 from entropy_sampler.settings import Settings
+from entropy_sampler.terminal import notice
 from entropy_sampler.text.files import read_text, read_text_file
 from entropy_sampler.text.prompt_files import read_prompt_file
 
@@ -37,11 +39,16 @@ def generate(
     ] = None,
     *,
     prompt_file: Annotated[
-        Path | None,
-        typer.Option("--prompt-file", "-f", metavar="FILE", help="Read the prompt from a file."),
+        list[Path] | None,
+        typer.Option(
+            "--prompt-file",
+            "-f",
+            metavar="FILE",
+            help="Read the prompt from a file. Several are joined by blank lines.",
+        ),
     ] = None,
     prompts: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(
             metavar="FILE", help="Write a text for each prompt in a text, CSV or JSONL file."
         ),
@@ -54,7 +61,7 @@ def generate(
         typer.Option(metavar="TEXT", help="What follows the text to write. It implies --raw."),
     ] = None,
     suffix_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The same from a file.")
+        list[Path] | None, typer.Option(metavar="FILE", help="The same from a file.")
     ] = None,
     system: SystemFlag = None,
     raw: Annotated[
@@ -84,9 +91,9 @@ def generate(
         raise PromptError("there is a --suffix and a --suffix-file. Give one of them.")
     if prompts and (prompt is not None or prompt_file or trace or trace_steps):
         raise PromptError("--prompts takes no other prompt and no trace. Drop one of them.")
-    suffix = read_text_file(suffix_file) if suffix_file else suffix
-    listed = read_prompt_file(prompts, raw=raw) if prompts else None
-    text = "" if listed else _read_prompt(prompt, prompt_file)
+    suffix = "\n\n".join(map(read_text_file, suffix_file)) if suffix_file else suffix
+    listed = [p for path in prompts or () for p in read_prompt_file(path, raw=raw).values()]
+    text = "" if listed else _read_prompt(prompt, prompt_file or [])
     if not (text or listed) and (raw or prompt is None):
         raise PromptError("the prompt is empty. Give it as an argument, in a file or on stdin.")
     template = read_chat_template(chat_template)
@@ -99,7 +106,7 @@ def generate(
         chat_template=template, preset=preset, prompt_cache=prompt_cache, **options, **settings
     ) as sampler:
         if listed:
-            texts, raws = zip(*((p.text, p.raw) for p in listed.values()), strict=True)
+            texts, raws = zip(*((p.text, p.raw) for p in listed), strict=True)
             results = sampler.generate_many(
                 texts, system=system, raw=raws, suffix=suffix, parallel=parallel
             )
@@ -128,16 +135,23 @@ def generate(
     display.report_ending(event.result)
 
 
-def _read_prompt(prompt: str | None, file: Path | None) -> str:
-    if prompt is not None and file is not None:
+def _read_prompt(prompt: str | None, files: list[Path]) -> str:
+    if prompt is not None and files:
         raise PromptError("there is a prompt and a --prompt-file. Give one of them.")
-    if prompt not in (None, "-"):
-        return str(prompt)
-    if file is not None and str(file) != "-":
-        text = read_text_file(file)
-    elif sys.stdin is None or (sys.stdin.isatty() and prompt is None and file is None):
-        text = ""
-    else:
-        text = read_text(sys.stdin.buffer, "stdin")
-    # Editors and `echo` add it, and it would make the model start a new line.
-    return text.removesuffix("\n")
+    if prompt is not None and prompt != "-":
+        if os.path.isfile(prompt):  # noqa: PTH113 - Path's raises for a long text
+            notice(f"warning: the prompt is the name of a file. To read it, give -f {prompt}")
+        return prompt
+    if prompt is None and not files and sys.stdin and sys.stdin.isatty():
+        return ""
+    *earlier, last = [_read_file(file) for file in files or [Path("-")]]
+    # Editors and `echo` add a last line break, which would make the model start a new line.
+    # Two of them are a blank line, and are meant.
+    last = last if last.endswith("\n\n") else last.removesuffix("\n")
+    return "\n\n".join([*(text.rstrip("\n") for text in earlier), last])
+
+
+def _read_file(file: Path) -> str:
+    if str(file) != "-":
+        return read_text_file(file)
+    return read_text(sys.stdin.buffer, "stdin") if sys.stdin else ""

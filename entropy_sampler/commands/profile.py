@@ -42,7 +42,7 @@ def profile(
         typer.Option(metavar="FILE", help="A text of yours, or a folder of them. May be repeated."),
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Your prompts, as for tune.")
+        list[Path] | None, typer.Option(metavar="FILE", help="Your prompts, as for tune.")
     ] = None,
     texts: Annotated[
         int | None, typer.Option(min=3, max=100_000, help="Texts to write. Default: one a prompt.")
@@ -75,7 +75,8 @@ def profile(
     build_settings("plain", settings)  # Mistakes are reported before the model loads.
     frequency = overuse.general_frequencies(language)
     own = [read_text_file(file) for path in baseline or () for file in _text_files(path)]
-    asked = list(read_prompt_file(prompts).values()) if prompts else built_in_prompts()
+    asked = [each for file in prompts or () for each in read_prompt_file(file).values()]
+    asked = asked or built_in_prompts()
     if out:
         check_writable(out)
     load = fit_to_gpus(load, Load())

@@ -36,8 +36,11 @@ def serve(
     entropy-sampler serve --ctx-size 8192
     entropy-sampler serve --host 0.0.0.0 --api-key KEY --preset wave
     """
-    chosen = ServerOptions().updated({"api_key": os.environ.get(API_KEY_VARIABLE), **server})
-    if chosen.api_key is not None and not chosen.api_key.strip():
+    keys = (
+        os.environ[API_KEY_VARIABLE].strip().split("\n") if API_KEY_VARIABLE in os.environ else []
+    )
+    chosen = ServerOptions().updated({"api_key": [key.strip() for key in keys], **server})
+    if not all(key.strip() for key in chosen.api_key):
         raise SettingsError(f"the API key is empty. Give --api-key or {API_KEY_VARIABLE} a value.")
     load, defaults = LoadOptions().updated(options), partial(build_settings, preset, settings)
     defaults()  # A mistake is reported before the model loads.

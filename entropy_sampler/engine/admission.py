@@ -142,10 +142,13 @@ class Admission:
 
     def _can_share_prefill(self, job: Job) -> bool:
         """Whether to wait for a running job that is reading what this one may reuse."""
-        wanted, prefixes = job.writer.reusable, self._writer.prefixes
+        wanted, salt, prefixes = job.writer.reusable, job.writer.salt, self._writer.prefixes
         readers = (other.writer for other in self.running if not other.has_read_prompt)
-        if not (prefixes.capacity and any(other.reusable == wanted for other in readers)):
+        if not (
+            prefixes.capacity
+            and any(other.salt == salt and other.reusable == wanted for other in readers)
+        ):
             return False
         # Texts that are scored share only their opening, so they wait for it just once.
         is_whole = len(wanted) == len(job.transcript.tokens)
-        return is_whole or prefixes.held_of(wanted) < len(wanted) - 1
+        return is_whole or prefixes.held_of(wanted, salt) < len(wanted) - 1

@@ -33,7 +33,7 @@ class Contrast:
         self._opening = list(opening)
         self._span = max(2, span)
         self._view = View(self._opening, len(opening))
-        self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, is_writer=True)
+        self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, salt="", is_writer=True)
         self._skipped = 0
         # A negative prompt starts as the real one does, with the chat template's own words.
         self._shared = shared_length(np.array(opening), np.array(transcript.tokens))

@@ -77,12 +77,14 @@ class Cursor:
         *,
         reusable: int | None,
         shortest_run: int,
+        salt: str,
         is_writer: bool,
         keeps_row: bool = True,
         runs_ahead: bool = False,
         reads_attention: bool = False,
     ) -> None:
         self.lane = lane
+        self.salt = salt
         self.runs_ahead = runs_ahead and can_run_ahead(lane.model)
         self.reads_attention = reads_attention
         self.ahead: list[Ahead] = []
@@ -133,7 +135,7 @@ class Cursor:
     def open(self) -> None:
         """Starts the trunk from the longest prefix that is cached."""
         self._trunk, self._row = self.lane.prefixes.start(
-            self.reusable, needs_row=self._keeps_row, shortest_run=self._shortest_run
+            self.reusable, self.salt, needs_row=self._keeps_row, shortest_run=self._shortest_run
         )
         if self.reads_attention and self._row is not None and self.attention is None:
             self._row = None  # It was cached by a text that did not read attention.
@@ -168,7 +170,7 @@ class Cursor:
             yield from self._read(stem, on_slice)
             self.keep(expendable=expendable)
         yield from self._read(length, on_slice, on_row)
-        self.lane.prefixes.keep(self.trunk, self._row, expendable=expendable)
+        self.lane.prefixes.keep(self.trunk, self._row, self.salt, expendable=expendable)
         self._reusable = None
 
     def sync(self, guess: Callable[[], Decoding[list[int]]] | None = None) -> Decoding[None]:
@@ -228,7 +230,7 @@ class Cursor:
     def keep(self, *, expendable: bool) -> None:
         """Leaves the trunk in the prefix cache, for a later prompt that starts the same way."""
         if self._trunk is not None:
-            self.lane.prefixes.keep(self._trunk, None, expendable=expendable)
+            self.lane.prefixes.keep(self._trunk, None, self.salt, expendable=expendable)
 
     def close(self) -> None:
         """Frees every sequence. The next `sync` starts again from the prefix cache."""

@@ -171,11 +171,15 @@ class Decoder:
         shown = list(range(min(len(candidates), MAX_CANDIDATES)))
         if search.winner >= len(shown):
             shown.append(search.winner)
-        tokens, log_p = map(candidates.tokens.item, shown), map(candidates.log_p.item, shown)
-        text, owed = self._vocab.text, self._transcript.owed.decode()
+        tokens, log_p, chances = candidates.tokens, candidates.log_p, candidates.chances()
+        text, owed = self._vocab.text, self._transcript.owed.decode(errors="replace")
         return tuple(
             Candidate(
-                token, text(token).removeprefix(owed), math.exp(value), search.measured.get(index)
+                id=tokens.item(index),
+                text=text(tokens.item(index)).removeprefix(owed),
+                p=math.exp(log_p.item(index)),
+                future_entropy=search.measured.get(index),
+                post_sampling_p=chances.item(index),
             )
-            for index, token, value in zip(shown, tokens, log_p, strict=True)
+            for index in shown
         )

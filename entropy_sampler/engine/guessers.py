@@ -53,6 +53,7 @@ class DraftModel:
             self._view,
             reusable=None if request.reuses_prefix else 0,
             shortest_run=request.settings.n_cache_reuse,
+            salt=request.cache_salt,
             is_writer=False,
         )
         self._selector = Selector(request.settings, vocab, reports_p=False)
@@ -62,7 +63,9 @@ class DraftModel:
     @property
     def unread(self) -> int:
         """The text's tokens that it has neither read nor cached."""
-        held = self.cursor.length or self.cursor.lane.prefixes.held_of(self.cursor.reusable)
+        held = self.cursor.length or self.cursor.lane.prefixes.held_of(
+            self.cursor.reusable, self.cursor.salt
+        )
         return max(0, len(self._transcript.tokens) - held)
 
     def guess(self, pending: Sequence[int], count: int) -> Decoding[list[int]]:

@@ -13,7 +13,13 @@ from entropy_sampler.engine.joins import SCORED_TOKENS, Joins
 from entropy_sampler.engine.lane import Lanes
 from entropy_sampler.engine.lookahead import LookAhead
 from entropy_sampler.engine.output import Listener, Output
-from entropy_sampler.engine.request import Limits, Request, check_prompt, sequences_needed
+from entropy_sampler.engine.request import (
+    Limits,
+    Request,
+    check_prompt,
+    sequences_needed,
+    unused_settings,
+)
 from entropy_sampler.engine.scout import ScoutedLookAhead
 from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript
@@ -68,6 +74,7 @@ class Job:
         self._joins = Joins(request, self.transcript, self.writer, max_length) if suffix else None
         size = self._window_size(max_length, width)
         self._drafter = self._open_drafter(lanes, limits.most_guesses, size)
+        self.output.warnings = unused_settings(request, limits)
         model = self._drafter and self._drafter.model
         self.cursors = [each for each in (self.writer, scout, model and model.cursor) if each]
         # A join's fork is over before look-ahead begins, so the two can use the same id.
@@ -231,14 +238,13 @@ class Job:
             cause,
             self.stats,
             self._end.scored if self._end else None,
-            self._joins.glue if self._joins and cause == "end" else "",
         )
 
 
 def _editor(request: Request, vocab: Vocab, profile: Callable[[], Profile]) -> Editor | None:
     settings, prompt, guard, cliches = request.settings, request.prompt, None, None
     if settings.guards_loops and request.scores_from is None:
-        guard = LoopGuard(prompt, vocab)
+        guard = LoopGuard(prompt, vocab, is_chat=request.framing.is_chat)
     if settings.profile_strength:
         seed = f"{settings.seed}:{request.choice}"
         cliches = ClicheFilter(profile(), settings.profile_strength, prompt, vocab, seed)
@@ -255,7 +261,11 @@ def _cursors(
     # Joins need every cell that is left. Siblings steer by each other, and so must keep in step.
     runs_ahead = not (request.framing.suffix or (settings.divergence and request.siblings))
     cursor = partial(
-        Cursor, transcript=transcript, shortest_run=shortest_run, runs_ahead=runs_ahead
+        Cursor,
+        transcript=transcript,
+        shortest_run=shortest_run,
+        salt=request.cache_salt,
+        runs_ahead=runs_ahead,
     )
     writer = cursor(
         lanes.writer, reusable=reusable, is_writer=True, reads_attention=settings.reads_attention

@@ -1,7 +1,6 @@
 """Ends a text where a suffix follows it best, for models without fill-in-the-middle tokens."""
 
 import math
-import re
 from typing import NamedTuple
 
 from entropy_sampler.engine.cursor import Cursor
@@ -10,19 +9,17 @@ from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding, Round
 from entropy_sampler.sampling.logprobs import score_token
 from entropy_sampler.sampling.vocabulary import text_of, tokenize_continuation
-from entropy_sampler.text.words import continues_word
+from entropy_sampler.text.sentences import ends_sentence, has_unpaired_quote, starts_in_sentence
 
 SCORED_TOKENS = 12
 _PATIENCE_TOKENS = 128
 _PATIENCE_TOKENS_IN_A_SENTENCE = 48
-_SENTENCE_END = re.compile(r"[.!?\u2026\u3002\uff01\uff1f][\"'\u201d\u2019\u00bb\u300d)\]*_]*\Z")
-_WORD_START = re.compile(r"[\"'\u201c\u2018\u00ab(*_]*([^\W_])")
+_PARAGRAPH_TOKENS = 1024
 
 
 class _Join(NamedTuple):
     logprob: float
     written: int
-    glue: str
 
 
 class Joins:
@@ -46,24 +43,17 @@ class Joins:
         self._openings = {
             glue: tokenize_continuation(vocab, glue + suffix)[:count] for glue in ("", " ")
         }
-        first = suffix.lstrip(" ")[:1]
-        self._is_in_sentence = first.islower() or first in tuple(",;:.!?)\u2014")
+        self._is_in_sentence = starts_in_sentence(suffix)
         self._follows_space = not suffix[0].isspace()
-        word = _WORD_START.match(suffix)
-        self._needs_space = bool(
-            word and (word[1].isdigit() or continues_word(b"a", word[1].encode()))
-        )
+        self._closes_quote = has_unpaired_quote(suffix.partition("\n")[0])
+        has_grammar = request.settings.grammar or request.settings.json_schema
+        self._needs_space = request.framing.is_before_word and not has_grammar
         self._best: _Join | None = None
         self._scored_draw = 0
 
     @property
     def has_join(self) -> bool:
         return self._best is not None
-
-    @property
-    def glue(self) -> str:
-        """The space that the best join needs before the suffix, if it needs one."""
-        return self._best.glue if self._best else ""
 
     @property
     def tokens_since_best(self) -> int:
@@ -82,8 +72,10 @@ class Joins:
             self._best = None
         if not transcript.ends_in_last_draw or self._scored_draw == transcript.draws:
             return
+        if not transcript.new_tokens:
+            return
         if self._stops:  # The job looks for them only in what is sent.
-            reach = min(transcript.written, max(map(len, self._stops)))
+            reach = min(transcript.new_tokens, max(map(len, self._stops)))
             recent = b"".join(map(self._vocab.piece, transcript.tokens[-reach:]))
             self._has_met_stop = any(stop in recent for stop in self._stops)
             if self._has_met_stop:
@@ -96,14 +88,21 @@ class Joins:
         logprob = yield from self._logprob_of(self._openings[glue])
         self._scored_draw = transcript.draws
         if logprob > (self._best.logprob if self._best else -math.inf):
-            self._best = _Join(logprob, transcript.written, glue)
+            self._best = _Join(logprob, transcript.written)
 
     def _is_place_to_join(self, ending: str) -> bool:
         if ending.endswith("\n"):
             return self._follows_space
         if self._is_in_sentence:
             return not ending.endswith((" ", "\ufffd"))
-        return bool(_SENTENCE_END.search(ending))
+        if not ends_sentence(ending):
+            return False
+        tokens = self._transcript.tokens
+        _, line_break, paragraph = text_of(self._vocab, tokens[-_PARAGRAPH_TOKENS:]).rpartition(
+            "\n"
+        )
+        is_whole = line_break or len(tokens) <= _PARAGRAPH_TOKENS
+        return self._closes_quote or not (is_whole and has_unpaired_quote(paragraph))
 
     def _logprob_of(self, tokens: list[int]) -> Decoding[float]:
         """The mean, for each token, of the log-probability that they come next."""

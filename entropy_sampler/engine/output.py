@@ -8,6 +8,7 @@ from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, FinishCause, Finished, FinishReason, Result, Stats, Token
 from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.vocabulary import text_of
 from entropy_sampler.text.stream import TextStream
 from llama_capi import Vocab
 
@@ -18,6 +19,9 @@ Listener = Callable[[Event | GenerationError], None]
 class Output:
     def __init__(self, request: Request, vocab: Vocab, listener: Listener) -> None:
         self.send = listener
+        self.warnings: list[str] = []
+        self.healed = request.framing.healing.text
+        """What the first token starts with, because the prompt ended in it."""
         self.token_ids: list[int] = []
         self.prompt_logprobs: list[Scored] = []
         self.logprobs: list[Scored] = []
@@ -27,6 +31,7 @@ class Output:
         self._vocab = vocab
         self._stream = TextStream(request.settings.stop)
         self._texts: list[str] = []
+        self._prompt = list(request.prompt)
 
     def score_prompt(self, position: int, row: Row) -> None:
         """Scores the prompt's token after `position`, unless that was done before a pause."""
@@ -38,9 +43,16 @@ class Output:
     def write(self, written: Written) -> None:
         """Sends one token. It sets `stop_string` if the token completes one."""
         token = written.step.token_id
+        if written.is_prompt:
+            self._prompt.append(token)
+            self.healed = self.healed.removeprefix(self._vocab.piece(token))
+            return
         # A control token writes nothing, but clients put its name in their stop strings.
         control = "" if written.piece or self._vocab.piece(token) else self._vocab.text(token)
-        text = self._stream.push(written.piece, control=control)
+        if written.is_answer:
+            text = self._stream.push(written.piece, control=control)
+        else:
+            text = self._stream.push_unsearched(written.piece)
         self.stop_string = self._stream.stopped_by
         self.token_ids.append(token)
         self._texts.append(text)
@@ -49,19 +61,18 @@ class Output:
         self.send(Token(text, written.step))
 
     def finish(
-        self, reason: FinishReason, cause: FinishCause, stats: Stats, end: Scored | None, glue: str
+        self, reason: FinishReason, cause: FinishCause, stats: Stats, end: Scored | None
     ) -> None:
-        """Sends the last event.
-
-        `end` scores the model's end token, if it wrote one. `glue` joins the text to a suffix.
-        """
+        """Sends the last event. `end` scores the model's end token, if it wrote one."""
         if end is not None and self.stop_string is None:
             self.logprobs.append(end)
-        tail, settings = self._stream.push(b"", final=True) + glue, self._request.settings
+        tail, settings = self._stream.push(b"", final=True), self._request.settings
+        if self._needs_space("".join(self._texts) + tail, cause):
+            tail += " "
         result = Result(
             text="".join(self._texts) + tail,
             token_ids=self.token_ids,
-            prompt_token_ids=list(self._request.prompt),
+            prompt_token_ids=self._prompt,
             finish_reason=reason,
             stop_string=self.stop_string,
             is_stuck=cause == "stuck",
@@ -69,5 +80,16 @@ class Output:
             settings=settings,
             stats=stats,
             finish_cause=cause,
+            warnings=tuple(self.warnings),
         )
         self.send(Finished(tail, result))
+
+    def _needs_space(self, text: str, cause: FinishCause) -> bool:
+        """Whether the text would run into the suffix's first word."""
+        framing, settings = self._request.framing, self._request.settings
+        if not framing.is_before_word or settings.grammar or settings.json_schema:
+            return False
+        if not framing.suffix:  # The model saw the suffix, and its prompt ends in a control token.
+            return cause != "end" and bool(text[-1:].strip())
+        whole = text_of(self._vocab, self._prompt[-1:]) + self.healed.decode() + text
+        return bool(whole[-1:].strip())

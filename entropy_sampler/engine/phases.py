@@ -47,6 +47,7 @@ class Phases:
     ) -> None:
         tags, calls = reply.reasoning or THINK, reply.tools and reply.tools.format
         self._vocab = vocab
+        self._must_call = reply.must_call
         self._is_plain_reasoning = settings.plain_reasoning
         self._budget = 0 if reply.skips_reasoning else settings.reasoning_budget
         self._opening, self._closing = tags.opening.encode(), tags.closing.encode()
@@ -74,6 +75,13 @@ class Phases:
         is_in_tag = after.part == "start" and len(after.tail.strip()) > 1
         is_plain = self.is_plain(before) or self.is_plain(after)
         return not (is_plain or (is_in_tag and self._is_plain_reasoning))
+
+    def is_answer(self, before: Phase, after: Phase) -> bool:
+        """Whether the token between two phases is in the text of the answer."""
+        if self._must_call or before.part in ("reasoning", "header"):
+            return False
+        is_space_before_it = self.start.part != "answer" and not after.tail.strip()
+        return after.part in ("start", "answer") and not is_space_before_it
 
     def after(self, phase: Phase, token: int) -> Phase:
         piece = self._vocab.piece(token, special=True)

@@ -18,6 +18,7 @@ class _Prefix:
     row: Row | None
     """The logits after its last token, if they are known."""
     expendable: bool
+    salt: str
 
     @property
     def is_exact(self) -> bool:
@@ -25,7 +26,10 @@ class _Prefix:
 
 
 class PrefixCache:
-    """Holds at most `capacity` sequence ids. The least recently used gives way first."""
+    """Holds at most `capacity` sequence ids. The least recently used gives way first.
+
+    A prefix is found only under the `salt` that it was kept with.
+    """
 
     def __init__(self, cache: KvCache, capacity: int) -> None:
         self.capacity = capacity
@@ -45,12 +49,14 @@ class PrefixCache:
             self._drop(self._least_valuable(for_expendable=False) or self._prefixes[0])
         self.capacity = capacity
 
-    def keep(self, branch: Branch, row: Row | None, *, expendable: bool = False) -> None:
+    def keep(
+        self, branch: Branch, row: Row | None, salt: str = "", *, expendable: bool = False
+    ) -> None:
         """Keeps a fork of `branch`. An expendable one is the first to give way."""
         if not self.capacity or not branch.length:
             return
         tokens = np.array(branch.tokens(), dtype=np.int32)
-        for prefix in list(self._prefixes):
+        for prefix in self._with_salt(salt):
             if np.array_equal(prefix.tokens, tokens):
                 is_less_exact = prefix.is_exact and branch.shifted_from is not None
                 if is_less_exact or (expendable and not prefix.expendable):
@@ -63,10 +69,10 @@ class PrefixCache:
                 return
             self._drop(victim)
         row = None if row is None else row.copy()
-        self._add(_Prefix(branch.fork(), tokens, row, expendable))
+        self._add(_Prefix(branch.fork(), tokens, row, expendable, salt))
 
     def start(
-        self, tokens: Sequence[int], *, needs_row: bool, shortest_run: int = 0
+        self, tokens: Sequence[int], salt: str = "", *, needs_row: bool, shortest_run: int = 0
     ) -> tuple[Branch, Row | None]:
         """A new branch with as much of `tokens` as is cached, and their row if that is all.
 
@@ -75,10 +81,10 @@ class PrefixCache:
         """
         wanted = np.array(tokens, dtype=np.int32)
         if shortest_run and self._cache.context.can_shift:
-            self._shift_runs_into_place(wanted, shortest_run)
+            self._shift_runs_into_place(wanted, salt, shortest_run)
         usable = [
             (self._usable_length(p, wanted, needs_row, is_exact=not shortest_run), p)
-            for p in self._prefixes
+            for p in self._with_salt(salt)
         ]
         length, prefix = max(reversed(usable), key=lambda pair: pair[0], default=(0, None))
         if prefix is None or length == 0:
@@ -93,14 +99,14 @@ class PrefixCache:
             self._add(prefix)
         return branch, prefix.row if length == len(tokens) == len(prefix.tokens) else None
 
-    def held_of(self, tokens: Sequence[int]) -> int:
+    def held_of(self, tokens: Sequence[int], salt: str = "") -> int:
         """How many of these `start` would reuse."""
         wanted = np.array(tokens, dtype=np.int32)
-        return max((self._usable_length(p, wanted, True) for p in self._prefixes), default=0)
+        return max((self._usable_length(p, wanted, True) for p in self._with_salt(salt)), default=0)
 
     def find(self, tokens: Sequence[int]) -> tuple[Branch, Row] | None:
         """The cache's own branch for just these tokens, with their row. It is only to be read."""
-        for prefix in self._prefixes:
+        for prefix in self._with_salt(""):
             if prefix.row is not None and prefix.is_exact and np.array_equal(prefix.tokens, tokens):
                 return prefix.branch, prefix.row
         return None
@@ -142,9 +148,13 @@ class PrefixCache:
         for prefix in list(self._prefixes):
             self._drop(prefix)
 
-    def _shift_runs_into_place(self, wanted: NDArray[np.int32], shortest: int) -> None:
+    def _with_salt(self, salt: str) -> list[_Prefix]:
+        return [prefix for prefix in self._prefixes if prefix.salt == salt]
+
+    def _shift_runs_into_place(self, wanted: NDArray[np.int32], salt: str, shortest: int) -> None:
         """Removes from the most promising prefix the spans that `wanted` lacks."""
-        plans = [(plan_removals(p.tokens, wanted, shortest), p) for p in reversed(self._prefixes)]
+        newest_first = reversed(self._with_salt(salt))
+        plans = [(plan_removals(p.tokens, wanted, shortest), p) for p in newest_first]
         if not plans:
             return
         # Among equals, the one that needs the fewest shifts.
@@ -174,7 +184,7 @@ class PrefixCache:
                 len(other.tokens) > size
                 and np.array_equal(other.tokens[:size], prefix.tokens)
                 and other.branch.can_keep(size)
-                for other in self._prefixes
+                for other in self._with_salt(prefix.salt)
             ):
                 return prefix
         return None if for_expendable else self._prefixes[0]

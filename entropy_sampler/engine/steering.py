@@ -1,6 +1,7 @@
 """What moves a draw beside the stages: the editor, contrasts, and the prompt's other texts."""
 
 from dataclasses import replace
+from itertools import accumulate, islice
 
 from entropy_sampler.engine.contrast import Contrast, contrasts_for
 from entropy_sampler.engine.lane import Lane
@@ -31,7 +32,7 @@ class Steering:
         """What to take off tokens' logits before the stages, which then let others through."""
         if self._transcript.is_plain:
             return {}
-        taken = self._divergence.taken(self._transcript.written) if self._divergence else ()
+        taken = self._divergence.taken(self._transcript.new_tokens) if self._divergence else ()
         penalties = dict.fromkeys(taken, _TAKEN_PENALTY * self._weight)
         return penalties | dict.fromkeys(self._transcript.discouraged, _DISCOURAGEMENT)
 
@@ -45,14 +46,14 @@ class Steering:
             log_p = log_probabilities(row, tokens)
             logits = logits + sum(contrast.gains(tokens, log_p) for contrast in self.contrasts)
         if self._divergence:
-            before, place = self._transcript.tokens[-1], self._transcript.written
+            before, place = self._transcript.tokens[-1], self._transcript.new_tokens
             logits = logits - self._weight * self._divergence.overlap(before, tokens, place)
         return replace(candidates, logits=logits)
 
     def record(self, token: int) -> None:
         """Tells the other texts of a token that is about to be appended, or likely to be."""
         if self._divergence and not self._transcript.is_plain:
-            self._divergence.record(self._transcript.tokens[-1], token, self._transcript.written)
+            self._divergence.record(self._transcript.tokens[-1], token, self._transcript.new_tokens)
 
 
 def _divergence(request: Request, vocab: Vocab) -> Divergence:
@@ -60,7 +61,11 @@ def _divergence(request: Request, vocab: Vocab) -> Divergence:
     earlier = Divergence(siblings, -1, (), vocab)
     # A request's choices share `siblings`, so the first reads the earlier texts for all.
     for text in () if request.siblings and request.choice else request.settings.earlier_texts:
-        tokens = tokenize_continuation(vocab, request.framing.healed.decode() + text)
-        for place, pair in enumerate(zip([request.prompt[-1], *tokens], tokens, strict=False)):
+        healed = request.framing.healing.text
+        tokens = tokenize_continuation(vocab, healed.decode() + text)
+        ends = accumulate(len(vocab.piece(token)) for token in tokens)
+        in_prompt = sum(end <= len(healed) for end in ends)
+        pairs = zip([request.prompt[-1], *tokens], tokens, strict=False)
+        for place, pair in enumerate(islice(pairs, in_prompt, None)):
             earlier.record(*pair, place)
     return Divergence(siblings, request.choice, request.prompt, vocab)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -36,6 +36,10 @@ class Written:
     piece: bytes
     scored: Scored | None
     state: State
+    is_prompt: bool = False
+    """Whether it only wrote the healed end of the prompt again."""
+    is_answer: bool = True
+    """Whether stop strings apply to it. They do not to reasoning or a tool call."""
 
 
 class _Place(NamedTuple):
@@ -46,6 +50,9 @@ class _Place(NamedTuple):
     phase: Phase
     edited: int
     """How many tokens the editor has read."""
+    owed: bytes
+    healed: int
+    """How many tokens only wrote the healed end of the prompt again."""
 
 
 @dataclass(slots=True)
@@ -83,7 +90,7 @@ class Transcript:
         """Whether the token that was drawn last is still there."""
         self.is_stuck = False
         """Whether masks and bans left no way on, within the bounds on rewinding."""
-        healed, reply = framing.healed, framing.reply
+        healed, reply = framing.healing.text, framing.reply
         has_grammar = bool(settings.grammar or settings.json_schema or reply.must_call)
         self._phases = Phases(reply, settings, vocab, must_answer=has_grammar and bool(healed))
         self._constraint: Constraint | None = None
@@ -94,15 +101,15 @@ class Transcript:
             self._constraint = constraint.Constraint(
                 settings,
                 vocab,
-                after_space=bool(healed) and is_answering,
+                prefill="" if reply.must_call else reply.answer_so_far,
+                healed=healed.decode() if is_answering else "",
                 header=reply.reasoning.answer_header
                 if reply.reasoning and not is_answering
                 else "",
                 tools=reply.tools,
             )
         self._editor = editor
-        self._healed = healed
-        self._starts_blank = False
+        self._partial_tokens = framing.healing.partial_tokens
         self._vocab = vocab
         self._phrases = Phrases(settings.banned_strings)
         self._margin = _FURTHER_TOKENS if self._phrases else int(settings.go_back)
@@ -110,7 +117,7 @@ class Transcript:
         if self._bans_in_grammar:
             self._margin = _FURTHER_TOKENS_IN_A_GRAMMAR
         self._held: list[tuple[Written, _Place]] = []
-        self._committed = _Place(start, Scan(), self._phases.start, 0)
+        self._committed = _Place(start, Scan(), self._phases.start, 0, healed, 0)
         self._tried: dict[int, _Tried] = {}  # By place in the text.
         self._furthest = _FURTHER_TOKENS
         self._rewinds_at_progress = 0
@@ -126,8 +133,13 @@ class Transcript:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the next token belongs to reasoning or a tool call, and is sampled plainly."""
-        return self._phases.is_plain(self._place.phase)
+        """Whether the next token is sampled plainly.
+
+        Reasoning and tool calls are, and so is the choice of how to split healed whitespace.
+        """
+        return self._phases.is_plain(self._place.phase) or (
+            self.owed != b" " and self.owed[-1:].isspace()
+        )
 
     @property
     def settled(self) -> int:
@@ -146,23 +158,23 @@ class Transcript:
 
     @property
     def new_tokens(self) -> int:
-        """`written`, less a first token that only wrote the healed end of the prompt again."""
-        return self.written - (self.written > 0 and self._starts_blank)
+        """`written`, less the tokens that only wrote the healed end of the prompt again."""
+        return self.written - self._place.healed
 
     @property
     def owed(self) -> bytes:
-        """What token healing took from the prompt, if the next token has to start with it."""
-        return b"" if self.written else self._healed
+        """What token healing took from the prompt, and has yet to be written again."""
+        return self._place.owed
 
     def piece_of(self, token: int) -> bytes:
         """What the token would add to the text."""
         piece = self._vocab.piece(token, special=token in self._phases.shown_tokens)
-        return piece.removeprefix(self.owed)
+        return b"" if self.owed.startswith(piece) else piece.removeprefix(self.owed)
 
     def healing_mask(self) -> NDArray[np.bool_]:
-        """The tokens that start with `owed`."""
+        """The tokens that start with `owed`, or write a part of it."""
         mask = np.zeros(len(self._vocab), dtype=bool)
-        mask[self._vocab.tokens_starting_with(self.owed)] = True
+        mask[self._vocab.tokens_starting_with(self.owed) + self._parts_of_owed] = True
         return mask
 
     def allowed(self) -> NDArray[np.bool_] | None:
@@ -179,10 +191,15 @@ class Transcript:
         is_prose = self._phases.is_prose(before.phase, phase)
         if self._phrases and is_prose:
             scan = self._phrases.advance(before.scan, self._read_by_bans(written), self.written)
-        if self.owed:
-            self._starts_blank = not written.piece
+        piece = self._vocab.piece(token)
+        is_prompt = bool(piece) and before.owed.startswith(piece)
+        owed = before.owed.removeprefix(piece) if is_prompt else b""
+        is_answer = self._phases.is_answer(before.phase, phase)
+        place = _Place(
+            written.state, scan, phase, before.edited + is_prose, owed, before.healed + is_prompt
+        )
         self.tokens.append(token)
-        self._held.append((written, _Place(written.state, scan, phase, before.edited + is_prose)))
+        self._held.append((replace(written, is_prompt=is_prompt, is_answer=is_answer), place))
         self.written, self.draws, self.ends_in_last_draw = self.written + 1, self.draws + 1, True
         if self._constraint is not None:
             for back in range(before.phase.answered - phase.answered, 0):
@@ -244,6 +261,10 @@ class Transcript:
     @property
     def _place(self) -> _Place:
         return self._held[-1][1] if self._held else self._committed
+
+    @property
+    def _parts_of_owed(self) -> list[int]:
+        return [token for left, token in self._partial_tokens if left == len(self.owed)]
 
     @property
     def _editable(self) -> int:

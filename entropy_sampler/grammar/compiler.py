@@ -11,7 +11,7 @@ import llguidance
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.grammar.gbnf import read_gbnf
-from entropy_sampler.grammar.lark import JSON_LAYOUT
+from entropy_sampler.grammar.lark import ANY_JSON_LAYOUT, JSON_LAYOUT
 from entropy_sampler.grammar.schemas import followable
 from entropy_sampler.grammar.token_kinds import MAX_KINDS, TokenKinds
 from entropy_sampler.grammar.translation import to_lark
@@ -36,6 +36,8 @@ class Source(NamedTuple):
     schema: str
     outer: str
     """A grammar in Lark that has the other as `@inner`, or that stands alone."""
+    any_whitespace: bool = False
+    """Whether JSON may have spaces and line breaks between its parts."""
 
 
 class Compiled(NamedTuple):
@@ -94,7 +96,12 @@ def compiled(vocab: Vocab, source: Source) -> Compiled:
 
 
 def _compile(
-    vocab: Vocab, tokenizer: llguidance.LLTokenizer, grammar: str, schema: str, outer: str
+    vocab: Vocab,
+    tokenizer: llguidance.LLTokenizer,
+    grammar: str,
+    schema: str,
+    outer: str,
+    any_whitespace: bool,
 ) -> Compiled:
     rules = read_gbnf(grammar, vocab) if grammar else None
     kinds = TokenKinds(rules.token_references if rules else [], vocab)
@@ -104,8 +111,9 @@ def _compile(
         source = llguidance.LLMatcher.grammar_from_lark(lark)
     elif schema:
         schema = followable(schema)
+        layout = ANY_JSON_LAYOUT if any_whitespace else JSON_LAYOUT
         try:
-            source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
+            source = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=layout)
         except ValueError as error:
             raise SettingsError(f"json_schema is not valid: {str(error)[:400]}.") from None
     else:

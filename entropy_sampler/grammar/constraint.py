@@ -8,10 +8,11 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from entropy_sampler.errors import ConstraintError
+from entropy_sampler.errors import ConstraintError, PromptError
 from entropy_sampler.grammar.compiler import Source, compiled, fault_of
 from entropy_sampler.grammar.lark import LarkWriter
 from entropy_sampler.grammar.token_kinds import MAX_KINDS
+from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.tools.calls import Tools
 from llama_capi import Vocab
@@ -27,8 +28,9 @@ _SPARE_SECONDS = 0.5
 class Constraint:
     """Follows one text through the settings' grammar or schema.
 
-    With `after_space`, its first token also holds a space that token healing took from the prompt.
-    `header` comes before the text. Calls of `tools` may stand in its place, or must.
+    `prefill` is the start of that text, if the prompt holds it. `healed` is what token healing took
+    from the prompt, which the first tokens write again. `header` comes before the text.
+    Calls of `tools` may stand in its place, or must.
     """
 
     def __init__(
@@ -36,7 +38,8 @@ class Constraint:
         settings: Settings,
         vocab: Vocab,
         *,
-        after_space: bool = False,
+        prefill: str = "",
+        healed: str = "",
         header: str = "",
         tools: Tools | None = None,
     ) -> None:
@@ -44,15 +47,18 @@ class Constraint:
         options = [f"{lark.text(header)} @inner", *([tools.grammar(lark)] if tools else [])]
         if tools and tools.is_required:
             source, options = Source("", "", ""), options[1:]
-        if after_space or header or tools:
-            start = f"{lark.text(' ' * after_space)} ({' | '.join(options)})"
+        prefill = prefill.lstrip() if settings.json_schema or prefill.isspace() else prefill
+        before = "" if prefill else healed
+        if before or header or tools:
+            start = f"{lark.text(before)} ({' | '.join(options)})"
             source = source._replace(outer=lark.grammar(start))
-        self._start, self._kinds = compiled(vocab, source)
-        self._size = len(vocab)
-        self._tokens: list[int] = []
-        self._readings = [self._start.deep_copy()]
+        self._readings: list[LLMatcher] = []
         """More than one only where a token fitted both a token reference and some text."""
+        self._size = len(vocab)
         self._spare_seconds = _SPARE_SECONDS
+        self._compile(vocab, source)
+        if prefill:
+            self._read_prefill(vocab, source, prefill, healed)
 
     @property
     def is_complete(self) -> bool:
@@ -93,6 +99,24 @@ class Constraint:
             # another text of that length.
             self._mask(self._readings)
         self._check()
+
+    def _compile(self, vocab: Vocab, source: Source) -> None:
+        self._start, self._kinds = compiled(vocab, source)
+        self._tokens: list[int] = []
+        self._readings = [self._start.deep_copy()]
+
+    def _read_prefill(self, vocab: Vocab, source: Source, prefill: str, healed: str) -> None:
+        whole = tokenize_continuation(vocab, prefill)
+        if source.schema and not self._after(whole):
+            self._compile(vocab, source._replace(any_whitespace=True))
+        if not self._after(whole):
+            name = "JSON schema" if source.schema else "grammar"
+            raise PromptError(
+                f"the assistant's last message is not the start of a text that fits the {name}. "
+                "Change it, or leave it out."
+            )
+        for token in tokenize_continuation(vocab, prefill.removesuffix(healed)):
+            self.accept(token)
 
     def _after(self, tokens: Sequence[int]) -> list[LLMatcher]:
         """Copies, so that a guess which passes a limit of the parser cannot end the real text."""

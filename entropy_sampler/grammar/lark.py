@@ -13,8 +13,9 @@ JSON_LAYOUT: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    "coerce_one_of": True,
+    "coerce_one_of": True,  # `followable` has checked that the alternatives exclude each other.
 }
+ANY_JSON_LAYOUT: Any = {"whitespace_pattern": r"[ \t\n]{0,40}", "coerce_one_of": True}
 _BRACKETED = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
 
 

@@ -2,14 +2,14 @@
 
 import json
 import math
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.grammar.closing import close_objects
-from entropy_sampler.grammar.relaxing import relax, relax_key_counts
-from entropy_sampler.settings import STRICT_SCHEMA
-from entropy_sampler.terminal import notice
+from entropy_sampler.grammar.one_of import has_overlapping_one_of
+from entropy_sampler.grammar.restating import restate, unenforced_key_counts
+from entropy_sampler.grammar.subschemas import below, walk
 from entropy_sampler.text.files import without_fence
 from entropy_sampler.text.json_text import parse_json
 
@@ -34,22 +34,17 @@ def followable(text: str) -> str:
 
 
 def _adapt(schema: dict[str, Any]) -> None:
-    is_strict = schema.pop(STRICT_SCHEMA, False)
-    names = relax(schema)
+    as_written = {id(each): dict(each) for each in walk([schema], partial(below, root=schema))}
+    unenforced = restate(schema)
     close_objects(schema)
-    relaxed = ", ".join(names + relax_key_counts(schema))[:400]
-    if relaxed and is_strict:
+    unenforced += unenforced_key_counts(schema)
+    if has_overlapping_one_of(schema, as_written):
+        unenforced.append("a oneOf whose alternatives may overlap (anyOf allows that)")
+    if unenforced:
         raise SettingsError(
-            f"json_schema is strict, but this cannot be enforced: {relaxed}. "
-            "Take it out, or turn strict off."
+            f"in the JSON schema, this cannot be enforced: {', '.join(unenforced)[:400]}. "
+            "Take it out, and check the reply for it yourself."
         )
-    if relaxed:
-        _warn_once(relaxed)
-
-
-@lru_cache(maxsize=256)
-def _warn_once(relaxed: str) -> None:
-    notice(f"warning: in a JSON schema, this is not enforced: {relaxed}.")
 
 
 def _check_numbers(schema: str) -> None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
+import regex
+
 from entropy_sampler.errors import SettingsError, how_to_install
 from entropy_sampler.profiles import KINDS, Profile
 from entropy_sampler.tuning.texts import split_words
@@ -19,7 +21,7 @@ _FEWEST_PROMPTS = 3
 _COMMON_RATE = 4e-4  # Words this frequent are grammar, such as "the", "had" and "into".
 _RAREST_RATE = 1e-7
 _PHRASE_SHARE = 0.01  # With no count for a phrase, it is taken as this share of its rarest word.
-_CLAUSE_BREAK = re.compile(r"[.!?;:\n\"\u201c\u201d*#()\u2014]")
+_CLAUSE_BREAK = regex.compile(r"[\p{Sentence_Terminal};:\n\"\u201c-\u201e\u00ab\u00bb*#()\u2014]")
 
 
 @dataclass(frozen=True, slots=True)

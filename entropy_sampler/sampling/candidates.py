@@ -1,5 +1,6 @@
 """What a step draws from, and whether the text ends there."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,6 +30,16 @@ class Candidates:
         with np.errstate(over="ignore"):
             weights: Floats = np.exp((self.logits - self.logits.max()) / self.temperature)
         return weights / float(weights.sum())
+
+    def confident(self, threshold: float) -> int | None:
+        """The index of the top candidate, if its probability reaches the threshold.
+
+        That must hold both in the model's own row and after the temperature and any steering.
+        """
+        top = int(self.logits.argmax())
+        if threshold >= 1 or self.log_p is None or math.exp(self.log_p[top]) < threshold:
+            return None
+        return top if self.chances()[top] >= threshold else None
 
     def unless_stopping(self, is_end: NDArray[np.bool_], uniform: float) -> Self | None:
         """None with the chance that plain sampling would end the text; else the other tokens."""

@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 
 from entropy_sampler.sampling.rows import Floats, Tokens
-from entropy_sampler.sampling.vocabulary import Vocabulary
+from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
 
 _OPENING_TOKENS = 4
 _WORD_START = re.compile(rb"\W*[\w\x80-\xff]")
-_NAME_START = re.compile(rb" (?!I\Z)[A-Z]")
-_IN_A_SENTENCE = re.compile(rb"[a-z,]\Z")
+_NAME_START = regex.compile(r" (?!I\Z)\p{Lu}")
+_IN_A_SENTENCE = regex.compile(r"[\p{Ll}\p{M},]\Z")
 
 # A token is counted under the token before it, and perhaps under one of these.
 _FIRST, _OPENING, _NAME = -1, -2, -3
@@ -44,7 +45,8 @@ class Divergence:
         if not _WORD_START.match(piece(token)):
             return
         contexts = [before, *[_FIRST] * (place == 0), *[_OPENING] * (place < _OPENING_TOKENS)]
-        if _NAME_START.match(piece(token)) and _IN_A_SENTENCE.search(piece(before)):
+        text, text_before = text_of(self._vocab, [token]), text_of(self._vocab, [before])
+        if _NAME_START.match(text) and _IN_A_SENTENCE.search(text_before):
             contexts.append(_NAME)
         for context in contexts:
             self._writers[context].setdefault(token, set()).add(self._choice)

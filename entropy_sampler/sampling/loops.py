@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
+
+import regex
 
 from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
 from entropy_sampler.text.reasoning import FORMATS
@@ -20,6 +22,10 @@ _RESTING_TOKENS = 256
 _REQUEST_CHARACTERS = 1000
 _LINE_BYTES = 80
 _ENDS_OF_REASONING = tuple(tags.closing.encode() for tags in FORMATS)
+_VERSE_BYTES = 2000
+_LONGEST_VERSE_LINE = 120
+_LONGEST_REFRAIN = 400
+_QUOTATION = regex.compile(r"(?V1)(?<=[:[\p{Quotation_Mark}--['\u2019]]])[^\n]+")
 _ASKS_FOR_REPEATS = re.compile(
     r" (refrains?|chorus\w*|repeat\w*|repetiti\w+|verbatim|word for word|cop(y|ies)|songs?|lyrics"
     r"|villanelle|pantoum|triolet|chant|litany|(\d+|three|four|five|six|seven|eight|nine|ten) times"
@@ -31,10 +37,12 @@ _CODE_OR_TABLE = re.compile(r"[{}=<>|\\\t\[\]]|\w[(_]\w|\w\(\)|(\d+\W+){6}|[;:]\
 class LoopGuard:
     """A run of `RUN_WORDS` words may stand once, and once more for each time the prompt has it.
 
-    Code, tables and what the prompt asks to be repeated may stand far more often.
+    Code, tables, a refrain in verse, and what the prompt asks to be repeated may stand far more
+    often. With `is_chat`, that includes a passage that the prompt quotes.
     """
 
-    def __init__(self, prompt: Sequence[int], vocab: Vocabulary) -> None:
+    def __init__(self, prompt: Sequence[int], vocab: Vocabulary, *, is_chat: bool = False) -> None:
+        self._is_chat = is_chat
         self._prompt = prompt
         self._vocab = vocab
         self._broken_at: int | None = None
@@ -93,6 +101,8 @@ class LoopGuard:
         first = trail.words.find(run, since)
         is_wanted = (
             self._is_asked_for
+            or run in self._quoted_words
+            or _is_refrain(trail, start, since)
             or _CODE_OR_TABLE.search(trail.text_around(first, first + len(run), _LINE_BYTES))
             or (self._prompt_text.count("```") + trail.written.count(b"```")) % 2
         )
@@ -109,3 +119,25 @@ class LoopGuard:
     @cached_property
     def _is_asked_for(self) -> bool:
         return bool(_ASKS_FOR_REPEATS.search(self._prompt_words[-_REQUEST_CHARACTERS:]))
+
+    @cached_property
+    def _quoted_words(self) -> str:
+        request = self._prompt_text[-_REQUEST_CHARACTERS:] if self._is_chat else ""
+        return "|".join(map(plain_words, _QUOTATION.findall(request)))
+
+
+def _is_refrain(trail: Trail, start: int, since: int) -> bool:
+    """Whether the repeat at `start` is a few lines of verse that come back between new ones.
+
+    It goes by the text's form, which is the same in every language.
+    """
+    words, recent = trail.words, trail.written[-_VERSE_BYTES:].decode(errors="replace")
+    lines = [line.strip() for line in recent.split("\n")]
+    is_verse = sum(all(pair) for pair in pairwise(lines)) >= 2
+    if not is_verse or sum(len(line) > _LONGEST_VERSE_LINE for line in lines) > len(lines) // 8:
+        return False
+    if words.find(words[-_LONGEST_REFRAIN:], since, len(words) - 1) >= 0:
+        return False
+    # A refrain may be sung twice in a row. A third time is a loop.
+    previous = words.rfind(words[start:], since, len(words) - 1)
+    return not words.endswith(words[previous:], 0, len(words) - (start - previous))

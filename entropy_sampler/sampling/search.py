@@ -43,22 +43,20 @@ class Search:
         self.score = score
         self.measured: dict[int, float] = {}
         """H, for each candidate that has been reported."""
-        self.winner = 0
-        self.plain_winner = 0
-        """The draw at alpha -1, with the same noise."""
         self.by_bound: list[int] = []
         """The candidates, highest bound first. It is empty if the draw needs no H."""
         self.is_exhaustive = settings.exhaustive and len(candidates) <= MAX_CANDIDATES
-        threshold, log_p = settings.confidence_threshold, candidates.log_p
-        has_gate = threshold < 1 and not settings.draws_itself
-        self.is_gated = has_gate and log_p is not None and math.exp(log_p[0]) >= threshold
-        if self.is_gated:
-            return
+        confident = candidates.confident(settings.confidence_threshold) if alpha > -1 else None
+        self.is_gated = confident is not None
 
         self._future_weight = 1 - max(0.0, -alpha)
         luck = candidates.temperature and candidates.temperature * noise.gumbel(candidates.tokens)
         keys = candidates.logits + luck
         self.winner = self.plain_winner = int(keys.argmax())
+        """`plain_winner` is the draw at alpha -1, with the same noise."""
+        if confident is not None:
+            self.winner = confident
+            return
         if alpha > 0:
             keys = (1 - alpha) * candidates.logits + luck
             self.winner = int(keys.argmax())

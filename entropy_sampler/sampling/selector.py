@@ -144,7 +144,8 @@ class Selector:
     def _may_be_confident(self, pool: Pool) -> bool:
         """The top token's share of the candidates bounds its p, and needs no pass over the row."""
         threshold = self.settings.confidence_threshold
-        return threshold < 1 and threshold * float(np.exp(pool.logits()).sum()) <= 1.001
+        has_gate = threshold < 1 and self.settings.looks_ahead
+        return has_gate and threshold * float(np.exp(pool.logits()).sum()) <= 1.001
 
     def _chain(self, mode: Mode | None, heat: float) -> list[Stage]:
         if (mode, heat) not in self._chains:

@@ -19,7 +19,7 @@ _FOREIGN = re.compile(
     r"|sampler_\w+|dynatemp_\w{3,4}|\w*repetition_penalty\w*|(top_)?logprobs|n_probs"
 )
 _SYNONYMS = {
-    **dict.fromkeys(["bad_words", "banned_words", "banned_phrases"], "banned_strings"),
+    **dict.fromkeys(["banned_words", "banned_phrases"], "banned_strings"),
     **dict.fromkeys(["stop_sequence", "stop_sequences", "stop_strings"], "stop"),
     "temp": "temperature",
     "preset": "model",
@@ -48,12 +48,7 @@ class Advice:
         self, name: str, base: Settings, used: Settings, sampling: Collection[str]
     ) -> None:
         """`base` is what `name` stands for; `sampling` names what a whole preset would keep."""
-        name = name if name in self._presets else self._model_name
         cure = f"To prevent that, ask for the model {name}{WHOLE}, or serve with --whole-presets."
-        if used.banned_strings != base.banned_strings and not set(base.banned_strings).issubset(
-            used.banned_strings
-        ):
-            self._once("bans", name, f"a request's banned_strings replaced those of {name}. {cure}")
         changed = [each for each in sampling if getattr(base, each) != getattr(used, each)]
         if changed and name in self._presets:
             message = f"a request's own {', '.join(changed)} won over the preset {name}."

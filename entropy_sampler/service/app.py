@@ -38,7 +38,7 @@ def create_app(backend: Backend, options: ServerOptions, *, is_loopback: bool) -
         app.add_exception_handler(kind, _error_response)
 
     # Innermost first. A preflight carries no key, and a page must be able to read a 401.
-    if options.api_key is not None:
+    if options.api_key:
         app.add_middleware(
             guards.Guard,
             check=guards.key_check(options.api_key, {"/health", "/v1/health", *playground.FILES}),

@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.presets import OF_A_RUN, named_presets
-from entropy_sampler.sampling.divergence import Siblings
 from entropy_sampler.service.advice import Advice
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.fields import GenerationFields
@@ -17,7 +16,7 @@ from entropy_sampler.service.metrics import Metrics
 from entropy_sampler.service.options import MAX_CHOICES, MAX_ROLLING_TOKENS
 from entropy_sampler.service.threads import SideThreads
 from entropy_sampler.service.worker import Worker
-from entropy_sampler.settings import Settings, fresh_seed
+from entropy_sampler.settings import Settings
 from entropy_sampler.text.fitting import Fitted
 from entropy_sampler.text.prompts import PromptEncoder
 
@@ -82,6 +81,9 @@ class Backend:
         changes = fields.settings(partial(self.encoder.tokenize, parse_special=True))
         base = self.presets.get(fields.preset_name, self.defaults)
         self._advice.on_names(fields)
+        # Many clients send a list of their own every time, often an empty one.
+        bans = [*base.banned_strings, *(changes["banned_strings"] or ())]
+        changes["banned_strings"] = list(dict.fromkeys(bans))
         if self._whole_presets or fields.wants_whole_preset:
             return base.updated(_beside_whole_preset(base, changes))
         settings = base.updated(changes)
@@ -98,23 +100,20 @@ class Backend:
             most = max(self.engine.limits.max_length, MAX_ROLLING_TOKENS)
             if not 0 <= settings.max_tokens <= most:
                 settings = replace(settings, max_tokens=most)
-        if settings.seed < 0:
-            settings = replace(settings, seed=fresh_seed())
         options.setdefault("lists_candidates", bool(fields.return_steps))
         options["owner"] = object()
         if fields.cache_prompt is False:
             options |= {"reuses_prefix": False, "expendable": True}
-        requests = [
-            Request(tokens, settings, choice=choice, framing=framing, siblings=siblings, **options)
-            for (tokens, framing), siblings in ((prompt, Siblings()) for prompt in prompts)
-            for choice in range(fields.n or 1)
-        ]
+        requests = number_choices(
+            Request(tokens, settings, framing=framing, cache_salt=fields.salt, **options)
+            for tokens, framing in prompts
+            for _ in range(fields.n or 1)
+        )
         return Generation(self, requests, preset or self.model_name)
 
 
 def _beside_whole_preset(preset: Settings, changes: dict[str, Any]) -> dict[str, Any]:
     """The changes that leave the preset's way of sampling, and its bans and stops, in force."""
     kept = {name: changes[name] for name in _OF_A_REQUEST}
-    for name in ("stop", "banned_strings"):
-        kept[name] = list(dict.fromkeys([*getattr(preset, name), *(changes[name] or ())]))
+    kept["stop"] = list(dict.fromkeys([*preset.stop, *(changes["stop"] or ())]))
     return kept | {"logit_bias": {**(changes["logit_bias"] or {}), **preset.logit_bias}}

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pydantic_core
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from entropy_sampler.service.errors import ApiError
-from entropy_sampler.service.fields import Body
 from entropy_sampler.service.options import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_ITEMS
 from entropy_sampler.service.threads import SideThreads, while_connected
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from entropy_sampler.service.bodies import Body
 from entropy_sampler.service.errors import ApiError, unsupported
-from entropy_sampler.service.fields import Body
 from entropy_sampler.service.options import MAX_MESSAGES, MAX_TOOLS
 from entropy_sampler.text.chats import ChatOptions, Ending
 from entropy_sampler.text.prompts import PromptEncoder
@@ -173,7 +173,7 @@ class ConversationFields(Body):
         if is_required and not schemas:
             message = "tool_choice asks for a tool that `tools` does not list."
             raise ApiError(400, message, param="tool_choice")
-        if choice == "none" or not schemas or not (is_required or encoder.call_format):
+        if choice == "none" or not schemas:
             return None
         return Tools(
             [function.for_template() for function in functions],

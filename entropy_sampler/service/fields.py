@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_origin
 
 import pydantic_core
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     ModelWrapValidatorHandler,
     StrictBool,
@@ -19,6 +17,9 @@ from pydantic import (
     model_validator,
 )
 
+from entropy_sampler.foreign_presets import kobold_order
+from entropy_sampler.service.bodies import Body
+from entropy_sampler.service.constraints import ConstraintFields, refuse_unenforced
 from entropy_sampler.service.errors import ApiError
 from entropy_sampler.service.options import (
     MAX_BIASED_CHARACTERS,
@@ -31,11 +32,10 @@ from entropy_sampler.settings import (
     BAN,
     INT32_MAX,
     KEEP_OPENING,
-    STRICT_SCHEMA,
     Settings,
     stage_named,
 )
-from entropy_sampler.text.ban_lists import parse_bans
+from entropy_sampler.text.phrase_lists import parse_phrase_list
 
 WHOLE = ":whole"
 """After the name of a model or preset, it keeps the request from changing how that samples."""
@@ -51,38 +51,14 @@ _RANDOM_SEED = 2**32 - 1  # llama.cpp's other spelling of -1.
 _ALIASES = {
     "repetition_penalty": "repeat_penalty",
     "rep_pen": "repeat_penalty",
+    "repetition_penalty_range": "rep_pen_range",
     "typical": "typical_p",
     "tfs": "tfs_z",
     "mirostat_mode": "mirostat",
 }
+_OFF_IF_EMPTY = {*ConstraintFields.model_fields, "sampler_order", "bad_words"}
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
-
-
-class NamedSchema(Body):
-    definition: dict[str, Any] | None = Field(None, alias="schema")
-    strict: Any = Field(None, description="If true, refuses a schema that cannot be enforced.")
-
-
-class ResponseFormat(NamedSchema):
-    """OpenAI nests the schema in `json_schema`; llama.cpp also takes it beside `type`."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-    def chosen_schema(self) -> dict[str, Any]:
-        schema = (self.json_schema or self).definition
-        if schema is None and self.type == "json_schema":
-            raise ApiError(
-                400, "response_format needs json_schema.schema.", param="response_format"
-            )
-        if schema is not None and (self.json_schema or self).strict is True:
-            return schema | {STRICT_SCHEMA: True}
-        return {"type": "object"} if schema is None else schema
 
 
 def _setting_fields() -> dict[str, Any]:
@@ -103,7 +79,7 @@ else:
     _SettingFields = create_model("SettingFields", __base__=Body, **_setting_fields())
 
 
-class GenerationFields(_SettingFields):
+class GenerationFields(ConstraintFields, _SettingFields):
     model: str | None = Field(
         None,
         description="A preset's name; any other gets the defaults. "
@@ -113,6 +89,9 @@ class GenerationFields(_SettingFields):
     stream: bool | None = None
     return_steps: bool | None = Field(None, description="Adds each step's candidates.")
     cache_prompt: bool | None = None
+    cache_salt: str | None = Field(
+        None, max_length=1024, description="Only requests with the same salt share cached prompts."
+    )
     timings_per_token: Any = None
     return_progress: Any = None
     thinking_budget_tokens: Any = None
@@ -140,12 +119,16 @@ class GenerationFields(_SettingFields):
     banned_tokens: Annotated[list[str | StrictInt], Field(fail_fast=True)] | str | None = None
     dry_sequence_breakers: _Strings | str | None = None
     samplers: Annotated[list[str], Field(max_length=64, fail_fast=True)] | None = None
-    json_schema: dict[str, Any] | str | None = None
-    response_format: ResponseFormat | None = None
+    sampler_order: Annotated[list[StrictInt], Field(max_length=64)] | None = None
+    rep_pen_range: int | None = None
+    bad_words: _Strings | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _take_aliases(cls, body: dict[str, Any]) -> dict[str, Any]:
+        refuse_unenforced(body)
+        # Clients send "", {}, 0 and false to mean that they ask for none.
+        body = {name: value for name, value in body.items() if value or name not in _OFF_IF_EMPTY}
         for alias, name in _ALIASES.items():
             if body.get(name) is None and alias in body:
                 body = {**body, name: body[alias]}
@@ -167,6 +150,7 @@ class GenerationFields(_SettingFields):
         return given
 
     _unknown_names: tuple[str, ...] = ()
+    _client: str = ""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -179,6 +163,14 @@ class GenerationFields(_SettingFields):
     @property
     def unknown_names(self) -> tuple[str, ...]:
         return self._unknown_names
+
+    def set_client(self, client: str) -> None:
+        self._client = client
+
+    @property
+    def salt(self) -> str:
+        """A cached prompt is reused only by the same client, with the same `cache_salt`."""
+        return repr((self._client, self.cache_salt))
 
     @property
     def preset_name(self) -> str:
@@ -193,8 +185,7 @@ class GenerationFields(_SettingFields):
 
     def constraints(self) -> list[Any]:
         """The fields that may be compiled to a grammar."""
-        names = ("grammar", "json_schema", "response_format", "tools")
-        return [getattr(self, name, None) for name in names]
+        return [getattr(self, name, None) for name in (*ConstraintFields.model_fields, "tools")]
 
     def budgets(self) -> list[Any]:
         """What clients send in place of `reasoning_budget`."""
@@ -222,10 +213,14 @@ class GenerationFields(_SettingFields):
             changes["logit_bias"] = self._biases(tokenize)
         if self.samplers is not None:
             changes["samplers"] = [name for name in self.samplers if stage_named(name)]
+        elif self.sampler_order:
+            changes["samplers"] = kobold_order(self.sampler_order)
+        if self.rep_pen_range is not None and changes["repeat_last_n"] is None:
+            changes["repeat_last_n"] = _clip(self.rep_pen_range, -1) or -1  # 0 is no limit there.
         banned = self.banned_tokens or []
         if isinstance(banned, str):
             banned = _parse_banned(banned)
-        if phrases := [item for item in banned if isinstance(item, str)]:
+        if phrases := [item for item in banned if isinstance(item, str)] + (self.bad_words or []):
             changes["banned_strings"] = [*(changes["banned_strings"] or ()), *phrases]
         if ids := {item: BAN for item in banned if isinstance(item, int)}:
             changes["logit_bias"] = {**(changes["logit_bias"] or {}), **ids}
@@ -235,14 +230,7 @@ class GenerationFields(_SettingFields):
         if isinstance(breakers, list) and len(breakers) > MAX_BREAKERS:
             message = f"there are {len(breakers):,} DRY breakers; the limit is {MAX_BREAKERS}."
             raise ApiError(400, message, param="dry_sequence_breakers")
-        # Clients send "" and {} to mean that they ask for none.
-        changes["grammar"], changes["json_schema"] = (
-            changes["grammar"] or None,
-            self.json_schema or None,
-        )
-        if self.response_format is not None and self.response_format.type != "text":
-            changes["json_schema"] = self.response_format.chosen_schema()
-        return changes
+        return changes | self.constraint()
 
     def _biases(self, tokenize: Callable[[str], list[int]]) -> dict[int, float]:
         """Keys are ids, or text whose tokens all get the bias. `false` bans."""
@@ -268,7 +256,8 @@ def _parse_banned(text: str) -> list[str | int]:
         raise ApiError(400, message, param="banned_tokens")
     if re.fullmatch(r"[\[\],\s0-9]*", text):
         return [int(digits[:20]) for digits in re.findall("[0-9]+", text)]
-    return [*parse_bans(text, "banned_tokens")]
+    phrases, token_ids = parse_phrase_list(text, "banned_tokens")
+    return [*phrases, *token_ids]
 
 
 def _parse_breakers(text: str) -> Any:

@@ -5,9 +5,11 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Callable, Collection
+from itertools import product
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from entropy_sampler.service.errors import ApiError
@@ -41,7 +43,7 @@ def browser_check(options: ServerOptions, *, is_loopback: bool) -> Check:
     if not is_loopback:
         names |= {options.host.lower(), socket.gethostname().lower()}
     # On a network a server goes by names that we cannot know, and a page has no key.
-    any_host = "*" in names or (not is_loopback and options.api_key is not None)
+    any_host = "*" in names or (not is_loopback and bool(options.api_key))
     origins = allowed_origins(options)
 
     def check(_path: str, headers: Headers) -> ApiError | None:
@@ -57,15 +59,12 @@ def browser_check(options: ServerOptions, *, is_loopback: bool) -> Check:
     return check
 
 
-def key_check(api_key: str, public: Collection[str]) -> Check:
-    # Digests have one length, so the comparison hides the key's length too.
-    expected = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest()
+def key_check(api_keys: Collection[str], public: Collection[str]) -> Check:
+    expected = [_digest(key.encode(errors="surrogateescape")) for key in api_keys]
 
     def check(path: str, headers: Headers) -> ApiError | None:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
-        if path in public or any(hmac.compare_digest(d, expected) for d in digests):
+        pairs = product(_offered_keys(headers), expected)
+        if path in public or any(hmac.compare_digest(*pair) for pair in pairs):
             return None
         return ApiError(
             401,
@@ -75,6 +74,28 @@ def key_check(api_key: str, public: Collection[str]) -> Check:
         )
 
     return check
+
+
+def client_id(request: Request) -> str:
+    """Who may share cached prompts: those with one key, or without keys, those at one address."""
+    headers, peer = request.headers, request.client and request.client.host
+    if api_keys := request.app.state.options.api_key:
+        known = {_digest(key.encode(errors="surrogateescape")) for key in api_keys}
+        return next(key for key in _offered_keys(headers) if key in known).hex()
+    # A proxy appends the address that it saw. A forged one cannot reach another peer's cache.
+    forwarded = ",".join(headers.getlist("x-forwarded-for")).rpartition(",")[2].strip()
+    return f"{peer} {forwarded}"
+
+
+def _offered_keys(headers: Headers) -> list[bytes]:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [_digest(key.encode("latin-1")) for key in offered]
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so comparing them hides the key's length too."""
+    return hashlib.sha256(key).digest()
 
 
 def _host_name(host: str) -> str:

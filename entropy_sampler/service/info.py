@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.bodies import documented, off_the_loop, read_body
+from entropy_sampler.service.bodies import Body, documented, off_the_loop, read_body
 from entropy_sampler.service.errors import ApiError
-from entropy_sampler.service.fields import Body, TokenIds
+from entropy_sampler.service.fields import TokenIds
 from entropy_sampler.service.replies import Json, backend_of, sliced_json
 
 router = APIRouter()

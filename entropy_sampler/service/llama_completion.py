@@ -12,9 +12,9 @@ from pydantic import Field, StrictInt, field_validator
 
 from entropy_sampler.events import Finished, Result, Step, Token
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.bodies import documented
+from entropy_sampler.service.bodies import Body, documented
 from entropy_sampler.service.errors import unsupported
-from entropy_sampler.service.fields import Body, GenerationFields
+from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.options import MAX_INFILL_FILES, MAX_N_PROBS
 from entropy_sampler.service.replies import Json, generate, step_entry, token_entry
 from entropy_sampler.service.timings import timings
@@ -148,7 +148,7 @@ class LlamaFormat:
 
     def _probabilities(self, index: int, step: Step) -> Json:
         job, position = self.generation.jobs[index], self._written[index]
-        healed = b"" if position else job.request.framing.healed
+        healed = b"" if position else job.output.healed
 
         def entry(token: int, **values: Any) -> Json:
             return token_entry(self._vocab, token, healed, id=token, **values)
@@ -157,8 +157,8 @@ class LlamaFormat:
             scored = job.output.logprobs[position]
             top = [entry(token, logprob=value) for token, value in scored.top]
             return entry(step.token_id, logprob=scored.logprob, top_logprobs=top)
-        chances = _plain_chances(step, self.generation.settings.temperature)
-        shown = list(chances.items())[: self._fields.n_probs]
+        chances = {each.id: each.post_sampling_p for each in step.candidates}
+        shown = sorted(chances.items(), key=lambda pair: -pair[1])[: self._fields.n_probs]
         top = [entry(token, prob=chance) for token, chance in shown]
         return entry(step.token_id, prob=chances[step.token_id], top_probs=top)
 
@@ -173,6 +173,7 @@ class LlamaFormat:
             "truncated": stats.dropped_tokens > 0 or result.finish_cause == "context",
             "model": self.generation.model,
             "seed": result.seed,
+            **({"warnings": result.warnings} if result.warnings else {}),
             "generation_settings": dataclasses.asdict(result.settings)
             | {"n_predict": result.settings.max_tokens},
             "tokens_predicted": written,
@@ -191,16 +192,6 @@ def _picked(reply: Json, paths: list[str]) -> Json:
         with suppress(KeyError, TypeError):
             picked[path] = reduce(getitem, path.split("/"), reply)
     return picked
-
-
-def _plain_chances(step: Step, temperature: float) -> dict[int, float]:
-    """After the filters and temperature. The lazy search never learns look-ahead's chances."""
-    if temperature == 0:
-        return {c.id: float(c.id == step.token_id) for c in step.candidates}
-    best = step.candidates[0].p or 1
-    weights = {c.id: (c.p / best) ** (1 / temperature) for c in step.candidates}
-    total = sum(weights.values()) or 1
-    return {token: weight / total for token, weight in weights.items()}
 
 
 @router.post("/completion", **documented(LlamaFields))

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from entropy_sampler.events import Finished, Result, Token
 from entropy_sampler.service.backend import Backend
-from entropy_sampler.service.fields import Body, GenerationFields
+from entropy_sampler.service.bodies import Body
+from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.generation import Generation
 from entropy_sampler.service.replies import Json, step_entry
 from entropy_sampler.service.timings import timings
@@ -31,6 +32,7 @@ class OpenAiFormat:
     def __init__(self, backend: Backend, generation: Generation, fields: OpenAiFields) -> None:
         self.generation = generation
         self._vocab = backend.vocab
+        self._choices = fields.n or 1
         self._returns_steps = fields.return_steps
         self._includes_usage = fields.stream_options and fields.stream_options.include_usage
         self._times_each_token = fields.timings_per_token
@@ -57,6 +59,9 @@ class OpenAiFormat:
             self._results[index] = event.result
             parts[-1].setdefault("finish_reason", event.result.finish_reason)
             parts[-1]["finish_cause"] = event.result.finish_cause
+            parts[-1]["seed"] = event.result.seed
+            if event.result.warnings:
+                parts[-1]["warnings"] = event.result.warnings
         if self._returns_steps:
             parts[-1]["steps"] = [step_entry(event.step)] if isinstance(event, Token) else []
         usage = {"usage": None} if self._includes_usage else {}
@@ -103,8 +108,7 @@ class OpenAiFormat:
 
     def _usage(self) -> Json:
         # A prompt counts once, however many choices it has.
-        jobs = self.generation.jobs
-        firsts = [result for i, result in self._results.items() if jobs[i].request.choice == 0]
+        firsts = [result for i, result in self._results.items() if i % self._choices == 0]
         prompt = sum(len(result.prompt_token_ids) for result in firsts)
         completion = sum(len(result.token_ids) for result in self._results.values())
         return {

@@ -45,8 +45,10 @@ class ServerOptions(Declared):
     )
     slots: bool = declare(True, "Serve /slots, which tells how busy the server is.")
     ui: bool = declare(True, "Serve the playground.")
-    api_key: str | None = declare(
-        None, f"The key that clients must send. Default: ${API_KEY_VARIABLE}, else none."
+    api_key: tuple[str, ...] = declare(
+        (),
+        "A key that clients may send. Only those with the same key share cached prompts. "
+        f"Default: each line of ${API_KEY_VARIABLE}, else none.",
     )
     cors_origin: tuple[str, ...] = declare(
         (), "A web page's origin that may call the server; null is a local file, * is any."

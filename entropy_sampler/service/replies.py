@@ -22,6 +22,7 @@ from entropy_sampler.service.bodies import off_the_loop, read_body
 from entropy_sampler.service.errors import ApiError, as_api_error
 from entropy_sampler.service.fields import GenerationFields
 from entropy_sampler.service.generation import Generation
+from entropy_sampler.service.guards import client_id
 from entropy_sampler.service.threads import LARGE_BYTES, ClientLeftError, while_connected
 from entropy_sampler.service.timings import Progress
 from llama_capi import Vocab
@@ -87,6 +88,7 @@ async def generate(
     backend.check_room()
     fields = await read_body(request, model)
     fields.refuse_unsupported()
+    fields.set_client(client_id(request))
     if request.state.size <= LARGE_BYTES:  # A long grammar or schema can take seconds to compile.
         request.state.size += len(str(fields.constraints())) * _GRAMMAR_WEIGHT
     # Rendering and tokenizing a long prompt would hold up the other streams.

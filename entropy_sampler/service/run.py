@@ -46,7 +46,7 @@ def serve(
     with _listen(options.host, options.port) as listener, ExitStack() as opened:
         address, port = listener.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
-        if not is_loopback and options.api_key is None:
+        if not is_loopback and not options.api_key:
             notice(
                 f"warning: listening on {address} with no API key, so anyone who can reach this "
                 f"machine can use the model. Set --api-key or {API_KEY_VARIABLE}."

@@ -2,20 +2,22 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+import regex
+
 from entropy_sampler.sampling.vocabulary import Vocabulary
+from entropy_sampler.text.sentences import SENTENCE_END
 
 _TOKENS_BEFORE = 16  # A break that ends in the range may begin before it.
-_SENTENCE_END = rb"(?:[.!?]|\xe3\x80\x82)(?:[\"')*_]|\xe2\x80[\x99\x9d])*"
 # Best first: a paragraph, a sentence at a line's end, a sentence, a word, a character.
 _BREAKS = (
-    rb"\n[ \t\r]*\n",
-    _SENTENCE_END + rb"\r?\n",
-    _SENTENCE_END + rb"(?=\s)|\xe3\x80\x82",
-    rb"\n|(?= )",
-    rb"(?=[^\x80-\xbf])",
+    r"\n[ \t\r]*\n",
+    rf"(?>{SENTENCE_END})\r?\n",
+    rf"(?>{SENTENCE_END})(?=[\s\p{{East_Asian_Width=Wide}}])",
+    r"\n|(?= )",
+    r"(?=[^\udc80-\udcbf])",
 )
 
 
@@ -26,9 +28,17 @@ def next_break(tokens: Sequence[int], nearby: range, vocab: Vocabulary, turn_bre
     """
     origin = max(0, nearby.start - _TOKENS_BEFORE)
     pieces = [vocab.piece(token, special=True) for token in tokens[origin : nearby.stop]]
-    text, offsets = b"".join(pieces), [0, *accumulate(map(len, pieces))]
-    for pattern in filter(None, (turn_break, *_BREAKS)):
-        for found in re.finditer(pattern, text):
-            if (place := origin + bisect_left(offsets, found.end())) in nearby:
-                return place
+    offsets = [0, *accumulate(map(len, pieces))]
+    for offset in _break_offsets(b"".join(pieces), turn_break):
+        if (place := origin + bisect_left(offsets, offset)) in nearby:
+            return place
     return nearby.start
+
+
+def _break_offsets(data: bytes, turn_break: bytes) -> Iterator[int]:
+    if turn_break:
+        yield from (found.end() for found in re.finditer(turn_break, data))
+    text = data.decode(errors="surrogateescape")
+    offsets = [0, *accumulate(len(each.encode(errors="surrogateescape")) for each in text)]
+    for pattern in _BREAKS:
+        yield from (offsets[found.end()] for found in regex.finditer(pattern, text, regex.V1))

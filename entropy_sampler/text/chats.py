@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from entropy_sampler.errors import PromptError
 from entropy_sampler.text.mending import Message
 from entropy_sampler.text.reasoning import ReasoningFormat, ReasoningSplitter
 from entropy_sampler.text.replies import Reply, Start, reader_for
@@ -43,9 +44,9 @@ class ChatLayout:
         tags, tools, ending = self.reasoning, options.tools, options.ending
         variables, messages = dict(options.variables), list(messages)
         if tools and self.template.call_format:
-            variables |= {"tools": tools.definitions, "functions": json.dumps(tools.definitions)}
+            variables |= tool_variables(tools.definitions)
         elif tools:
-            messages = with_system_text(messages, instructions(tools.definitions))
+            messages = with_system_text(messages, instructions(tools))
         last, variables = messages[-1], self.hide(variables)
         is_continued = last["role"] == "assistant" and ending == "reply"
         if is_continued and last.get("tool_calls"):
@@ -56,9 +57,9 @@ class ChatLayout:
             prompt = self.template.render(earlier, "new", variables)
             text = _without_last_block(prompt, tags) + self._with_real_tags(begun, tags)
             is_open = tags.closing not in begun
-            return Rendered(
-                text, Reply(tags, "reasoning" if is_open else "answer", True, False, tools)
-            )
+            answer = begun.partition(tags.closing)[2].removeprefix(tags.answer_header).lstrip()
+            start: Start = "reasoning" if is_open else "answer"
+            return Rendered(text, Reply(tags, start, True, False, tools, answer))
 
         last = last if is_continued else self._without_inline_reasoning(last)
         text = self.template.render([*earlier, self.hide(last)], ending, variables)
@@ -68,7 +69,12 @@ class ChatLayout:
         if is_off and tags and start == "reasoning" and not begun:
             text, start = text + tags.closing, "answer"
         skips = is_off and "enable_thinking" not in self.template.source
-        return Rendered(text, Reply(tags, start, bool(begun), skips, tools))
+        if tools and not all(self.hide(name) in text for name in tools.schemas):
+            raise PromptError("the chat template leaves the tools out of this conversation.")
+        answer = last["content"] if is_continued and start == "answer" else ""
+        if tags and tags.closing in answer:
+            answer = answer.partition(tags.closing)[2].lstrip()
+        return Rendered(text, Reply(tags, start, bool(begun), skips, tools, answer))
 
     def _without_inline_reasoning(self, message: Message) -> Message:
         """Moves an earlier reply's reasoning out of its text, where the template cannot read it."""
@@ -91,6 +97,10 @@ class ChatLayout:
         header = tags.answer_header if closing else ""
         answer = self.hide(answer.removeprefix(header))
         return f"{tags.opening}{self.hide(reasoning)}{closing}{header}{answer}"
+
+
+def tool_variables(definitions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {"tools": definitions, "functions": json.dumps(definitions)}
 
 
 def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from entropy_sampler.errors import PromptError, PromptTooLongError
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
 from entropy_sampler.settings import Settings
 from entropy_sampler.text.breaks import next_break
 from entropy_sampler.text.chats import ChatOptions, with_system_text
 from entropy_sampler.text.framing import LEAST_ROOM, Framing
+from entropy_sampler.text.healing import Healing, heal
 from entropy_sampler.text.mending import Message
 from entropy_sampler.text.prompt_files import Prompt
 from entropy_sampler.text.prompts import (
@@ -22,6 +22,7 @@ from entropy_sampler.text.prompts import (
     check_prompt_tokens,
 )
 from entropy_sampler.text.replies import Reply
+from entropy_sampler.text.sentences import needs_space_before
 
 _LEAST_SPAN_CHARACTERS = 16_384
 _CHARACTERS_PER_TOKEN = 8  # About twice what prose has.
@@ -57,6 +58,7 @@ class PromptFitter:
         self._framing = Framing(
             turn_break=end_of_turn and b"(?:" + end_of_turn + rb")\s*",
             suffix=suffix[:_JOINED_CHARACTERS],
+            is_before_word=needs_space_before(suffix[:_JOINED_CHARACTERS]),
         )
 
     def raw(self, pieces: Sequence[str | int]) -> Fitted:
@@ -72,7 +74,8 @@ class PromptFitter:
             messages = with_system_text(messages, self._settings.style)
         rendered, reply = encoder.render_chat(messages, chat)
         negative = self._negative_chat(messages, chat)
-        framing = replace(self._framing, negative=negative, reply=self._under_grammar(reply))
+        reply = self._under_grammar(reply)
+        framing = replace(self._framing, is_chat=True, negative=negative, reply=reply)
         if not self._may_cut:
             return self._fit(encoder.encode_rendered(rendered), framing)
         tokens, unread = self._tokenize_ends(rendered, encoder.tokenize_rendered)
@@ -108,7 +111,8 @@ class PromptFitter:
             self._encoder.refuse_hopeless(prefix)
         before, unread = self._tokenize_ends(prefix, self._plain)
         tokens = [*opening, *before, fim.suffix, *after, fim.middle]
-        return self._cut(tokens, Framing(opening=len(opening), dropped=unread))
+        framing = replace(self._framing, suffix="", turn_break=b"")
+        return self._cut(tokens, replace(framing, opening=len(opening), dropped=unread))
 
     def _continued(self, pieces: Sequence[str | int]) -> Fitted:
         encoder = self._encoder
@@ -120,13 +124,16 @@ class PromptFitter:
 
     def _fit(self, tokens: list[int], framing: Framing, *, ends_in_text: bool = True) -> Fitted:
         check_prompt_tokens(tokens, self._vocab)
-        tokens, healed = self._heal(tokens, ends_in_text)
+        tokens, healing = self._heal(tokens, framing, ends_in_text)
+        if healing.text and framing.negative:
+            negative, _ = self._heal(list(framing.negative), framing, ends_in_text)
+            framing = replace(framing, negative=tuple(negative))
         if self._settings.has_negative and not framing.negative:
             opening = self._plain(f"{self._settings.negative_prompt}\n\n")
             ending = tokens[-min(_NEGATIVE_CONTEXT_TOKENS, self._encoder.limit // 8 + 1) :]
             ending = [token for token in ending if token != self._vocab.bos]
             framing = replace(framing, negative=self._checked_negative(opening + ending))
-        return self._cut(tokens, replace(framing, healed=healed))
+        return self._cut(tokens, replace(framing, healing=healing))
 
     def _under_grammar(self, reply: Reply) -> Reply:
         """A grammar starts at the first token if it is meant for the reasoning too."""
@@ -136,7 +143,7 @@ class PromptFitter:
         if tags and settings.plain_reasoning and tags.closing not in settings.grammar:
             return reply
         has_header = tags and tags.answer_header and reply.starts_in == "start"
-        return replace(reply, starts_in="header" if has_header else "answer", has_begun=True)
+        return replace(reply, starts_in="header" if has_header else "answer", is_constrained=True)
 
     def _negative_chat(self, messages: Sequence[Message], chat: ChatOptions) -> tuple[int, ...]:
         """The ends of the last turn's messages, under the negative prompt as the system prompt."""
@@ -157,23 +164,27 @@ class PromptFitter:
             )
         return tuple(self._encoder.with_one_bos(tokens))
 
-    def _heal(self, tokens: list[int], ends_in_text: bool) -> tuple[list[int], bytes]:
-        """The tokens without the end that the first new token is to write again, and that end."""
+    def _heal(
+        self, tokens: list[int], framing: Framing, ends_in_text: bool
+    ) -> tuple[list[int], Healing]:
         settings, mode = self._settings, self._settings.token_healing
         # Whoever sends or favours token ids has chosen them, and gets healing only on request.
         has_chosen = not ends_in_text or max(settings.logit_bias.values(), default=0) > 0
         is_wanted = mode == "any" or (mode == "space" and not has_chosen)
-        if not is_wanted or self._is_scored or settings.max_tokens == 0 or len(tokens) < 2:
-            return tokens, b""
-        try:
-            last = self._vocab.piece(tokens[-1]).decode()
-        except UnicodeDecodeError:
-            return tokens, b""
-        if last.endswith(" "):
-            return tokens[:-1] + tokenize_continuation(self._vocab, last[:-1]), b" "
-        if mode == "any" and last and not (settings.grammar or settings.json_schema):
-            return tokens[:-1], last.encode()
-        return tokens, b""
+        if not is_wanted or self._is_scored or settings.max_tokens == 0:
+            return tokens, Healing()
+        if mode == "any" and not (settings.grammar or settings.json_schema):
+            return heal(tokens, self._vocab, "any")
+        # The line break that ends a template's header is where the model was trained to start.
+        ends_in_header = framing.is_chat and not framing.reply.has_begun
+        kept, healing = heal(tokens, self._vocab, "space" if ends_in_header else "whitespace")
+        needed = {*tokens[len(kept) :], *(token for _, token in healing.partial_tokens)}
+        # A bias against line breaks is meant for the text, and would bar the prompt's own.
+        return (
+            heal(tokens, self._vocab, "space")
+            if needed & settings.logit_bias.keys()
+            else (kept, healing)
+        )
 
     def _cut(self, tokens: list[int], framing: Framing) -> Fitted:
         limit = self._encoder.limit

@@ -9,6 +9,7 @@ _PLAIN_FORMS = {
     **dict.fromkeys("\u2010\u2011", "-"),
     **dict.fromkeys("\u00ad\u200b\u2060\ufeff", ""),  # They take up no room.
 }
+_TURKISH_CASE = str.maketrans("I\u0130", "\u0131i")  # There, I has no dot in lower case either.
 
 
 @lru_cache(maxsize=8192)
@@ -25,10 +26,17 @@ def plain_form(character: str) -> str:
     return "".join(map(exact_form, unicodedata.normalize("NFKD", character)))
 
 
+@lru_cache(maxsize=8192)
+def forms_of_character(character: str) -> tuple[str, ...]:
+    forms = (plain_form(character), exact_form(character), character.translate(_TURKISH_CASE))
+    return tuple(dict.fromkeys(forms if ord(character) in _TURKISH_CASE else forms[:2]))
+
+
 def forms_of_phrase(phrase: str) -> set[str]:
     if phrase.isascii():
-        return {phrase.lower()}
-    spellings = {phrase, unicodedata.normalize("NFC", phrase)}
+        return {phrase.lower(), phrase.translate(_TURKISH_CASE).lower()}
+    composed = unicodedata.normalize("NFC", phrase)
+    spellings = {phrase, composed, composed.translate(_TURKISH_CASE)}
     # Whoever bans a curly quote or a no-break space by itself wants the plain one in its place.
     has_words = len(phrase) > 1 and any(map(str.isalpha, phrase))
     return {"".join(map(plain_form if has_words else exact_form, each)) for each in spellings}

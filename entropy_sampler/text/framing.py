@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from entropy_sampler.settings import KEEP_OPENING, Settings
+from entropy_sampler.text.healing import Healing
 from entropy_sampler.text.replies import Reply
 from llama_capi import Vocab
 
@@ -18,10 +19,12 @@ class Framing:
     """A pattern that ends where a turn begins."""
     dropped: int = 0
     """The tokens that were cut from the prompt to make it fit."""
-    healed: bytes = b""
-    """What was taken from the prompt's end. The first token must start with it."""
+    healing: Healing = field(default_factory=Healing)
+    is_chat: bool = False
     suffix: str = ""
-    """The start of a text that this one has to lead into."""
+    """The start of a text that this one has to lead into, if the model does not see it."""
+    is_before_word: bool = False
+    """Whether a word follows the text to write, so that a space has to stand between them."""
     negative: tuple[int, ...] = ()
     """The negative prompt, laid out to stand where the prompt does."""
     reply: Reply = field(default_factory=Reply)

@@ -19,6 +19,7 @@ def mended(
 ) -> list[Message] | None:
     """The messages with as few changes as the template needs. None if no change helps."""
     mends: list[_Mend] = [
+        _names_as_text,
         _one_call_a_turn,
         partial(_calls_as_text, calls),
         _results_as_user,
@@ -36,11 +37,25 @@ def mended(
     if not is_shown(best := changed_by(mends)):
         return None
     # Those that take the text furthest from what the model was trained on are given up first.
-    for spare in [mends[index] for index in (8, 4, 2, 1, 3, 0, 6, 5, 7)]:
+    for spare in [mends[index] for index in (9, 5, 3, 2, 4, 1, 7, 6, 8, 0)]:
         fewer = [mend for mend in mends if mend is not spare]
         if (candidate := changed_by(fewer)) == best or is_shown(candidate):
             mends, best = fewer, candidate
     return best
+
+
+def _names_as_text(messages: list[Message]) -> list[Message]:
+    """A speaker's name goes before the text, as in `Mara: Hello.`"""
+
+    def as_text(message: Message) -> Message:
+        label, content = f"{message['name']}:", message["content"]
+        is_silent = not content and message.get("tool_calls")
+        content = content if is_silent or content.startswith(label) else f"{label} {content}"
+        return {key: value for key, value in message.items() if key != "name"} | {
+            "content": content
+        }
+
+    return [as_text(m) if m.get("name") and m["role"] != "tool" else m for m in messages]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
@@ -100,6 +115,7 @@ def _merge_neighbours(messages: list[Message]) -> list[Message]:
                 runs[-1].append(message)
             else:
                 runs.append([message])
+    runs = [_names_as_text(run) if len(run) > 1 else run for run in runs]
     merged = [{**run[-1], "content": "\n\n".join(m["content"] for m in run)} for run in runs]
     if merged[-1]["role"] == "user" and not merged[-1]["content"]:
         merged[-1]["content"] = _FILLER

@@ -5,7 +5,12 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
 
-from entropy_sampler.text.folding import exact_form, forms_of_phrase, is_attached, plain_form
+from entropy_sampler.text.folding import (
+    forms_of_character,
+    forms_of_phrase,
+    is_attached,
+    plain_form,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +54,7 @@ class Phrases:
         start = scan.unfinished_from if scan.unfinished else place
         for character in text:
             grown: list[tuple[int, str]] = []
-            for form in dict.fromkeys([plain_form(character), exact_form(character)]):
+            for form in forms_of_character(character):
                 found_at, open_ones = self._read(form, partials, start)
                 if found_at is not None:
                     return Scan(found_at=found_at)

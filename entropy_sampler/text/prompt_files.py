@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import PromptError
+from entropy_sampler.terminal import notice
 from entropy_sampler.text.records import Columns, Place, read_records
 
 MAX_PROMPTS = 10_000
 
 _COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question": "prompt"}
 _COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
+_AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -39,6 +41,11 @@ def read_prompt_file(path: Path, *, raw: bool = False) -> dict[Place, Prompt]:
             prompts[place] = _to_prompt(record, raw)
         except ValueError as error:
             raise PromptError(f"{path}, {place.name}: {error}.") from None
+        if answer := next(filter(_AMBIGUOUS_NUMBER.fullmatch, prompts[place].answers), None):
+            reading = "thousands" if "," in answer else "decimals"
+            notice(
+                f"warning: {path}, {place.name}: {answer} is ambiguous, and is read as {reading}."
+            )
         if len(prompts) > MAX_PROMPTS:
             raise PromptError(f"{path} has more prompts than the limit of {MAX_PROMPTS:,}.")
     if not prompts:
@@ -51,7 +58,7 @@ def _to_prompt(record: Mapping[str, Any], raw: bool) -> Prompt:
     if not isinstance(text, str) or not text.strip():
         raise ValueError("there is no `prompt`, or it is not text")
     given = record.get("raw")
-    said = "" if given is None else str(given).strip().lower()
+    said = "" if given is None else re.sub(r"[.,]0+$", "", str(given).strip().lower())
     if said and said not in _TRUTHS:
         raise ValueError(f"`raw` must be true or false, not {said[:40]!r}")
     answers = record.get("answer")

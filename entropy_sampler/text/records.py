@@ -14,9 +14,10 @@ from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file, without_f
 from entropy_sampler.text.json_text import parse_json
 
 _HEADER_SEARCH_ROWS = 20
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum)[\W\d]*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{"|\[\s*\{\s*")')
-_QUOTED = re.compile(r'\s*"(?:[^"]|"")*+"\s*')
+_JSON_LIST = re.compile(r'\s*+[\[{]\s*+["\[{].*[\]}]\s*+', re.DOTALL)
+_HEADING = re.compile(r' *"?[\w -]{0,30}"? *')
 
 
 class Place(int):
@@ -55,14 +56,28 @@ class Columns:
         return set(self.of([(cell, None) for cell in cells]))
 
 
-def read_records(path: Path, columns: Columns) -> _Records:
-    text, suffix = without_fence(read_text_file(path)), path.suffix.lower()
+def read_records(path: Path, columns: Columns, max_bytes: int = MAX_TEXT_BYTES) -> _Records:
+    text, suffix = without_fence(read_text_file(path, max_bytes)), path.suffix.lower()
     first_cells = text.lstrip().partition("\n")[0].split("\t")
     if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and columns.among(first_cells)):
         return _table_records(text, path, columns)
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
         return _json_records(text, path, columns)
+    _check_is_plain(text, path, columns)
     return ((number, {columns.key: line}) for number, line in _numbered_lines(text))
+
+
+def _check_is_plain(text: str, path: Path, columns: Columns) -> None:
+    if _JSON_LIST.fullmatch(text):
+        raise PromptError(f"{path} holds JSON. End its name in .json, or give one entry to a line.")
+    for rank, (place, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
+        cells = re.split(r"[,;\t|]", line)
+        is_header = all(map(_HEADING.fullmatch, cells)) and (rank == 0 or len(cells) > 1)
+        if is_header and columns.key in columns.among([cell.strip(' "') for cell in cells]):
+            raise PromptError(
+                f"{path}, {place.name} is the header of a table. End the file's name in .csv, or "
+                "delete that line."
+            )
 
 
 def _numbered_lines(text: str) -> Iterator[tuple[Place, str]]:
@@ -99,25 +114,42 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = text.split("\n")
     delimiter, header_line, names = _find_header(text, path, columns)
-    body = (f"{line}\n" for line in lines[header_line:])
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    start = header_line + 1
-    for row in reader:
-        end = header_line + reader.line_num
-        if "\n".join(lines[start - 1 : end]).count('"') % 2 and "\n" in "".join(row):
-            raise PromptError(f"{path}, line {start} is not valid CSV: a quote is never closed.")
-        if len(names) == 1 and start == end and not _QUOTED.fullmatch(lines[start - 1]):
-            row = [lines[start - 1]]  # With one column, people do not quote their commas.
+    is_all_quoted = lines[header_line - 1].lstrip().startswith('"')
+    end = header_line
+    while end < len(lines):
+        place, line = Place(end + 1), lines[end]
+        row, count = _read_row(lines, end, delimiter)
+        # People quote nothing in a single column or between tabs. Programs quote what they must.
+        is_typed = row is None or (count == 1 and not (is_all_quoted or '""' in line))
+        if delimiter == "\t" and is_typed and "\t" not in "".join(row or ()):
+            row, count = line.split("\t"), 1
+        elif len(names) == 1 and (row is None or not line.lstrip().startswith('"') or row[1:]):
+            row, count = [line], 1
+        where, end = f"{path}, {place.name}", end + count
+        if row is None or (count > 1 and delimiter == "\t" and "\t" in "".join(row)):
+            raise PromptError(
+                f"{where} is not valid CSV: a quote is never closed, or text follows it. Put "
+                "quotes around the whole cell, and double those inside it."
+            )
         if "".join(row[len(names) :]).strip():
             raise PromptError(
-                f"{path}, line {start} is not valid CSV: it has more cells than the header. "
+                f"{where} is not valid CSV: it has more cells than the header. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
-        if _TOTAL.fullmatch(" ".join(row).strip()):
-            notice(f"{path}, line {start} is a row of totals, so it is left out.")
-        elif "".join(row).strip():
-            yield Place(start), columns.of(list(zip(names, row, strict=False)))
-        start = end + 1
+        if any(_TOTAL.fullmatch(cell.strip()) for cell in row[:1]):
+            notice(f"warning: {where} is read as a {columns.key}. If it is a total, delete it.")
+        if "".join(row).strip():
+            yield place, columns.of(list(zip(names, row, strict=False)))
+
+
+def _read_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str] | None, int]:
+    """The cells of the row at `start`, and its number of lines. None if its quotes are faulty."""
+    rest = (f"{lines[index]}\n" for index in range(start, len(lines)))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:
+        return None, 1
 
 
 def _find_header(text: str, path: Path, columns: Columns) -> tuple[str, int, list[str]]:

@@ -19,10 +19,14 @@ class Reply:
     starts_in: Start = "answer"
     """At the `start`, the model may still open its reasoning. Only Harmony has a `header`."""
     has_begun: bool = False
-    """Whether the prompt ends inside the reply, or a grammar decides all of it."""
+    """Whether the prompt ends inside the reply."""
     skips_reasoning: bool = False
     """Whether reasoning is off, though the template has no switch for that."""
     tools: Tools | None = None
+    answer_so_far: str = ""
+    """The start of the answer, if the prompt ends in it."""
+    is_constrained: bool = False
+    """Whether a grammar decides all of it, so that it has no reasoning."""
 
     @property
     def must_call(self) -> bool:
@@ -55,7 +59,8 @@ def reader_for(reply: Reply) -> ReplyReader:
 class _TagReader:
     def __init__(self, reply: Reply) -> None:
         is_inside = reply.starts_in == "reasoning"
-        self._splitter = ReasoningSplitter(is_inside, reply.has_begun, reply.reasoning or THINK)
+        has_begun = reply.has_begun or reply.is_constrained
+        self._splitter = ReasoningSplitter(is_inside, has_begun, reply.reasoning or THINK)
         self._tools = reply.tools
         self._held = ""
         self._is_in_call = self._follows_call = self._has_content = False

@@ -41,6 +41,12 @@ class TextStream:
         self._controls = [(at - cut, name) for at, name in self._controls if at >= cut]
         return text[:cut]
 
+    def push_unsearched(self, piece: bytes) -> str:
+        """Releases all that is held, and `piece`. No stop string reaches into it."""
+        text, self._held = self._held + self._decoder.decode(piece), ""
+        self._controls, self._floor = [], 0
+        return text
+
     def _search_with_names(self, text: str) -> tuple[list[_Found], int]:
         """`_search` with the control tokens spelt out. It forgets those that no stop can use."""
         floor = self._floor

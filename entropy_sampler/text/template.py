@@ -15,14 +15,16 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.terminal import notice
-from entropy_sampler.text.chats import Ending
+from entropy_sampler.text.chats import Ending, tool_variables
 from entropy_sampler.text.mending import AFTER_PROMPT, Message, mended
 from entropy_sampler.text.tools import call_format_of
+from entropy_sampler.text.tools.calls import CallFormat
 from entropy_sampler.text.tools.hermes import Hermes
 
 _END_OF_CONTENT = "\ufdd2"  # A noncharacter, which no template holds.
 _MARK = re.compile(r"Zq\d+qZ")
+_GREETING = [{"role": "user", "content": "Hello."}]
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 _LANGUAGES = ("source_lang_code", "target_lang_code")
 
 
@@ -39,8 +41,6 @@ class ChatTemplate:
         functions: Mapping[str, Callable[..., str]] | None = None,
     ) -> None:
         self.source = source
-        self.call_format = call_format_of(source)
-        self._has_warned = False
         self._date = datetime.fromisoformat(date) if date else None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
@@ -74,15 +74,25 @@ class ChatTemplate:
         """The text that leads up to the reply. Messages that it would refuse or drop are mended."""
         lay_out = partial(self._lay_out, ending, {**self._needed_variables, **(variables or {})})
         is_shown = partial(_is_shown, lay_out)
-        if [message["role"] for message in messages] == ["user"] or is_shown(messages):
+        if is_shown(messages):
             return lay_out(messages)
-        if better := mended(messages, is_shown, self.call_format or Hermes()):
+        if better := mended(messages, is_shown, call_format_of(self.source) or Hermes()):
             return lay_out(better)
-        text = lay_out(messages)
-        if not self._has_warned:
-            self._has_warned = True
-            notice("warning: the chat template leaves some of the messages out of the prompt.")
-        return text
+        lay_out(messages)  # The template's own refusal says more than ours.
+        raise PromptError(
+            "the chat template would leave some of the messages out of the prompt. "
+            "Give another with --chat-template, or use a raw prompt."
+        )
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """How it teaches the model to call tools, if it shows them and we can read the calls."""
+        function = {"name": "Zq0qZ", "description": "A tool.", "parameters": _NO_PARAMETERS}
+        tools = [{"type": "function", "function": function}]
+        with suppress(PromptError):
+            if not _MARK.search(self.render(_GREETING, "new", tool_variables(tools))):
+                return None
+        return call_format_of(self.source)
 
     def _now(self, pattern: str) -> str:
         return (self._date or datetime.now()).strftime(pattern)
@@ -90,11 +100,10 @@ class ChatTemplate:
     @cached_property
     def _needed_variables(self) -> dict[str, Any]:
         """Some templates that were made for tools fail unless they are told that there are none."""
-        greeting = [{"role": "user", "content": "Hello."}]
         without_tools = {"tools": [], "functions": "[]", "datetime": self._now("%b %d %Y")}
         for variables in ({}, without_tools):
             with suppress(PromptError):
-                self._lay_out("new", variables, greeting)
+                self._lay_out("new", variables, _GREETING)
                 return variables
         return {}
 
@@ -106,14 +115,15 @@ class ChatTemplate:
             return self._render(messages, variables, opens_reply=ending != "none")
         if last.get(AFTER_PROMPT):
             return self._render(earlier, variables, opens_reply=True) + str(last["content"])
-        marked = {**last, "content": last["content"] + _END_OF_CONTENT + " "}
+        # The mark also keeps a template from trimming the whitespace that the text ends in.
+        marked = {**last, "content": last["content"] + _END_OF_CONTENT}
         whole = self._render([*earlier, marked], variables, opens_reply=False)
-        text, mark, after = whole.rpartition(_END_OF_CONTENT)
+        text, mark, _ = whole.rpartition(_END_OF_CONTENT)
         if not mark:
             raise PromptError(
                 "the chat template drops the last message, so it cannot be continued."
             )
-        return text if after.startswith(" ") else text.rstrip()  # As the template trims it.
+        return text
 
     def _render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, opens_reply: bool
@@ -133,7 +143,7 @@ class ChatTemplate:
 
 
 def _is_shown(lay_out: Callable[[list[Message]], str], messages: Sequence[Message]) -> bool:
-    """Whether the template shows every message and call of a conversation of this shape."""
+    """Whether the template shows every message, name and call of a conversation of this shape."""
     marks: set[str] = set()
 
     def mark() -> str:
@@ -141,6 +151,8 @@ def _is_shown(lay_out: Callable[[list[Message]], str], messages: Sequence[Messag
         return text
 
     def marked(message: Message) -> Message:
+        if message.get("name") and message["role"] != "tool":
+            message = {**message, "name": mark()}
         if not (calls := message.get("tool_calls")):
             return {**message, "content": message["content"] and mark()}
         named = [{**call, "function": {**call["function"], "name": mark()}} for call in calls]

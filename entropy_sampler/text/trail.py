@@ -1,15 +1,17 @@
 """A text as plain lower-case words, kept in step with its tokens."""
 
 import codecs
-import re
 from bisect import bisect_right
 from collections.abc import Iterator
 
+import regex
+
 # Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a character counts as a word.
 UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-MARKS = r"\u0300-\u036f\u0900-\u0963\u0981-\u0dff"
-_UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}]")
-_BETWEEN_WORDS = re.compile(rf"(?:[^\w{MARKS}]|_)+")
+LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}\p{{Variation_Selector}}]]"
+"""A part of a word in any other script, for `regex.V1`."""
+_UNSPACED_CHARACTER = regex.compile(f"[{UNSPACED}]")
+_BETWEEN_WORDS = regex.compile(rf"[^\p{{L}}\p{{N}}{LETTER}]+", regex.V1)
 
 
 def plain_words(text: str) -> str:
@@ -18,7 +20,8 @@ def plain_words(text: str) -> str:
 
 
 def _fold(text: str) -> str:
-    return _BETWEEN_WORDS.sub(" ", _UNSPACED_CHARACTER.sub(r" \g<0> ", text)).casefold()
+    words = _BETWEEN_WORDS.sub(" ", _UNSPACED_CHARACTER.sub(r" \g<0> ", text))
+    return words.replace("\u0130", "i").replace("\u0131", "i").casefold()  # Turkish has four i's.
 
 
 class Trail:

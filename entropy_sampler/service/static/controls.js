@@ -70,6 +70,8 @@ export class Controls {
   }
 
   value(name) {
+    // The server adds a request's bans to its own.
+    if (name === "banned_strings") return [...new Set([...this.#base[name], ...(this.#values[name] ?? [])])];
     return this.#values[name] ?? this.#usual[name] ?? this.#base[name];
   }
 

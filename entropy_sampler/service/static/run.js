@@ -6,6 +6,7 @@
 //   beginnings   for each text, the pieces that it goes on from
 //   streams(fields, signal)    a promise of the streams; each event has its text's `index`
 //   stateFor(outputs)          the story's state with those texts in it
+//   isBeforeWord if true, a word follows the place to write in
 //   isChoice     if true, each text is a version of its own, and the story stays where it is
 
 import { Output } from "./output.js";
@@ -64,8 +65,14 @@ export class Run {
       if (!signal.aborted) throw error;
     } finally {
       this.stop();
+      if (this.plan.isBeforeWord && !fields.grammar && !fields.json_schema) this.#spaceUnfinished();
       this.story.close();
     }
+  }
+
+  // The server puts a space before the next word, but only at the end of a stream.
+  #spaceUnfinished() {
+    this.outputs.forEach(({ finish, text }, index) => !finish && /\S$/.test(text) && this.#take({ index, text: " " }));
   }
 
   #take(event) {

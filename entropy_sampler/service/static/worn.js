@@ -14,7 +14,7 @@ export function setWorn(phrases) {
 // Each is [start, end]. They are in order, and do not overlap.
 export function wornSpans(text) {
   const words = [...text.matchAll(WORDS)];
-  const folded = words.map(([word]) => word.toLowerCase());
+  const folded = words.map(([word]) => word.replace(/[İı]/g, "i").toLowerCase());
   const spans = [];
   for (let first = 0; first < words.length; first++) {
     for (let last = Math.min(first + mostWords, words.length) - 1; last >= first; last--) {

@@ -11,6 +11,8 @@ const SUFFIX_LENGTH = 4000;
 const MOST_EARLIER_TEXTS = 8;
 const EARLIER_LENGTH = 4000;
 const LETTERS_FOR_A_TOKEN = 2.5; // A token has about four, so a rewrite may grow by half.
+// As on the server: a word in a script that has spaces between words.
+const WORD_START = /^(?:[\p{Quotation_Mark}\p{Ps}*_¿¡]\p{Zs}?)*(?![\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff])[\p{L}\p{N}]/u;
 
 export class Write extends View {
   #offer = null; // The run whose texts stand side by side.
@@ -119,6 +121,7 @@ export class Write extends View {
       beginnings: Array.from({ length: ways }, () => beginning),
       isChoice: ways > 1,
       leadsIn: "suffix" in own,
+      isBeforeWord: WORD_START.test(after),
       remark: beginning.length ? "What followed that word is kept under Versions." : ways > 1 ? "All three stay under Versions." : "",
       stateFor: ([output]) => ({ ...state, text: splice(state.text, start, end, output.pieces) }),
       caret: ([output]) => [this.passage, ways > 1 ? end : start + output.text.length],

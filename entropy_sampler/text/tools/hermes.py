@@ -1,13 +1,14 @@
 """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Hermes, Qwen3 and SmolLM3 write."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Self
 
 from entropy_sampler.text.tools.calls import (
     Call,
     CallFormat,
     Lark,
     Schema,
+    Tools,
     as_call,
     read_json,
     to_json,
@@ -39,8 +40,9 @@ class Hermes(CallFormat):
         return f'{call} ("\\n" {call})*' if is_parallel else call
 
 
-def instructions(definitions: Sequence[Mapping[str, Any]]) -> str:
-    """Teaches this format to a model whose template knows no tools."""
-    listed = "\n".join(to_json(definition["function"]) for definition in definitions)
+def instructions(tools: Tools) -> str:
+    """Teaches this format to a model whose template has none that we can read."""
+    listed = "\n".join(to_json(definition["function"]) for definition in tools.definitions)
     example = Hermes().write(Call("NAME", {"ARGUMENT": "VALUE"}))
-    return f"You have these tools:\n{listed}\n\nReply by calling one, in this form:\n{example}"
+    when = "Reply by calling one," if tools.is_required else "If you need one, call it"
+    return f"You have these tools:\n{listed}\n\n{when} in this form:\n{example}"

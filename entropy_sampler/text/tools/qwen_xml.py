@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
+from entropy_sampler.grammar.subschemas import mapping, walk
+from entropy_sampler.grammar.subschemas import parts as parts_of
 from entropy_sampler.text.tools.calls import Call, Lark, Schema, read_json, to_json
 from entropy_sampler.text.tools.hermes import Hermes
 
@@ -36,9 +39,9 @@ class QwenXml(Hermes):
         before, *parts = _NEXT_PARAMETER.split(function[2])
         if before or parts[-2:] != [None, ""]:
             return None
-        declared = schemas.get(function[1], {}).get("properties")
+        schema = dict(schemas.get(function[1], {}))
         arguments = {
-            key: _value(value, declared.get(key) if isinstance(declared, dict) else None)
+            key: _value(value, _parameter_types(schema, key))
             for key, value in zip(parts[:-2:2], parts[1:-2:2], strict=True)
         }
         return [Call(function[1], arguments)]
@@ -78,6 +81,7 @@ def _is_expressible(schema: Schema) -> bool:
         and schema.get("additionalProperties") is False
         and all(isinstance(key, str) and key in properties for key in required)
         and all(re.fullmatch(r"[^>\n]+", key) and _is_simple(properties[key]) for key in properties)
+        and not any(_is_indirect_text(schema, key) for key in properties)
         and sum(map(_refers, properties.values())) * len(to_json(_definitions(schema)))
         <= _MAX_COPIED
     )
@@ -99,23 +103,31 @@ def _is_simple(own: Any) -> bool:
     return own.get("type") != "string" or bool(is_text and own.keys() <= {"type", "enum", *_NOTES})
 
 
-def _value(written: str, schema: Any) -> Any:
+def _is_indirect_text(schema: Schema, key: str) -> bool:
+    """Its rule would be JSON's, whose quotes would then be read as a part of the text."""
+    is_plain = schema["properties"][key].get("type") == "string"
+    return not is_plain and _parameter_types(dict(schema), key) == {"string"}
+
+
+def _value(written: str, allowed: set[str]) -> Any:
     """It is JSON if it reads as a type that the parameter may have, and else it is text."""
     text = written.removeprefix("\n").removesuffix("\n")
-    if isinstance(schema, dict) and schema.get("type") == "string":
+    if allowed == {"string"}:
         return text
     value, rest = read_json(_PYTHON_WORDS.get(text.strip(), text))
-    allowed = _types_of(schema)
     is_json = text.strip() and not rest and (not allowed or allowed & _JSON_TYPES[type(value)])
     return value if is_json else text
 
 
-def _types_of(schema: Any) -> set[str]:
-    """Empty if the schema does not say."""
-    if not isinstance(schema, dict):
-        return set()
-    if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
-        each = list(map(_types_of, options))
-        return set().union(*each) if all(each) else set()
-    named = schema.get("type", [])
-    return set(map(str, named)) if isinstance(named, list) else {str(named)}
+def _parameter_types(root: dict[str, Any], key: str) -> set[str]:
+    """The JSON types that a parameter may have. It is empty if the schema does not say."""
+    described = partial(parts_of, root=root)
+    declared = (mapping(each, "properties").get(key) for each in walk([root], described))
+    types: set[str] = set()
+    for schema in walk([each for each in declared if isinstance(each, dict)], described):
+        named, values = schema.get("type", []), schema.get("enum")
+        types.update(map(str, named if isinstance(named, list) else [named]))
+        values = [schema["const"]] if "const" in schema else values
+        for value in values if isinstance(values, list) else ():
+            types |= _JSON_TYPES[type(value)]
+    return types

@@ -1,4 +1,4 @@
-"""Restates what llguidance lacks of JSON Schema in terms that it has, or else leaves it out."""
+"""Restates what llguidance lacks of JSON Schema in terms that it has, or else names it."""
 
 import math
 import re
@@ -15,22 +15,27 @@ _UNENFORCED = (
 _FORMATS = (
     "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
 )  # fmt: skip
-_FORMATS_OF_ANY_TEXT = ("path", "binary", "password")
+_NARROWER_FORMATS = {"idn-email": "email", "idn-hostname": "hostname"} | dict.fromkeys(
+    ("uri-reference", "iri", "iri-reference"), "uri"
+)
+_UNENFORCED_FORMATS = ("uri-template", "json-pointer", "relative-json-pointer", "regex")
 _FORMAT_PATTERNS = {
     f"uuid{n}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{n}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
     for n in range(1, 9)
 } | {"base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"}
 _NO_STRAY_DOTS = r"(?!\.)(?!.*\.\.)"  # Zod's pattern for an address; the format says as much.
+_NOT_ONLY_SIGNS = "(?!^[-+.]*$)"  # In Pydantic's pattern for a decimal, which a digit satisfies.
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
-_BACK_REFERENCE = re.compile(r"\\[1-9k]")
+_IRREGULAR_PART = re.compile(r"\\[1-9kbB]|\(\?.+")
 _LARGEST = int(math.nextafter(2.0**63, 0))
 _ANNOTATIONS = {"type", "title", "description", "$ref"}
 _MAX_RESTATED = 100_000  # In characters. Many records may each refer to one long list of keys.
 
 
-def relax(root: Schema) -> list[str]:
-    """Changes it in place, and returns the names of what no longer binds."""
-    relaxed: list[str] = []
+def restate(root: Schema) -> list[str]:
+    """Changes it in place, and returns the names of what cannot be enforced."""
+    unenforced: list[str] = []
     restated = 0
     for schema in walk([root], partial(below, root=root)):
         _narrow_bounds(schema)
@@ -38,18 +43,15 @@ def relax(root: Schema) -> list[str]:
             restated += len(str(keys))
             _restate_keys(schema, keys, root)
         _restate_trivia(schema)
-        relaxed += [*_relax_pattern(schema), *_relax_format(schema)]
-        for keyword in _UNENFORCED:
-            if keyword in schema:
-                del schema[keyword]
-                relaxed.append(keyword)
-    return list(dict.fromkeys(relaxed))
+        unenforced += [*_restate_pattern(schema), *_restate_format(schema)]
+        unenforced += [keyword for keyword in _UNENFORCED if keyword in schema]
+    return list(dict.fromkeys(unenforced))
 
 
-def relax_key_counts(root: Schema) -> list[str]:
-    """As `relax`, for what depends on whether an object was closed."""
+def unenforced_key_counts(root: Schema) -> list[str]:
+    """Those that cannot be enforced. It depends on whether an object was closed."""
     schemas = walk([root], partial(below, root=root))
-    return list(dict.fromkeys(name for schema in schemas for name in _relax_key_counts(schema)))
+    return list(dict.fromkeys(name for schema in schemas for name in _key_counts(schema)))
 
 
 def _narrow_bounds(schema: Schema) -> None:
@@ -84,7 +86,9 @@ def _restate_keys(schema: Schema, keys: Schema, root: Schema) -> None:
             root["$defs"] = definitions
             definitions[name] = values
             schema["properties"] = {key: {"$ref": f"#/$defs/{name}"} for key in names(keys, "enum")}
-        elif demands == {"pattern"} and _enforceable(str(keys["pattern"])) == keys["pattern"]:
+        elif demands == {"format"} and keys["format"] == "uuid":
+            schema["patternProperties"] = {_UUID: values}
+        elif demands == {"pattern"} and _is_regular(str(keys["pattern"])):
             schema["patternProperties"] = {keys["pattern"]: values}
         else:
             return
@@ -103,43 +107,37 @@ def _restate_trivia(schema: Schema) -> None:
         schema["allOf"] = [False]
 
 
-def _relax_pattern(schema: Schema) -> Iterator[str]:
+def _restate_pattern(schema: Schema) -> Iterator[str]:
     if isinstance(pattern := schema.get("pattern"), str):
         if schema.get("format") == "email":
-            pattern = pattern.replace(_NO_STRAY_DOTS, "")
-        schema["pattern"] = _enforceable(pattern)
-        if schema["pattern"] != pattern:
+            schema["pattern"] = pattern = pattern.replace(_NO_STRAY_DOTS, "")
+        if pattern.startswith(f"^{_NOT_ONLY_SIGNS}") and "allOf" not in schema:
+            schema["pattern"] = pattern = pattern.replace(_NOT_ONLY_SIGNS, "", 1)
+            schema["allOf"] = [{"pattern": "[0-9]"}]
+        if not _is_regular(pattern):
             yield "a pattern's look-arounds, word boundaries or back-references"
 
 
-def _enforceable(pattern: str) -> str:
-    """A pattern with only regular parts, which matches all that this one does."""
-    kept, depth = [], 0
-    for part in _PATTERN_PART.findall(pattern):
-        if depth or part.startswith("(?"):
-            depth += part.startswith("(") - (part == ")")
-        elif _BACK_REFERENCE.fullmatch(part):
-            return ""
-        elif part not in (r"\b", r"\B"):
-            kept.append(part)
-    return pattern if depth else "".join(kept)
+def _is_regular(pattern: str) -> bool:
+    return not any(map(_IRREGULAR_PART.fullmatch, _PATTERN_PART.findall(pattern)))
 
 
-def _relax_format(schema: Schema) -> Iterator[str]:
+def _restate_format(schema: Schema) -> Iterator[str]:
+    """A format that JSON Schema does not define is only a note, and binds no validator."""
     name, kind = schema.get("format"), schema.get("type", "string")
     if not isinstance(name, str) or name in _FORMATS:
         return
     del schema["format"]
     is_text = "string" in (kind if isinstance(kind, list) else [kind])
-    # Zod spells out each of its own formats as a pattern too.
-    if is_text and "pattern" not in schema and name not in _FORMATS_OF_ANY_TEXT:
-        if name in _FORMAT_PATTERNS:
-            schema["pattern"] = _FORMAT_PATTERNS[name]
-        else:
-            yield f"the format {name[:40]!r}"
+    if name in _NARROWER_FORMATS:
+        schema["format"] = _NARROWER_FORMATS[name]
+    elif is_text and name in _UNENFORCED_FORMATS:
+        yield f"the format {name}"
+    elif is_text and name in _FORMAT_PATTERNS:
+        schema.setdefault("pattern", _FORMAT_PATTERNS[name])
 
 
-def _relax_key_counts(schema: Schema) -> Iterator[str]:
+def _key_counts(schema: Schema) -> Iterator[str]:
     """Beside optional keys, llguidance can count only to one more than the required."""
     required = set(names(schema, "required"))
     if mapping(schema, "properties").keys() <= required:
@@ -149,5 +147,4 @@ def _relax_key_counts(schema: Schema) -> Iterator[str]:
         if isinstance(count := schema.get(keyword), int):
             is_idle = keyword == "minProperties" and count <= len(required)
             if not is_idle and not (is_closed and count <= len(required) + 1):
-                del schema[keyword]
                 yield keyword

@@ -1,10 +1,10 @@
-"""Reads lists of banned phrases in the forms that writers keep and share them."""
+"""Reads lists of phrases, for bans and profiles, in the forms that writers keep and share them."""
 
 import json
 import re
 import reprlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.text.files import without_fence
@@ -17,24 +17,31 @@ _QUOTED_ITEMS = re.compile(
 )
 _IN_QUOTES = re.compile(r'["\u201c](.*)["\u201d],?')
 _OPENS_LIST = re.compile(r"(?:\w++\s*+[=:]\s*+)?[\[{]")
-_BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.)])\s++(?=.*\w)")
+_BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.):])\s++(?=.*\w)|^\d++(?:[.)]|\t)(?=[^\W\d])")
 _WEIGHT = re.compile(r"(?<=[^\d\s])(?:[,;\t] ?-?\d[\d.eE+-]{0,30}){1,8}$")
-TOKEN_IDS = re.compile(r"\[\s*+\d{1,10}(?:\s*+,\s*+\d{1,10})*+\s*+\]")
+_LAST_SEPARATOR = re.compile(r"(?<=[^,;\s])[,;]+$")
+_SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a |"}
+_TOKEN_IDS = re.compile(r"\[\s*+\d{1,10}(?:\s*+,\s*+\d{1,10})*+\s*+\]")
 _DOUBTS = {
-    "token ids, which belong in logit_bias": re.compile(f"^{TOKEN_IDS.pattern}$"),
     "a regular expression": re.compile(r"\\[bsw]|\(\?[:i]|\.\*\??\s?\w|\w\|\w.{0,200}\)"),
     "a macro": re.compile(r"\{\{\w+\}\}"),
     "several phrases, which need a line each": re.compile(r"^(?:[^,;\t]++[,;\t]){2,}+[^,;\t]"),
+    "two columns": re.compile(r"[^\d\s][,;][^\W_]|\t"),
     "a broken piece of JSON": re.compile(r'^[\[{]++\s*+"|^"[^"]*+$(?<=,)'),
 }
 
 
-def parse_bans(text: str, source: str) -> list[str]:
-    """The phrases of a JSON list, or of lines. Weights beside them are ignored."""
+class PhraseList(NamedTuple):
+    phrases: list[str]
+    token_ids: list[int]
+
+
+def parse_phrase_list(text: str, source: str) -> PhraseList:
+    """Reads a JSON list, or lines. `[655, 12]` is token ids. Weights are ignored."""
     if text.count("```") == 2 and text.lstrip().startswith("```"):  # One alone is a phrase.
         text = without_fence(text)
     try:
-        is_json = text.lstrip().startswith(("[", "{")) and not TOKEN_IDS.fullmatch(text.strip())
+        is_json = text.lstrip().startswith(("[", "{")) and not _TOKEN_IDS.fullmatch(text.strip())
         value = json.loads(text) if is_json else None
     except (ValueError, RecursionError):
         value = None
@@ -43,18 +50,22 @@ def parse_bans(text: str, source: str) -> list[str]:
     else:
         lists = [text if value is None else value]
     groups = (
-        _of_lines(each) if isinstance(each, str) else _of_json(each, source) for each in lists
+        _of_lines(each, source) if isinstance(each, str) else _of_json(each, source)
+        for each in lists
     )
-    return [phrase for phrases in groups for phrase in phrases if phrase]
+    entries = [entry for group in groups for entry in group if entry]
+    ids = " ".join(filter(_TOKEN_IDS.fullmatch, entries))
+    phrases = [entry for entry in entries if not _TOKEN_IDS.fullmatch(entry)]
+    return PhraseList(phrases, [int(digits) for digits in re.findall(r"\d+", ids)])
 
 
-def doubts_about(phrases: list[str], source: str) -> Iterator[str]:
+def doubts_about(phrases: Sequence[str], source: str) -> Iterator[str]:
     """Warnings of phrases that were probably meant otherwise, and so will ban nothing."""
     for kind, pattern in _DOUBTS.items():
         if found := next(filter(pattern.search, phrases), None):
             yield (
                 f"warning: in {source}, {found[:60]!r} looks like {kind}. "
-                "It bans only that very text."
+                "It matches only that very text."
             )
 
 
@@ -74,14 +85,28 @@ def _of_json(value: Any, source: str) -> list[str]:
     return phrases
 
 
-def _of_lines(text: str) -> list[str]:
+def _of_lines(text: str, source: str) -> list[str]:
     lines = [line for each in text.split("\n") if (line := each.strip())]
     if len(lines) > 2 and _OPENS_LIST.fullmatch(lines[0]) and lines[-1] in ("]", "}"):
         lines = lines[1:-1]
     for layout in (_BULLET, _WEIGHT):  # On a few lines only, it is part of their phrases.
         if 2 * sum(1 for line in lines if layout.search(line)) >= len(lines):
             lines = [layout.sub("", line) for line in lines]
+    if len(lines) > 1 and all(map(_LAST_SEPARATOR.search, lines[:-1])):
+        lines = [_LAST_SEPARATOR.sub("", line) for line in lines]
+    _check_one_column(lines, source)
     return [phrase for line in lines for phrase in _of_line(line)]
+
+
+def _check_one_column(lines: list[str], source: str) -> None:
+    bare = [line for line in lines if _of_line(line) == [line] and not _TOKEN_IDS.fullmatch(line)]
+    for separator, name in _SEPARATORS.items():
+        found = [line for line in bare if separator in line]
+        if len(found) > 1 and len(found) >= len(lines) - 1 and 2 * len(found) > len(lines):
+            raise SettingsError(
+                f"{source} seems to have two columns, since its lines hold {name}, as "
+                f"{found[0][:60]!r} does. Keep one column, or put each phrase in quotes."
+            )
 
 
 def _of_line(line: str) -> list[str]:

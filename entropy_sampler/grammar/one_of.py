@@ -1,0 +1,133 @@
+"""Checks that a `oneOf` may be read as `anyOf`, which is all that a grammar can follow."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+from entropy_sampler.grammar.subschemas import (
+    Schema,
+    below,
+    listed,
+    mapping,
+    names,
+    referred_to,
+    walk,
+)
+
+_MAX_STEPS = 200_000
+_MAX_DEPTH = 16
+_TYPES = {
+    dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null",
+    int: "number", float: "number",
+}  # fmt: skip
+_BOUNDS = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
+
+
+def has_overlapping_one_of(root: Schema, as_written: Mapping[int, Schema]) -> bool:
+    """Whether a value that is generated for one alternative might fit another too.
+
+    `root` has been narrowed for generation. `as_written` has each schema before that, by its id.
+    """
+    check = _Check(root, as_written)
+    for schema in walk([root], partial(below, root=root)):
+        options = schema["oneOf"] if isinstance(schema.get("oneOf"), list) else []
+        values = (each["const"] for each in listed(schema, "oneOf") if "const" in each)
+        constants = {value for value in values if not isinstance(value, dict | list)}
+        if len(constants) == len(options):  # The usual way to give each value a title.
+            continue
+        # What the schema demands of all alternatives can tell them apart too.
+        shared = {key: value for key, value in schema.items() if key in ("type", "required")}
+        for one, other in permutations(options, 2):
+            if not check.excludes({"allOf": [one, shared]}, other, _MAX_DEPTH):
+                return True
+    return False
+
+
+class _Check:
+    def __init__(self, root: Schema, as_written: Mapping[int, Schema]) -> None:
+        self._root = root
+        self._as_written = as_written
+        self._steps = 0
+
+    def excludes(self, generated: Any, other: Any, depth: int) -> bool:
+        """Whether no value of `generated` fits `other`. False if that cannot be shown."""
+        if generated is False or other is False:
+            return True
+        if not (depth and isinstance(generated, dict) and isinstance(other, dict)):
+            return False
+        ours, theirs = self._terms(generated), self._terms(other)
+        self._steps += len(ours) * len(theirs)
+        if self._steps > _MAX_STEPS:
+            return False
+        theirs = [self._as_written.get(id(term), term) for term in theirs]
+        required = {key for term in ours for key in names(term, "required")}
+        is_object = any(_types(term) == {"object"} for term in ours)
+        excludes = partial(self.excludes, depth=depth - 1)
+        for one in ours:
+            for term in theirs:
+                if _values_differ(one, term):
+                    return True
+                if is_object and _lacks_required_key(one, term):
+                    return True
+                for key in required if is_object else ():
+                    self._steps += 1
+                    if excludes(mapping(one, "properties").get(key, {}), _member(term, key)):
+                        return True
+        return any(
+            options and all(excludes(option, other) for option in options)
+            for options in map(_alternatives, ours)
+        ) or any(
+            options and all(excludes(generated, option) for option in options)
+            for options in map(_alternatives, theirs)
+        )
+
+    def _terms(self, schema: Schema) -> list[Schema]:
+        """The schemas that all hold for its value."""
+        return list(walk([schema], lambda s: referred_to(s, self._root) + listed(s, "allOf")))
+
+
+def _alternatives(schema: Schema) -> list[Any]:
+    options = schema.get("anyOf", schema.get("oneOf"))
+    return options if isinstance(options, list) else []
+
+
+def _member(schema: Schema, key: str) -> Any:
+    fallback = True if "patternProperties" in schema else schema.get("additionalProperties", True)
+    return mapping(schema, "properties").get(key, fallback)
+
+
+def _lacks_required_key(generated: Schema, other: Schema) -> bool:
+    return any(_member(generated, key) is False for key in names(other, "required"))
+
+
+def _values_differ(one: Schema, other: Schema) -> bool:
+    types, other_types = _types(one), _types(other)
+    if types and other_types and not types & other_types:
+        return True
+    values, other_values = _values(one), _values(other)
+    if values and other_values and not any(value in other_values for value in values):
+        return True
+    return any(
+        types == {kind} and (_is_below(one, other, *bounds) or _is_below(other, one, *bounds))
+        for kind, bounds in zip(("number", "string", "array"), _BOUNDS, strict=True)
+    )
+
+
+def _is_below(one: Schema, other: Schema, minimum: str, maximum: str) -> bool:
+    top, bottom = one.get(maximum), other.get(minimum)
+    return isinstance(top, int | float) and isinstance(bottom, int | float) and top < bottom
+
+
+def _values(schema: Schema) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _types(schema: Schema) -> set[str]:
+    """Empty if it does not say. An integer counts as a number."""
+    if values := _values(schema):
+        return {_TYPES[type(value)] for value in values}
+    named = schema.get("type", [])
+    listed_types = named if isinstance(named, list) else [named]
+    return {"number" if name == "integer" else str(name) for name in listed_types}

@@ -1,0 +1,35 @@
+"""Sentence ends and quotations, by Unicode's character properties."""
+
+import regex
+
+from entropy_sampler.text.words import continues_word
+
+# Unicode's rule (UAX #29), and also an ellipsis, Markdown's emphasis, and the space that French
+# puts before a closing quotation mark.
+SENTENCE_END = (
+    r"[\p{Sentence_Break=STerm}\p{Sentence_Break=ATerm}\u2026]"
+    r"(?:[[\p{Sentence_Break=Close}*_]--\p{Ps}]|\p{Zs}[\u00bb\u203a](?!\w))*"
+)
+_ENDS_SENTENCE = regex.compile(rf"(?V1){SENTENCE_END}\Z")
+# Single quotation marks cannot be told from apostrophes.
+_QUOTATION_MARK = regex.compile(r"(?V1)[\p{Quotation_Mark}--['\u2018-\u201b\uff07]]")
+_FIRST_LETTER = regex.compile(r"(?:[\p{Quotation_Mark}\p{Ps}*_\u00bf\u00a1]\p{Zs}?)*([\p{L}\p{N}])")
+_GOES_ON = regex.compile(r" *[\p{Ll}\p{Terminal_Punctuation})\u2014]")
+
+
+def ends_sentence(text: str) -> bool:
+    return bool(_ENDS_SENTENCE.search(text))
+
+
+def starts_in_sentence(text: str) -> bool:
+    return bool(_GOES_ON.match(text))
+
+
+def has_unpaired_quote(text: str) -> bool:
+    return len(_QUOTATION_MARK.findall(text)) % 2 == 1
+
+
+def needs_space_before(text: str) -> bool:
+    """Whether it starts with a word, in a script that has spaces between words."""
+    word = _FIRST_LETTER.match(text)
+    return bool(word and (word[1].isdigit() or continues_word(b"a", word[1].encode())))
