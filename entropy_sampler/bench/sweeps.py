@@ -89,7 +89,7 @@ def _fill(store: Store, samples: int) -> int:
     seeds = -(-samples // (len(prompts) * len(configurations)))
     store.claim({"name": "random words", "fingerprint": ""}, None, prompts)
     numbers = store.number_settings([each.settings for each in configurations])
-    plan = Plan(configurations, numbers, prompts, seeds, seeds, "random scores", "")
+    plan = Plan(configurations, numbers, prompts, store.halves(), seeds, seeds, "random scores", "")
     plan.save(store)
     words = " ".join([*PROMPTS, *(prompt.text for prompt in prompts)]).split()
     chance, keys = random.Random(0), plan.keys_to_write()

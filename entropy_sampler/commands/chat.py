@@ -1,5 +1,6 @@
 """`entropy-sampler chat`."""
 
+import signal
 import sys
 
 import typer
@@ -59,6 +60,9 @@ def chat(
         tracing = Trace(sampler.settings, trace_steps) if trace or trace_steps else None
         if is_typed := sys.stdin is not None and sys.stdin.isatty():
             notice("Type a message. /help lists the commands, and Ctrl-D leaves.")
+            for name in {"SIGHUP", "SIGTERM"} & signal.Signals.__members__.keys():
+                # A closed terminal must not cost the conversation.
+                signal.signal(signal.Signals[name], lambda number, _: sys.exit(128 + number))
             session = Chat(sampler, system, tracing, config_folder() / "unsaved-chat.json")
             session.run(reader.typed_messages(Chat.completions()))
         else:

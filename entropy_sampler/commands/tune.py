@@ -37,7 +37,7 @@ def tune(
         ),
     ] = None,
     prompts: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(metavar="FILE", help="Your prompts: one to a line, CSV, or JSON Lines."),
     ] = None,
     raw: Annotated[
@@ -77,8 +77,6 @@ def tune(
     build_settings(preset, settings)  # A mistake is reported before the model loads.
     if report_only and (grid or prompts or raw or preset or settings or _SWEEP_OPTIONS & {*tuning}):
         raise SettingsError("--report-only takes the last sweep as it was. Drop the sweep's flags.")
-    if len({path.stem for path in verdicts or ()}) < len(verdicts or ()):
-        raise SettingsError("a file's name stands for its judge, and two are the same. Rename one.")
     if chosen.judge_model and not chosen.judge:
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
 
@@ -86,6 +84,7 @@ def tune(
     from entropy_sampler.tuning.ballots import INSTRUCTIONS, read_verdicts, write_ballots
     from entropy_sampler.tuning.grid import DEFAULT_GRID, parse_axes, parse_rivals
     from entropy_sampler.tuning.judge_client import JudgeClient
+    from entropy_sampler.tuning.preset_files import PREFERRED, RECOMMENDED
     from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts
     from entropy_sampler.tuning.store import open_store
     from entropy_sampler.tuning.sweep import Sweep
@@ -93,7 +92,7 @@ def tune(
     sweep = Sweep(
         options=load,
         tuning=chosen,
-        prompts=read_prompts(prompts or BUILT_IN_PROMPTS, raw=raw),
+        prompts=read_prompts(*prompts or [BUILT_IN_PROMPTS], raw=raw),
         preset=preset,
         changes=settings,
         axes=parse_axes(grid or DEFAULT_GRID),
@@ -111,7 +110,7 @@ def tune(
             sweep.run(store)
         for path in verdicts or ():
             notice(f"Read {read_verdicts(store, path):,} verdicts from {path}.")
-        findings, judgement = reporting.report(store, tuning.get("max_loss"), judge)
+        findings, judgement, presets = reporting.report(store, tuning.get("max_loss"), judge)
         if ballots:
             path = write_ballots(findings, store, ballots)
             notice(f"Ballots: {path}, and the same as .jsonl. {INSTRUCTIONS}")
@@ -119,9 +118,11 @@ def tune(
         print(json.dumps(exports.results(findings, judgement)))
     else:
         console.print_findings(findings, judgement)
-    flags = f"--preset {out / reporting.PRESET_NAME}"
-    if findings.scout and (best := findings.recommended.configuration.settings).use_scout:
-        flags += f" --scout-model {load.scout_model or findings.scout}" * best.looks_ahead
-    notice(f"Report: {out / reporting.PAGE_NAME}\nSettings: {flags}")
+    notice(f"Report: {out / reporting.PAGE_NAME}")
+    if findings.recommended:
+        flags, best = f"--preset {presets[RECOMMENDED]}", findings.recommended.configuration
+        if findings.scout and best.settings.use_scout and best.settings.looks_ahead:
+            flags += f" --scout-model {load.scout_model or findings.scout}"
+        notice(f"Settings: {flags}")
     if findings.has_favourites:
-        notice(f"What the ballots preferred: --preset {out / reporting.PREFERRED_NAME}")
+        notice(f"What the ballots preferred: --preset {presets[PREFERRED]}")

@@ -220,17 +220,16 @@ class Chat:
         conversation = self._conversation
         if self._rescue_file and conversation.turns and conversation.messages() != self._saved:
             try:
-                conversation.save(self._rescue_file)
-                notice(f"The unsaved conversation is in {self._rescue_file}, until the next one.")
+                conversation.save_as_newest(self._rescue_file)
+                notice(f"The unsaved conversation is in {self._rescue_file}.")
             except (OSError, EntropySamplerError) as error:
                 notice(f"warning: the unsaved conversation could not be kept: {error}")
 
     def _do_save(self, name: str) -> None:
         if (path := user_path(_unquoted(name)) if name else self._file) is None:
             raise PromptError("/save needs a file's name.")
-        if path != self._file and (copy := self._conversation.set_other_aside(path)):
+        if copy := self._conversation.save_over(path, self._saved if path == self._file else []):
             notice(f"{path} held another conversation, which is now {copy}.")
-        self._conversation.save(path)
         self._file, self._saved = path, self._conversation.messages()
         self._sampler.save_prompt_cache()
         notice(f"Saved to {path}.")

@@ -3,11 +3,14 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from entropy_sampler.errors import PromptError, StorageError
-from entropy_sampler.storage import check_writable, copy_aside, write_atomically
+from entropy_sampler.storage import check_writable, copy_aside, free_name, write_atomically
 from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file, without_fence
 from entropy_sampler.text.json_text import parse_json
 
@@ -36,12 +39,34 @@ class Conversation:
         with write_atomically(path, private=True) as file:
             file.write(data)
 
-    def set_other_aside(self, path: Path) -> Path | None:
-        """Copies the file to a new name, if this conversation does not carry it on."""
-        stored = _stored_messages(path)
-        if stored == self.messages()[: len(stored)]:
-            return None
-        return copy_aside(path, lambda number: f"{path.stem}.{number}{path.suffix}")
+    def save_over(self, path: Path, replaceable: list[Message]) -> Path | None:
+        """Saves, and returns the copy that it made if the file held another conversation.
+
+        One that this carries on needs no copy, and nor does `replaceable`.
+        """
+        stored, copy = _stored_messages(path), None
+        try:
+            if stored not in (self.messages()[: len(stored)], replaceable):
+                copy = copy_aside(path, partial(_numbered, path))
+            self.save(path)
+        except (OSError, StorageError) as error:
+            if copy:
+                copy.unlink()
+            cause = f"{error.strerror}." if isinstance(error, OSError) else error
+            raise StorageError(f"cannot save to {path}: {cause}") from error
+        return copy
+
+    def save_as_newest(self, path: Path) -> None:
+        """An earlier file of that name moves to a numbered one."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if path.exists():
+                path.rename(free_name(path, partial(_numbered, path)))
+            self.save(path)
+
+
+def _numbered(path: Path, number: int) -> str:
+    return f"{path.stem}.{number}{path.suffix}"
 
 
 def _stored_messages(path: Path) -> list[Any]:
@@ -60,21 +85,30 @@ def load_conversation(path: Path) -> Conversation:
     conversation = Conversation()
     for number, entry in enumerate(_read(path)["messages"], 1):
         fields = _lower_keys(entry) if isinstance(entry, dict) else {}
-        role, content = str(fields.get("role")).strip().lower(), fields.get("content")
-        if not isinstance(content, str) or content.encode(errors="replace").decode() != content:
-            raise PromptError(f"{path}, message {number}: its `content` must be text.")
-        if role == "system" and number == 1:
-            conversation.system = content
-        elif role not in ("user", "assistant"):
-            raise PromptError(
-                f"{path}, message {number}: its `role` must be user or assistant, or in the "
-                "first message system."
+        message = _message(fields, f"{path}, message {number}")
+        if message["role"] == "system" and not conversation.turns:
+            conversation.system = "\n\n".join(
+                filter(None, [conversation.system, message["content"]])
             )
-        elif role == "user" or not conversation.turns:
-            conversation.turns.append([{"role": role, "content": content}])
+        elif message["role"] == "user" or not conversation.turns:
+            conversation.turns.append([message])
         else:
-            conversation.turns[-1].append({"role": role, "content": content})
+            conversation.turns[-1].append(message)
     return conversation
+
+
+def _message(fields: dict[str, Any], where: str) -> Message:
+    role, content = str(fields.get("role")).strip().lower(), fields.get("content")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        content = "".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else None
+    if not isinstance(content, str) or content.encode(errors="replace").decode() != content:
+        raise PromptError(f"{where}: its `content` must be text.")
+    if role not in ("user", "assistant", "system", "developer"):
+        raise PromptError(f"{where}: its `role` must be user, assistant, system or developer.")
+    message = {"role": "system" if role == "developer" else role, "content": content}
+    name = fields.get("name")
+    return message | {"name": name} if isinstance(name, str) and name.isprintable() else message
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where a chat's messages come from: a line editor, or a pipe."""
 
 import io
+import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,28 +17,25 @@ if TYPE_CHECKING:
 _FENCE = '"""'
 
 
-def is_unfinished(text: str) -> bool:
-    """A line that ends in a backslash goes on, and so does text in open triple quotes."""
-    if text.startswith(_FENCE):
-        return _FENCE not in text[len(_FENCE) :]
-    return text.endswith("\\")
+def _is_in_quotes(text: str) -> bool:
+    return text.startswith(_FENCE) and _FENCE not in text[len(_FENCE) :]
 
 
-def finished(text: str) -> str:
-    """Without the marks that held it open. A quoted message is never a command."""
+def _unquoted(text: str) -> str:
+    """A message in triple quotes is never a command."""
     if not (text.startswith(_FENCE) and text.rstrip().endswith(_FENCE)):
-        return text.replace("\\\n", "\n").strip()
-    inner = text[len(_FENCE) :].rstrip().removesuffix(_FENCE).strip("\n")
-    return f"/{inner}" if inner.startswith("/") else inner
+        return text.strip()
+    return _as_message(text[len(_FENCE) :].rstrip().removesuffix(_FENCE).strip("\n"))
+
+
+def _as_message(text: str) -> str:
+    return f"/{text}" if text.startswith("/") else text
 
 
 def piped_messages() -> Iterator[str]:
-    from charset_normalizer.utils import identify_sig_or_bom
-
     if not isinstance(source := getattr(sys.stdin, "buffer", None), io.BufferedReader):
         return
-    marked, _ = identify_sig_or_bom(source.peek(4))
-    encoding = marked if marked in ("utf_16", "utf_32") else "utf-8-sig"
+    encoding = json.detect_encoding(source.peek(4))
     # A byte that is not UTF-8 spoils its own message alone.
     lines = io.TextIOWrapper(source, encoding, errors="surrogateescape")
     held: list[str] = []
@@ -45,17 +43,20 @@ def piped_messages() -> Iterator[str]:
     while line := lines.readline(MAX_TEXT_BYTES + 1):
         if (size := size + len(line)) > MAX_TEXT_BYTES:
             raise PromptError(f"a message is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
-        held.append(line.removesuffix("\n"))
-        opening = _FENCE * (len(held) > 1 and held[0].startswith(_FENCE))
-        if not is_unfinished(f"{opening}\n{held[-1]}" if len(held) > 1 else held[0]):
-            yield finished("\n".join(held))
+        line = line.removesuffix("\n")
+        if _is_in_quotes(f"{held[0][:3]}\n{line}" if held else line):
+            held.append(line)
+        elif line.endswith("\\"):
+            held.append(line.removesuffix("\\"))
+        else:
+            yield _unquoted("\n".join([*held, line]))
             held, size = [], 0
-    if held and held[0].startswith(_FENCE):
+    if held and _is_in_quotes(held[0]):
         raise PromptError(
             f"the input ended inside {_FENCE}, so its last {len(held)} lines were not sent."
         )
     if held:
-        yield finished("\n".join(held))
+        yield _unquoted("\n".join(held))
 
 
 def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
@@ -66,13 +67,28 @@ def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
+    pasted: list[str] = []
+
+    def starts_with_paste(text: str) -> bool:
+        """A pasted line that is one of our commands counts as typed."""
+        is_command = "\n" not in text.strip() and text.split(" ")[0].strip() in completions
+        return bool(pasted) and text.startswith(pasted[0]) and not is_command
+
+    @keys.add("<bracketed-paste>")
+    def paste(event: KeyPressEvent) -> None:
+        pasted.append(event.data.replace("\r\n", "\n").replace("\r", "\n"))
+        event.current_buffer.insert_text(pasted[-1])
 
     @keys.add("enter")
     def send(event: KeyPressEvent) -> None:
-        if is_unfinished(event.current_buffer.text):
-            event.current_buffer.insert_text("\n")
+        buffer = event.current_buffer
+        if _is_in_quotes(buffer.text) and not starts_with_paste(buffer.text):
+            buffer.insert_text("\n")
+        elif [press.key for press in event.previous_key_sequence] == ["\\"]:
+            buffer.delete_before_cursor()
+            buffer.insert_text("\n")
         else:
-            event.current_buffer.validate_and_handle()
+            buffer.validate_and_handle()
 
     @keys.add("escape", "enter")
     def break_line(event: KeyPressEvent) -> None:
@@ -93,7 +109,9 @@ def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
     while True:
         try:
             with suppress(KeyboardInterrupt):  # It drops the line, as in a shell.
-                yield finished(session.prompt())
+                pasted.clear()
+                text = session.prompt()
+                yield _as_message(text.strip("\n")) if starts_with_paste(text) else _unquoted(text)
         except EOFError:
             return
 

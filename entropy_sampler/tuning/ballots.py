@@ -5,10 +5,12 @@ import json
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from entropy_sampler.errors import TuningError
+from entropy_sampler.terminal import counted, notice
 from entropy_sampler.text.records import Columns, read_records
 from entropy_sampler.tuning import exports
 from entropy_sampler.tuning.findings import Findings, Row
@@ -26,6 +28,9 @@ from entropy_sampler.tuning.store import Key, Store
 _NAMES = ("id", "better", "sense_a", "sense_b")
 _COLUMNS = Columns("id", {name.replace("_", gap): name for name in _NAMES for gap in "_- "})
 _POINTS = {"a": 1.0, "b": 0.0, "tie": 0.5}
+_NO_ANSWER = {"", "n/a", "na", "#n/a", "nan", "none", "null", "-", "\u2013", "\u2014", "?"}
+_MAX_BYTES = 1 << 30
+_FILES_FACT = "verdict files"
 INSTRUCTIONS = (
     "For each ballot, put A, B or tie under `better`: the text that you would rather go on "
     "reading. Either may be cut off. `sense_a` and `sense_b` are optional ratings, from 1 to 10, "
@@ -59,9 +64,9 @@ def write_ballots(findings: Findings, store: Store, kind: BallotKind) -> Path:
 
 
 def read_verdicts(store: Store, path: Path) -> int:
-    """Stores them under the file's name, as one judge's, and returns how many there were."""
+    """Stores them as one judge's, and returns how many there were."""
     known, verdicts = stored_ballots(store), dict[str, Verdict]()
-    for place, record in read_records(path, _COLUMNS):
+    for place, record in read_records(path, _COLUMNS, _MAX_BYTES):
         name = str(record.get("id") or "").strip().lower()
         try:
             if name not in known:
@@ -73,9 +78,31 @@ def read_verdicts(store: Store, path: Path) -> int:
     if not verdicts:
         raise TuningError(f"{path} has no verdict. {INSTRUCTIONS}")
     with store.transaction():
-        for name, verdict in verdicts.items():
-            store.add_verdict(JUDGE_PREFIX + path.stem, name, json.dumps(verdict))
+        replies = {name: json.dumps(verdict) for name, verdict in verdicts.items()}
+        judge = _judge_of(store, path.resolve(), replies)
+        earlier = store.verdicts(judge)
+        if changed := sum(earlier.get(name, reply) != reply for name, reply in replies.items()):
+            notice(f"{path} has changed {counted(changed, 'verdict')} since it was last read.")
+        for name, reply in replies.items():
+            store.add_verdict(judge, name, reply)
     return len(verdicts)
+
+
+def _judge_of(store: Store, path: Path, replies: Mapping[str, str]) -> str:
+    """Each file is one judge's, also after it has been edited or moved."""
+    files: dict[str, str] = store.fact(_FILES_FACT) or {}
+    if str(path) in files:
+        return files[str(path)]
+    in_use = {judge for file, judge in files.items() if Path(file).exists()}
+    numbered = (f"{path.parent.name}/{path.stem} ({number})" for number in count(2))
+    names = chain([path.stem, f"{path.parent.name}/{path.stem}"], numbered)
+    judge = next(
+        judge
+        for judge in (JUDGE_PREFIX + name for name in names)
+        if judge not in in_use and store.verdicts(judge).items() <= replies.items()
+    )
+    store.set_fact(_FILES_FACT, files | {str(path): judge})
+    return judge
 
 
 def _ballots(findings: Findings, store: Store, kind: BallotKind) -> Iterator[_Written]:
@@ -109,7 +136,7 @@ def _pairings(findings: Findings, store: Store, kind: BallotKind) -> list[tuple[
 def _verdict(record: Mapping[str, Any]) -> Verdict | None:
     better = str(record.get("better") or "").strip().lower().removeprefix("text").strip(" _")
     ratings = [_rating(record.get(name), name) for name in ("sense_a", "sense_b")]
-    if not better and ratings == [None, None]:
+    if better in _NO_ANSWER and ratings == [None, None]:
         return None
     if better not in _POINTS:
         raise ValueError(f"`better` must be A, B or tie, not {better[:20]!r}")
@@ -117,7 +144,8 @@ def _verdict(record: Mapping[str, Any]) -> Verdict | None:
 
 
 def _rating(given: object, name: str) -> float | None:
-    if not (text := "" if given is None else str(given).strip().replace(",", ".")):
+    text = str(given).strip().lower().replace(",", ".").removesuffix("/10")
+    if text in _NO_ANSWER:
         return None
     with suppress(ValueError):
         if 1 <= float(text) <= 10:
@@ -126,4 +154,8 @@ def _rating(given: object, name: str) -> float | None:
 
 
 def _holds_verdicts(path: Path) -> bool:
-    return any(record.get("better") for _, record in read_records(path, _COLUMNS))
+    return any(
+        record.get(name)
+        for _, record in read_records(path, _COLUMNS, _MAX_BYTES)
+        for name in _NAMES[1:]
+    )

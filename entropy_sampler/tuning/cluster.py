@@ -1,12 +1,13 @@
 """Spreads tasks over a Dask cluster. Each worker keeps one model loaded."""
 
 import itertools
+import logging
 import pickle
 import queue
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,10 @@ def connect(address: str) -> Iterator[Any]:
         import distributed
     except ImportError:
         raise TuningError(f"--scheduler needs Dask. {how_to_install('cluster')}") from None
+    # Dask logs a lost connection with its traceback, and we report that ourselves.
+    if not logging.getLogger("entropy_sampler").isEnabledFor(logging.DEBUG):
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
     connect_to: Any = distributed.Client
     try:
         client = connect_to(address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -109,9 +114,10 @@ def run_on_cluster(client: Any, assignment: Assignment, tasks: Iterable[Task]) -
 
 
 def _count_workers(client: Any) -> int:
-    if client.status != "running":
-        raise TuningError("the cluster's scheduler is gone. The same command carries on.")
-    return len(client.nthreads())
+    with suppress(OSError):
+        if client.status == "running":
+            return len(client.nthreads())
+    raise TuningError("the cluster's scheduler is gone. The same command carries on.")
 
 
 def _result_of(future: Any) -> list[Outcome]:
@@ -120,8 +126,9 @@ def _result_of(future: Any) -> list[Outcome]:
     except EntropySamplerError as error:
         raise TuningError(f"on a worker: {error}") from error
     except Exception as error:
+        cause = " ".join(str(error).split())
         raise TuningError(
-            f"the cluster failed ({type(error).__name__}: {error}). The same command carries on."
+            f"the cluster failed ({type(error).__name__}: {cause}). The same command carries on."
         ) from error
     return outcomes
 

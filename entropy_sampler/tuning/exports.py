@@ -1,21 +1,26 @@
-"""The findings as files: JSON, CSV and presets. All can be made again from the store."""
+"""The findings as files: JSON and CSV. All can be made again from the store."""
 
 import csv
 import dataclasses
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from entropy_sampler.presets import dump_preset
 from entropy_sampler.storage import write_atomically
 from entropy_sampler.tuning.findings import Findings, Row
 from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.store import Key
 
 RESULTS_VERSION = 1
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+# A spreadsheet that expects another separator ignores our quotes, and starts a cell after it or
+# after a line break. A line that starts like an item of a list is harmless.
+_FORMULA_START = re.compile(
+    r'(?:(?P<cell>\A\s*+)|[;\t|][ "]*+|[\r\n][ "]*+(?![-+] [^\W\d]))'
+    r"(?=[-=+@\uff1d\uff0b\uff0d\uff20])"
+)
 
 
 def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
@@ -32,7 +37,7 @@ def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
         "reporting_prompts": [plan.prompts[index].text for index in findings.reporting],
         "unfinished_prompts": findings.unfinished_prompts,
         "short_pools": findings.short_pools,
-        "recommended": _identity(findings.recommended),
+        "recommended": findings.recommended and _identity(findings.recommended),
         "comparisons": [
             {"verdict": each.verdict, **dataclasses.asdict(each)} for each in findings.comparisons
         ],
@@ -92,7 +97,7 @@ def as_csv(records: Iterable[dict[str, Any]], *, has_mark: bool = False) -> Iter
     """Excel needs the byte-order mark to see that a text is UTF-8."""
     yield "\ufeff" * has_mark
     line = io.StringIO()
-    writer = csv.writer(line)
+    writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
     for index, record in enumerate(records):
         writer.writerows([record] * (index == 0) + [map(_cell, record.values())])
         yield line.getvalue()
@@ -102,12 +107,6 @@ def as_csv(records: Iterable[dict[str, Any]], *, has_mark: bool = False) -> Iter
 
 def as_json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
     return (json.dumps(record) + "\n" for record in records)
-
-
-def as_preset(findings: Findings, row: Row) -> str:
-    chosen = row.configuration
-    description = f"Tuned for {findings.writer}: {chosen.heading}, {chosen.label}"
-    return dump_preset(chosen.settings, description, first=chosen.point)
 
 
 def write_file(path: Path, pieces: Iterable[str]) -> None:
@@ -127,6 +126,8 @@ def _cell(value: object) -> object:
     """A spreadsheet would run a text that starts like a formula."""
     if isinstance(value, list | tuple | dict):
         value = json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
-        return f"'{value}"
-    return value
+    return _FORMULA_START.sub(_as_text, value) if isinstance(value, str) else value
+
+
+def _as_text(start: re.Match[str]) -> str:
+    return f"'{start[0]}" if start["cell"] is not None else f"{start[0][0]}'{start[0][1:]}"

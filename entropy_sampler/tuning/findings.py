@@ -13,7 +13,6 @@ from entropy_sampler.tuning.frontier import Estimate, estimate
 from entropy_sampler.tuning.grid import REFERENCE, Configuration
 from entropy_sampler.tuning.measures import MEASURES, Tally
 from entropy_sampler.tuning.plan import Plan
-from entropy_sampler.tuning.prompts import split_halves
 from entropy_sampler.tuning.store import Key, Sample, Score
 
 Standing = Literal["ahead", "behind", "no clear difference", "too little data", "not comparable"]
@@ -86,10 +85,17 @@ class Findings:
     """Pairs of a configuration and a prompt whose texts were too short to have a variety."""
     max_loss: float
     rows: Sequence[Row]
-    recommended: Row
+    pick: Row
+    """The best of all on the choosing half."""
+    doubt: str | None
+    """Why the reporting half does not bear the pick out."""
     comparisons: Sequence[Comparison]
     scout: str | None = None
     preferences: Sequence[Preference] = ()
+
+    @property
+    def recommended(self) -> Row | None:
+        return None if self.doubt else self.pick
 
     @property
     def both(self) -> list[int]:
@@ -139,7 +145,7 @@ def find(
     unfinished |= {key.prompt for key in plan.keys_to_score() if key not in scores}
     finished = [index for index in range(len(plan.prompts)) if index not in unfinished]
     choosing, reporting = (
-        [index for index in half if index not in unfinished] for half in split_halves(plan.prompts)
+        [index for index in half if index not in unfinished] for half in plan.halves
     )
     if not (choosing and reporting):
         raise TuningError(
@@ -193,6 +199,7 @@ def find(
     comparisons = [
         _compare(rival, frontiers[ours], frontiers[rival], plan, reported) for rival in rivals
     ]
+    pick = max(range(len(rows)), key=merit)
     return Findings(
         model=model,
         plan=plan,
@@ -204,9 +211,33 @@ def find(
         short_pools=tally.count_missing("variety", [*choosing, *reporting]),
         max_loss=max_loss,
         rows=rows,
-        recommended=rows[max(range(len(rows)), key=merit)],
+        pick=rows[pick],
+        doubt=_doubt(pick, rows[pick].is_within_loss, reported, comparisons, max_loss),
         comparisons=comparisons,
     )
+
+
+def _doubt(
+    pick: int,
+    is_within_loss: bool,
+    reported: Mapping[str, Floats],
+    comparisons: Sequence[Comparison],
+    max_loss: float,
+) -> str | None:
+    gains = {
+        name: estimate(reported[name][:, pick] - reported[name][:, 0])
+        for name in ("variety", "coherence")
+    }
+    measure = "variety" if is_within_loss else "coherence"
+    if (least_gain := gains[measure].low) is None:
+        return "there are too few prompts to check it"
+    if comparisons and all(each.gap.low is None for each in comparisons):
+        return "no rival could be compared with the grid"
+    if pick and least_gain <= 0:
+        return f"on the reporting half its {measure} was not clearly above the reference's"
+    if is_within_loss and (gains["coherence"].value or 0) < -max_loss:
+        return "on the reporting half it lost more coherence than --max-loss allows"
+    return None
 
 
 def _compare(

@@ -34,7 +34,7 @@ class _Map:
     is_averaged: bool
 
 
-def render_page(findings: Findings, judgement: Judgement | None) -> str:
+def render_page(findings: Findings, judgement: Judgement | None, preset_name: str) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -53,6 +53,7 @@ def render_page(findings: Findings, judgement: Judgement | None) -> str:
     return template.render(
         findings=findings,
         judgement=judgement,
+        preset_name=preset_name,
         summary=summary,
         measures=MEASURES,
         plots={name: base64.b64encode(svg.encode()).decode() for name, svg in plots.items()},

@@ -17,6 +17,8 @@ class Plan:
     numbers: Sequence[int]
     """The store's id for each configuration's settings."""
     prompts: Sequence[Prompt]
+    halves: Sequence[Sequence[int]]
+    """The prompts to choose on, and those to report on."""
     seeds: int
     scored_seeds: int
     scorer: str
@@ -64,6 +66,7 @@ def load_plan(store: Store) -> Plan:
         [Configuration(c["family"], c["point"], store.settings(c["settings"])) for c in listed],
         [c["settings"] for c in listed],
         store.prompts(),
+        store.halves(),
         saved["seeds"],
         saved["scored_seeds"],
         saved["scorer"]["name"],

@@ -3,28 +3,30 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from entropy_sampler.tuning import exports
 from entropy_sampler.tuning.findings import Findings, find
-from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, RIVALS
 from entropy_sampler.tuning.judge_client import JudgeClient
 from entropy_sampler.tuning.judging import Judgement, judge
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.page import render_page
 from entropy_sampler.tuning.plan import load_plan
 from entropy_sampler.tuning.plots import plot_frontiers
-from entropy_sampler.tuning.preferences import favourites, preferences
+from entropy_sampler.tuning.preferences import preferences
+from entropy_sampler.tuning.preset_files import RECOMMENDED, write_presets
 from entropy_sampler.tuning.store import Store
 
-PREFERRED_NAME = "preferred.toml"
 PAGE_NAME = "report.html"
-PRESET_NAME = "recommended.toml"
 
 
 def report(
     store: Store, max_loss: float | None, client: JudgeClient | None
-) -> tuple[Findings, Judgement | None]:
-    """What is not given stays as it was last: the loss allowed, and the judge's verdicts."""
+) -> tuple[Findings, Judgement | None, dict[str, Path]]:
+    """Also returns the presets' files.
+
+    What is not given stays as it was last: the loss allowed, and the judge's verdicts.
+    """
     if max_loss is not None:
         store.set_fact("max_loss", max_loss)
     max_loss = TuneOptions().updated({"max_loss": store.fact("max_loss")}).max_loss
@@ -40,26 +42,21 @@ def report(
     finally:  # A judge that fails must not cost the rest.
         name = store.fact("judge")
         judgement = judge(findings, store, name, None) if name else None
-        _write_files(store, findings, judgement)
-    return findings, judgement
+        presets = write_presets(findings, store)
+        _write_files(store, findings, judgement, presets.get(RECOMMENDED, Path()).name)
+    return findings, judgement, presets
 
 
-def _write_files(store: Store, findings: Findings, judgement: Judgement | None) -> None:
+def _write_files(
+    store: Store, findings: Findings, judgement: Judgement | None, preset_name: str
+) -> None:
     files: dict[str, Iterable[str]] = {
         "results.json": [json.dumps(exports.results(findings, judgement), indent=1)],
         "results.csv": exports.as_csv(exports.result_records(findings)),
         "samples.jsonl": exports.as_json_lines(exports.sample_records(findings)),
         "samples.csv": exports.as_csv(exports.sample_records(findings), has_mark=True),
-        PRESET_NAME: [exports.as_preset(findings, findings.recommended)],
         "frontier.svg": [plot_frontiers(findings)],
-        PAGE_NAME: [render_page(findings, judgement)],
+        PAGE_NAME: [render_page(findings, judgement, preset_name)],
     }
-    for row in findings.best[1:]:
-        files[f"best-{row.configuration.family}.toml"] = [exports.as_preset(findings, row)]
-    if findings.has_favourites:
-        files[PREFERRED_NAME] = [exports.as_preset(findings, favourites(findings, store)[0])]
     for name, pieces in files.items():
         exports.write_file(store.folder / name, pieces)
-    for family in (LOOK_AHEAD, GRID, *RIVALS):
-        if (name := f"best-{family}.toml") not in files:
-            (store.folder / name).unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from entropy_sampler.errors import SettingsError, TuningError
 from entropy_sampler.presets import AS_IN_VERSION_1
 from entropy_sampler.settings import Settings
-from entropy_sampler.tuning.prompts import Prompt
+from entropy_sampler.tuning.prompts import Prompt, split_halves
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.sqlite"
@@ -82,6 +82,10 @@ class Store:
         listed = self.fact("prompts") or []
         return [Prompt(**entry | {"answers": tuple(entry["answers"])}) for entry in listed]
 
+    def halves(self) -> list[list[int]]:
+        """The prompts to choose on and to report on. Older runs dealt them out in order."""
+        return self.fact("halves") or split_halves(self.prompts(), shuffle=False)
+
     def claim(self, model: Identity, scout: Identity | None, prompts: Sequence[Prompt]) -> None:
         """Refuses other models or prompts, once there is a sample to mix them with."""
         earlier = self.fact("scout")
@@ -89,6 +93,7 @@ class Store:
             self.set_fact("model", model)
             self.set_fact("scout", scout)
             self.set_fact("prompts", [dataclasses.asdict(prompt) for prompt in prompts])
+            self.set_fact("halves", split_halves(prompts))
         elif (stored := self.fact("model"))["fingerprint"] != model["fingerprint"]:
             raise TuningError(
                 f"{self.folder} was made with another model ({stored['name']}). "

@@ -63,7 +63,12 @@ def describe_comparison(family: str, comparison: Comparison) -> str:
 
 
 def describe_recommendation(findings: Findings) -> str:
-    best = findings.recommended
+    best = findings.pick
+    if findings.doubt:
+        return (
+            f"No recommendation. {best.name} led on the choosing half, but {findings.doubt}. "
+            "Try more prompts or seeds, or a wider grid."
+        )
     limit = f"at most {findings.max_loss:g} nats a token below the reference's coherence"
     reason = f"the most varied that was {limit}"
     if not best.is_within_loss:

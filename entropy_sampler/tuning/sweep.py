@@ -130,6 +130,7 @@ class Sweep:
             configurations,
             numbers,
             store.prompts(),
+            store.halves(),
             self.tuning.seeds,
             scored_seeds,
             scorer,

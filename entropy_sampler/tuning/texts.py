@@ -2,20 +2,23 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import regex
+
 from entropy_sampler.profiles import Profile
-from entropy_sampler.text.trail import MARKS, UNSPACED, plain_words
+from entropy_sampler.text.trail import LETTER, UNSPACED, plain_words
 
 Words = Sequence[str]
 
-_LETTER = rf"(?:[^\W_{UNSPACED}]|[{MARKS}])"
-_WORD = re.compile(rf"[{UNSPACED}]|{_LETTER}+(?:'{_LETTER}+)*")
+_WORD = regex.compile(rf"[{UNSPACED}]|{LETTER}+(?:'{LETTER}+)*", regex.V1)
+_NUMBER = regex.compile(r"(?<![\d.,])\d+(?:[.,]\d+|[ ']\d{3}(?!\d))*")
 _LOOP_WORDS, _LOOP_TIMES = 4, 3
-_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]+")
+_NAME = regex.compile(r"(?<=[\p{Ll},] )\p{Lu}[\p{Ll}\p{M}]+")
 _BRITISH = (
     ("our", "or"),
     ("(?<=[iy])s(?=e|ing|ation)", "z"),
@@ -116,22 +119,33 @@ def reads_as_english(words: Words) -> bool:
 
 
 def holds_answer(text: str, answers: Sequence[str]) -> bool:
-    """As whole words, in any letter case. 12 is not found in 112, 1.12, 12.5 or -12."""
+    """As whole words, in any letter case. 12 is not found in 112, 1.12, 12.5 or -12.
+
+    Numbers are compared by value, so 2,5 matches 2.5, and 1 200 matches 1,200.
+    """
     folded = _fold(text)
     for answer in answers:
-        wanted = re.escape(_fold(answer))
+        wanted = regex.escape(_fold(answer))
         before = r"(?<!\d[.,])(?<!(?<!\w)-)" if answer[0].isdigit() else ""
         after = r"(?![.,]\d)" if answer[-1].isdigit() else ""
-        if re.search(rf"(?<!{_LETTER}){before}{wanted}{after}(?!{_LETTER})", folded):
+        if regex.search(rf"(?V1)(?<!{LETTER}){before}{wanted}{after}(?!{LETTER})", folded):
             return True
     return False
 
 
 def _fold(text: str) -> str:
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
-    # pandas and spreadsheets write 4 as 4.0 or 4.00. With three zeros it may be four thousand.
-    text = re.sub(r"(?<![\d.])(\d+)\.00?(?!\.?\d)", r"\1", text)
-    return " ".join(text.replace("\u2019", "'").casefold().split())
+    text = unicodedata.normalize("NFKC", text)
+    text = _NUMBER.sub(lambda number: _plain_number(number[0]), text.replace("\u2019", "'"))
+    return " ".join(text.replace("\u0130", "i").replace("\u0131", "i").casefold().split())
+
+
+def _plain_number(text: str) -> str:
+    """With a decimal point, and no separators. A lone point is decimal, as is a comma after 0."""
+    match = re.fullmatch(r"([1-9]\d{0,2}(?:(\W)\d{3})(?:\2\d{3})*|\d+)(?:[.,](\d+))?", text)
+    if re.fullmatch(r"\d+\.\d{3}", text) or not match:
+        return text
+    whole, decimals = re.sub(r"\D", "", match[1]), (match[3] or "").rstrip("0")
+    return f"{whole}.{decimals}" if decimals else whole
 
 
 def _is_english(word: str) -> bool:

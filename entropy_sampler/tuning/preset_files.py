@@ -1,0 +1,55 @@
+"""Writes a run's presets. One that the user has edited is left as it is."""
+
+import hashlib
+from itertools import count
+from pathlib import Path
+
+from entropy_sampler.presets import dump_preset
+from entropy_sampler.terminal import notice
+from entropy_sampler.tuning.exports import write_file
+from entropy_sampler.tuning.findings import Findings, Row
+from entropy_sampler.tuning.preferences import favourites
+from entropy_sampler.tuning.store import Store
+
+RECOMMENDED = "recommended"
+PREFERRED = "preferred"
+_WRITTEN_FACT = "written presets"
+
+
+def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
+    """Returns the file of each, by its name."""
+    rows = {f"best-{row.configuration.family}": row for row in findings.best[1:]}
+    if findings.recommended:
+        rows[RECOMMENDED] = findings.recommended
+    if findings.has_favourites:
+        rows[PREFERRED] = favourites(findings, store)[0]
+    texts = [as_preset(findings, row).encode(errors="replace") for row in findings.rows]
+    unedited = {*(store.fact(_WRITTEN_FACT) or ()), *map(_digest, texts)}
+    store.set_fact(_WRITTEN_FACT, sorted(unedited))
+
+    def is_unedited(path: Path) -> bool:
+        return not path.exists() or _digest(path.read_bytes()) in unedited
+
+    paths = {}
+    for name, row in rows.items():
+        usual = store.folder / f"{name}.toml"
+        numbered = (usual.with_suffix(f".{number}.toml") for number in count(1))
+        paths[name] = usual if is_unedited(usual) else next(filter(is_unedited, numbered))
+        write_file(paths[name], [as_preset(findings, row)])
+        if paths[name] != usual:
+            notice(f"{usual} has been edited, and stays. This run's preset is {paths[name]}.")
+    for pattern in ("best-*.toml", f"{RECOMMENDED}.toml"):
+        for path in store.folder.glob(pattern):
+            if path.name.partition(".")[0] not in rows and is_unedited(path):
+                path.unlink()
+    return paths
+
+
+def as_preset(findings: Findings, row: Row) -> str:
+    chosen = row.configuration
+    description = f"Tuned for {findings.writer}: {chosen.heading}, {chosen.label}"
+    return dump_preset(chosen.settings, description, first=chosen.point)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
