@@ -46,9 +46,9 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler.service.options import ServerOptions
     from entropy_sampler.startup import assembly, loading
     from entropy_sampler.startup.calibration import ROW_BY_ROW, StoredCosts
-    from entropy_sampler.text.ban_lists import doubts_about, parse_bans
     from entropy_sampler.text.files import read_text, without_fence
     from entropy_sampler.text.json_text import parse_json
+    from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
     from entropy_sampler.text.phrases import Phrases, Scan
     from entropy_sampler.text.prompts import PromptEncoder
     from entropy_sampler.text.reasoning import FORMATS, HARMONY
@@ -166,7 +166,7 @@ def foreign_presets(folder, _model):
 
 def ban_lists(_folder, _model):
     def run(_choice, data):
-        phrases = parse_bans(data.decode(errors="replace"), "bans")
+        phrases = parse_phrase_list(data.decode(errors="replace"), "bans").phrases
         list(doubts_about(phrases, "bans"))
         banned, scan = (
             Phrases(Settings().updated({"banned_strings": phrases}).banned_strings),

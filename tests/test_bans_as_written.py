@@ -11,9 +11,10 @@ from support.driving import alone, assert_refused, cli
 from support.scripted import write_speaker
 
 from entropy_sampler import SettingsError
-from entropy_sampler.text.ban_lists import doubts_about, parse_bans
+from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
 from entropy_sampler.text.phrases import Phrases, Scan
 from entropy_sampler.text.stream import TextStream
+from entropy_sampler.text.trail import plain_words
 from llama_capi import Model
 
 PHRASES = ["a testament to", "little did"]
@@ -42,6 +43,9 @@ PHRASES = ["a testament to", "little did"]
         "- a testament to\n- little did",
         '- "a testament to"\n- "little did"',
         "1. a testament to\n2. little did",
+        "a testament to,\nlittle did,",
+        "a testament to;\nlittle did",
+        "1\ta testament to\n2\tlittle did",
         "a testament to,0.03\nlittle did,12",
         "a testament to\t3\t0.5\nlittle did\t12\t0.25",
         '"a testament to";0.03\n"little did";12',
@@ -50,17 +54,21 @@ PHRASES = ["a testament to", "little did"]
     ],
 )
 def test_each_form_of_a_list_gives_the_same_phrases(text):
-    assert parse_bans(text, "list") == PHRASES
+    assert parse_phrase_list(text, "list").phrases == PHRASES
     assert not list(doubts_about(PHRASES, "list"))
 
 
 def test_a_plain_list_keeps_its_punctuation():
     lines = ["[OOC", "[", '"', "* * *", "- and then", "However,", '"Well," she said', "1,000"]
     lines += ["'tis", "#1 fan", "route,66", "{", "]"]
-    assert parse_bans("\n".join(lines), "list") == lines
-    assert parse_bans("```\na", "list") == ["```", "a"]
-    assert parse_bans("[Author's note]", "list") == ["[Author's note]"]
-    assert parse_bans('" rose "\n""No," he"\n"a\\nb"', "list") == [" rose ", '"No," he', "a\nb"]
+    assert parse_phrase_list("\n".join(lines), "list").phrases == lines
+    assert parse_phrase_list("```\na", "list").phrases == ["```", "a"]
+    assert parse_phrase_list("[Author's note]", "list").phrases == ["[Author's note]"]
+    assert parse_phrase_list('" rose "\n""No," he"\n"a\\nb"', "list").phrases == [
+        " rose ",
+        '"No," he',
+        "a\nb",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -75,13 +83,13 @@ def test_a_plain_list_keeps_its_punctuation():
 )
 def test_json_of_another_shape_is_refused(text, item):
     with pytest.raises(SettingsError, match=f"list is JSON, but item {item},.*not a phrase"):
-        parse_bans(text, "list")
+        parse_phrase_list(text, "list")
 
 
 @pytest.mark.parametrize(
     ("text", "kind"),
     [
-        ("[12, 34]", "token ids"),
+        ("tapestry,cliche", "two columns"),
         (r"\bdelve\b", "regular expression"),
         ("eyes (glint|gleam)", "regular expression"),
         ('"{{user}} smiles"', "macro"),
@@ -90,7 +98,28 @@ def test_json_of_another_shape_is_refused(text, item):
     ],
 )
 def test_a_line_that_would_ban_nothing_is_named(text, kind):
-    assert any(kind in doubt for doubt in doubts_about(parse_bans(text, "list"), "list"))
+    assert any(
+        kind in doubt for doubt in doubts_about(parse_phrase_list(text, "list").phrases, "list")
+    )
+
+
+@pytest.mark.parametrize("separator", [",", ", ", ";", "\t", " | "])
+def test_a_second_column_of_text_is_refused(separator):
+    with pytest.raises(SettingsError, match="two columns"):
+        parse_phrase_list(f"tapestry{separator}worn\ndelve{separator}worse", "list")
+
+
+def test_a_list_may_hold_token_ids():
+    assert parse_phrase_list('"dragon"\n[655]\n[1, 2]', "list") == (["dragon"], [655, 1, 2])
+
+
+def test_turkish_letters_match_in_either_case():
+    for one, other in [("ışık", "Işık"), ("ışık", "IŞIK"), ("için", "İçin"), ("ırmak", "Irmak")]:
+        assert is_banned(one, other)
+        assert is_banned(other, one)
+        assert plain_words(one) == plain_words(other)
+    assert is_banned("It", "it")
+    assert not is_banned("kır", "kir")
 
 
 def test_the_command_reads_such_files_and_warns(tiny, tmp_path):
@@ -98,9 +127,11 @@ def test_the_command_reads_such_files_and_warns(tiny, tmp_path):
     flags = ["generate", "Hi", "-m", tiny.path, "--grammar", "root ::= [a-c]{9}"]
     flags += ["--banned-strings-file", path]
     path.write_text('[["a", 0.03], ["b", 0.5], ["{{user}}", 1]]', "utf-16")
-    outcome = cli(*flags, "--stop", r"\nUser:", "--banned-strings", "slop.txt")
+    outcome = cli(*flags, "--banned-strings", "slop.txt")
     assert outcome.stdout == "c" * 9 + "\n"
-    assert all(part in outcome.stderr for part in ("macro", "line break", "--banned-strings-file"))
+    assert all(part in outcome.stderr for part in ("macro", "--banned-strings-file"))
+    report = json.loads(cli(*flags, "--stop", r"\nUser:\\n", "--json").stdout)
+    assert report["settings"]["stop"] == ["\nUser:\\n"]
     path.write_text("[]")
     assert "bans nothing" in cli(*flags).stderr
     path.write_text("[{}]")

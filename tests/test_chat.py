@@ -8,11 +8,14 @@ import signal
 import time
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 from support.driving import assert_refused, cli, start_cli
 
 from entropy_sampler import EntropySampler, PromptError, Token
 from entropy_sampler.console.chat import Chat
-from entropy_sampler.console.conversation import load_conversation
+from entropy_sampler.console.conversation import Conversation, load_conversation
+from entropy_sampler.console.reader import typed_messages
 
 # The tiny model's bytes are text only if they are letters.
 LETTERS = "root ::= [a-z]+"
@@ -257,3 +260,33 @@ def test_in_a_pseudo_terminal(tiny, tmp_path):
     assert messages[1] == "\x1b" * 6
     assert set(messages[5]) == {"\x1b"}
     assert len(load_conversation(tmp_path / "unsaved-chat.json").turns) == 2
+
+
+def test_pasted_text_arrives_unchanged_and_a_typed_backslash_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENTROPY_SAMPLER_CONFIG", str(tmp_path))
+    pastes = ["  make \\\n    all \\", '"""A docstring."""', "// note\nx", "/save x"]
+    keys = "".join(f"\x1b[200~{text}\x1b[201~\r" for text in pastes) + "one\\\rtwo\r\x04"
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        keyboard.send_text(keys)
+        entries = list(typed_messages(Chat.completions()))
+    assert entries == [*pastes[:2], f"/{pastes[2]}", "/save x", "one\ntwo"]
+
+
+def test_every_unsaved_conversation_is_kept(tiny, tmp_path):
+    with EntropySampler(tiny.path, n_ctx=256, max_tokens=2) as sampler:
+        for entries in (["One"], ["Two", "/clear", "Three"]):
+            Chat(sampler, None, None, tmp_path / "unsaved-chat.json").run(entries)
+    kept = {p.name: load_conversation(p).turns[0][0]["content"] for p in tmp_path.glob("*.json")}
+    assert kept == {
+        "unsaved-chat.1.json": "One",
+        "unsaved-chat.2.json": "Two",
+        "unsaved-chat.json": "Three",
+    }
+
+
+def test_a_file_that_another_chat_has_saved_to_since_is_set_aside(session, tmp_path):
+    path = tmp_path / "c.json"
+    session.say("One", f"/save {path}")
+    Conversation(None, [[{"role": "user", "content": "Theirs"}]]).save(path)
+    session.say("/save")
+    assert load_conversation(tmp_path / "c.1.json").turns[0][0]["content"] == "Theirs"

@@ -36,7 +36,13 @@ def test_text_goes_to_stdout_and_json_agrees(generate):
     assert report["stats"]["rows"] >= report["stats"]["decodes"] > 0 < report["stats"]["seconds"]
     assert [step["token_id"] for step in report["steps"]] == report["token_ids"]
     assert report["steps"][0]["alpha"] == -0.5 < report["steps"][1]["alpha"]
-    assert list(report["steps"][0]["candidates"][0]) == ["id", "text", "p", "future_entropy"]
+    assert list(report["steps"][0]["candidates"][0]) == [
+        "id",
+        "text",
+        "p",
+        "future_entropy",
+        "post_sampling_p",
+    ]
 
 
 def test_a_stop_string_ends_the_text_before_it(generate):
@@ -229,5 +235,21 @@ def test_a_suffix_comes_from_a_flag_or_a_file(generate, tmp_path):
     (after := tmp_path / "after.txt").write_text("The end.\r\n", "utf-8-sig")
     flags = ("Once", "--seed", 1, "-n", 40, "--grammar", 'root ::= ([a-z]{2,5} ".")+')
     text = generate(*flags, "--suffix", "The end.\n").stdout
-    assert text.endswith(". \n")
+    assert text.endswith(".\n")
     assert generate(*flags, "--suffix-file", after).stdout == text
+
+
+def test_several_prompt_files_are_read_in_order_and_a_bare_name_gets_a_hint(tiny, tmp_path):
+    (first := tmp_path / "a.txt").write_text("One\n")
+    (second := tmp_path / "b.txt").write_text("Two\n\n")
+    flags = ("generate", "-m", tiny.path, "--raw", "-n", 0, "--json")
+    outcome = cli(*flags, "-f", first, "-f", second)
+    assert bytes(json.loads(outcome.stdout)["prompt_token_ids"]) == b"One\n\nTwo\n\n"
+    assert f"give -f {first}" in cli(*flags, first).stderr
+
+
+def test_what_cannot_apply_is_named(tiny):
+    flags = ("generate", "Hi", "-m", tiny.path, "-n", 2, "--preset", "prose")
+    assert "style is not used" in cli(*flags, "--raw").stderr
+    log = cli(*flags, "--draft-model", tiny.path).stderr
+    assert ("drafting is off" in log, "style" in log) == (True, False)

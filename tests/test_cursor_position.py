@@ -151,7 +151,7 @@ def test_fill_in_the_middle_tokens_are_used_where_a_model_has_them(library, tiny
         fitter = PromptFitter(PromptEncoder(model, 100), settings, "<|im_end|>")
         tokens, framing = fitter.raw(["A "])
         assert tokens == [300, *b"A ", 301, *b"<|im_end|>", 302]
-        assert (framing.suffix, framing.healed) == ("", b"")
+        assert (framing.suffix, framing.healing.text) == ("", b"")
         tokens, framing = fitter.infill("1" * 500 + "2", [("n", "T")])
         opening = [303, *b"n\nT", 303, *b"current\n", 300]
         assert tokens[: len(opening)] == opening

@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import json
+import resource
 import subprocess
 import sys
 import zipfile
@@ -10,12 +12,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from entropy_sampler import PromptError
-from entropy_sampler.console.conversation import load_conversation
+from entropy_sampler import PromptError, StorageError
+from entropy_sampler.console.conversation import Conversation, load_conversation
 from entropy_sampler.profiles import read_profile
 from entropy_sampler.storage import write_atomically
 from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text
 from entropy_sampler.text.prompt_files import Prompt, read_prompt_file
+from entropy_sampler.tuning.texts import holds_answer
 
 KILLED_WRITER = """
 import os, pathlib, signal, sys
@@ -53,29 +56,29 @@ def test_unicode_is_never_taken_for_anything_else(encoding, text):
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "encoding", "place"),
     [
-        "Café au lait",
-        "“No.”\n“Yes—”\n“I’m not…”\n“A café…”",
-        "Il était à côté, déjà âgé. « Où êtes-vous ? »",
-        "Größe: 5 €. ¿Qué, señor?",
-        "A plain line.\n" * 5000 + "It’s over.",
+        ("Café au lait", "cp1252", "line 1, after 'Caf'"),
+        ("A plain line.\n" * 5000 + "It’s over.", "cp1252", "line 5001, after 'It'"),
+        ("Zażółć gęślą jaźń.", "cp1250", "line 1, after 'Za'"),
+        ("Ano.\nŘekl, že přijde.", "cp1250", "the start of line 2"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
-def test_windows_1252_reads_as_utf_8_does_and_is_named(text, capsys):
-    assert read(text.encode("cp1252")) == text
-    assert "read as Windows-1252" in capsys.readouterr().err
+def test_an_older_encoding_is_named_and_not_guessed(text, encoding, place):
+    with pytest.raises(PromptError, match=f"not valid UTF-8 at {place}.*older encoding.*as UTF-8"):
+        read(text.encode(encoding))
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("Привет, как дела? Это длинный текст.".encode("cp1251"), "not in UTF-8.*Save it as"),
-        ("これは日本語の文章です。".encode("shift_jis"), "not in UTF-8"),
-        (("It’s a long way to the end of the road. " * 200).encode() + b"\xe9", "damaged"),
+        ("Привет, как дела? Это длинный текст.".encode("cp1251"), "not valid UTF-8.*Save it as"),
+        ("これは日本語の文章です。".encode("shift_jis"), "not valid UTF-8"),
+        (("It’s a long way to the end of the road. " * 200).encode() + b"\xe9", "cut off"),
+        ("Un café, déjà passé".encode()[:-1], "after 'Un café, déjà pass'.*cut off"),
         (codecs.BOM_UTF8 + b"A caf\xe9 at dawn", "damaged"),
-        ("Cafe".encode("utf-16-le"), "byte-order mark"),
+        (b"\x7fELF\2\1\1\0\0\0", "NUL bytes"),
         (codecs.BOM_UTF16_LE + b"a", "UTF-16"),
         (b"a" * (MAX_TEXT_BYTES + 1), "16 MiB"),
         (docx(), r"\.docx.*Save it as plain text"),
@@ -83,18 +86,104 @@ def test_windows_1252_reads_as_utf_8_does_and_is_named(text, capsys):
         (b"%PDF-1.7\n", "PDF"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", r"\.doc "),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_read_says_why(data, message):
     with pytest.raises(PromptError, match=message):
         read(data)
 
 
-@pytest.mark.parametrize("row", ["Total,", "TOTAL:,4", ",Grand Total", 'Sum,"1,234.5"'])
-def test_a_row_of_totals_is_left_out_and_named(tmp_path, capsys, row):
-    (path := tmp_path / "p.csv").write_text(f"prompt,answer\nTotal 2 and 2.,4\n{row}\n")
-    assert read_prompt_file(path) == {2: Prompt("Total 2 and 2.", answers=("4",))}
-    assert "line 3 is a row of totals" in capsys.readouterr().err
+def prompts_in(path, text):
+    path.write_text(text, "utf-8")
+    return list(read_prompt_file(path).values())
+
+
+@pytest.mark.parametrize(("cell", "is_named"), [("TOTAL:", True), ("Sum 17 + 25", False)])
+def test_a_row_that_may_be_a_total_is_kept(tmp_path, capsys, cell, is_named):
+    prompts = prompts_in(tmp_path / "p.csv", f"prompt,answer\nAdd 2 and 2.,4\n{cell},42\n")
+    assert prompts[1] == Prompt(cell, answers=("42",))
+    assert ("line 3 is read as a prompt" in capsys.readouterr().err) == is_named
+
+
+@pytest.mark.parametrize(
+    ("written", "cell"),
+    [
+        *([text] * 2 for text in ('"Who is there?" she asked.', '"Run, she said.', '"No."')),
+        ('"""Who?"" she asked."', '"Who?" she asked.'),
+        ('"Two\nlines"', "Two\nlines"),
+    ],
+)
+def test_a_cell_between_tabs_is_read_as_typed(tmp_path, written, cell):
+    prompts = prompts_in(tmp_path / "p.tsv", f'prompt\tkind\n{written}\ta\nSay "hi" now\tb\n')
+    assert prompts == [Prompt(cell, "a"), Prompt('Say "hi" now', "b")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("p.tsv", 'prompt\tkind\n"Run\ta\nStop"\tb\n', "line 2 .*quote is never closed"),
+        ("p.csv", 'prompt,kind\n"Who?" she asked.,a\n', "line 2 .*text follows it"),
+        ("p.txt", '["A story.", "A poem."]', "holds JSON"),
+        ("p.txt", '[\n "A story.",\n "A poem."\n]\n', "holds JSON"),
+        ("p.txt", "prompt,kind\nA story.,tale\n", "line 1 is the header of a table"),
+        ("p.txt", "Mine\nid;Prompt\n1;A story.\n", "line 2 is the header of a table"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, name, text, cause):
+    with pytest.raises(PromptError, match=cause):
+        prompts_in(tmp_path / name, text)
+
+
+def test_a_plain_list_may_start_like_a_table_or_json(tmp_path):
+    lines = ["[Scene] A door opens.", "Text, then silence.", "A question, [whispered]"]
+    assert prompts_in(tmp_path / "p.txt", "\n".join(lines)) == [*map(Prompt, lines)]
+
+
+def test_numbers_as_spreadsheets_write_them(tmp_path, capsys):
+    prompts = prompts_in(tmp_path / "p.csv", "prompt;raw;answer\nA;1.0;\nB;0,0;1.200\n")
+    assert [prompt.raw for prompt in prompts] == [True, False]
+    assert "line 3: 1.200 is ambiguous" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [("2,5", "2.5 2,50", "25 2 12,5"), ("1 200", "1200 1,200 1\u202f200", "200 1.2 11,200")],
+)
+def test_an_answer_is_matched_by_its_value(answer, right, wrong):
+    assert all(holds_answer(f"It is {number}.", [answer]) for number in right.split(" "))
+    assert not any(holds_answer(f"It is {number}.", [answer]) for number in wrong.split(" "))
+
+
+def test_a_conversation_as_openais_clients_save_it(tmp_path):
+    parts = [{"type": "text", "text": "Hi "}, {"type": "text", "text": "you"}]
+    saved = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+    (path := tmp_path / "c.json").write_text(json.dumps(saved))
+    assert load_conversation(path).messages() == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi you"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["1. deep breath\n2. glow", "deep breath,12\nglow,3", '["deep breath", "glow"]']
+)
+def test_a_profile_is_read_as_a_ban_list_is(tmp_path, text):
+    (path := tmp_path / "p.txt").write_text(text)
+    assert read_profile(path).phrases == ("deep breath", "glow")
+
+
+@pytest.mark.parametrize(("old", "new"), [(5000, 10), (10, 5000)])
+def test_a_full_disk_leaves_no_partial_file_and_names_the_file(tmp_path, old, new):
+    path = tmp_path / "talk.json"
+    Conversation(None, [[{"role": "user", "content": "a" * old}]]).save(path)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(StorageError, match=r"talk\.json"):
+            Conversation(None, [[{"role": "user", "content": "b" * new}]]).save_over(path, [])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert ([*tmp_path.iterdir()], path.read_bytes()) == ([path], before)
 
 
 @pytest.mark.parametrize("name", ["p.json", "p.jsonl", "p.txt"])

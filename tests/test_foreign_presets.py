@@ -62,9 +62,10 @@ def test_sillytaverns_preset(tmp_path, capsys, table):
     expected |= {"banned_strings": ["a testament to", "tapestry"]}
     for _ in range(2):
         assert read(tmp_path, "P.JSON", json.dumps(table), "utf-16") == Settings().updated(expected)
-    on, off = capsys.readouterr().err.splitlines()
+    on, off, overruled = capsys.readouterr().err.splitlines()
     assert on.endswith("no match here: top_a, negative_prompt, logit_bias.")
-    assert off.endswith("rep_pen_slope, guidance_scale, sampler_order.")
+    assert off.endswith("rep_pen_slope, guidance_scale.")
+    assert overruled.endswith("overrules: sampler_order.")
 
 
 def test_text_generation_webuis_preset(tmp_path, capsys):
@@ -154,18 +155,21 @@ def test_a_preset_whole_and_what_the_server_logs(tiny):
         assert used(server, model="gpt-4o:whole")["banned_strings"] == ["tapestry"]
         for _ in range(2):
             assert used(server, model="wave")["mirostat"] == 2
-            assert used(server, model="wvae:whole", alpah=1, bad_words=["a"])["wave_period"] == 0
+            assert used(server, model="wvae:whole", alpah=1, banned_words=["a"])["wave_period"] == 0
         assert used(server, banned_tokens="8,9")["logit_bias"].keys() == {"7", "8", "9"}
-        assert used(server, banned_tokens='"a b"\n"c"')["banned_strings"] == ["a b", "c"]
+        assert used(server, banned_tokens='"a b"\n"c"')["banned_strings"] == [
+            "tapestry",
+            "a b",
+            "c",
+        ]
+        assert used(server, banned_strings=[])["banned_strings"] == ["tapestry"]
     warnings = [line for line in server.log.splitlines() if " warning: " in line]
     expected = [
-        "banned_strings replaced those of wave",
         "temperature, top_k, mirostat won over the preset wave. To prevent that, ask for the "
         "model wave:whole",
         "'wvae', so a request got the server's defaults. Did you mean wave?",
         "'alpah'. Did you mean alpha?",
-        "'bad_words'. Did you mean banned_strings?",
-        "banned_strings replaced those of tiny",
+        "'banned_words'. Did you mean banned_strings?",
     ]
     assert len(warnings) == len(expected), warnings
     assert all(part in line for part, line in zip(expected, warnings, strict=True)), warnings
@@ -175,3 +179,12 @@ def test_a_server_can_keep_every_preset_whole(tiny):
     with serving(tiny.path, "--preset", "wave", "--whole-presets") as server:
         assert (used(server)["wave_period"], used(server)["mirostat"]) == (40, 0)
         assert used(server, model="min-p", min_p=0.5)["min_p"] == 0.1
+
+
+@pytest.mark.parametrize("others", [{}, {"temperature_last": True}])
+def test_koboldcpps_order_is_applied(tmp_path, capsys, others):
+    path = tmp_path / "kobold.json"
+    path.write_text(json.dumps({"temp": 2, "sampler_order": [5, 6, 0, 1, 2, 3, 4], **others}))
+    order = "dry top_n_sigma temperature penalties top_k top_p min_p tfs_z typ_p xtc"
+    assert build_settings(path, {}).samplers == tuple(order.split())
+    assert "sampler_order" not in capsys.readouterr().err

@@ -17,6 +17,11 @@ from llama_capi import Model
 
 LINE = "And the river runs on to the sea, and the sea never once runs dry."
 VERSES = "".join(f"Verse {word} is here.\n{LINE}\n\n" for word in ("one", "two", "three", "four"))
+RUSSIAN = "".join(
+    f"Вот {word} куплет,\nИ {word} ответ.\n\nА река всё течёт и течёт до утра,\n"
+    "И поёт нам вода, что прощаться пора.\n\n"
+    for word in ("первый", "второй", "третий")
+)
 CODE = "    if value is not None and value not in seen and len(seen) < limit: seen.add(value)\n"
 ROW = "| not known | not known | not known | none so far | none so far | none |\n"
 # `loopy` adds biases for " a" and " b", with which a tiny model loops at once.
@@ -27,15 +32,26 @@ def most_repeats(text):
     return max(count_ngrams([split_words(text.casefold())], 12).values(), default=0)
 
 
-def first_objection(vocab, prompt, text):
+def first_objection(vocab, prompt, text, **options):
     """What the guard would leave of `text`, or None if it would let all of it stand."""
-    editor = Editor(vocab, LoopGuard(vocab.tokenize(prompt), vocab), None)
+    editor = Editor(vocab, LoopGuard(vocab.tokenize(prompt), vocab, **options), None)
     tokens, held = vocab.tokenize(text), 0
     for length, token in enumerate(tokens, 1):
         if count := editor.read(token, vocab.piece(token), held + 1):
             return b"".join(map(vocab.piece, tokens[: length - count])).decode(errors="replace")
         held = editor.at_risk
     return None
+
+
+@pytest.mark.parametrize("text", [f"Verse one.\nIt is here.\n{LINE}\n\n" * 4, VERSES * 3])
+def test_verse_that_brings_nothing_new_is_a_loop(smol, text):
+    assert len(first_objection(smol.vocab, "Write a poem.", text)) < 0.7 * len(text)
+
+
+def test_a_line_that_a_chat_quotes_may_recur_in_prose(smol):
+    prompt, text = f"Beende jeden Absatz mit „{LINE}“", " ".join(f"{n}. {LINE}" for n in "ABCD")
+    assert first_objection(smol.vocab, prompt, text, is_chat=True) is None
+    assert first_objection(smol.vocab, prompt, text) is not None
 
 
 @given(st.text("aB é'日🙂.\n_", max_size=30), st.data())
@@ -68,6 +84,9 @@ def test_it_goes_back_to_where_the_repeat_began(smol, text, left):
         ("Write a poem with a refrain.", VERSES),
         (f"Write a poem. End every stanza with: {LINE}", VERSES),
         ("Write a sea song.", VERSES),
+        ("Écris un poème dont chaque strophe finit de même.", VERSES),
+        ("Andika shairi lenye kibwagizo.", f"{VERSES}{LINE}\n"),
+        ("Напиши стихи с припевом.", RUSSIAN),
         (f"Mend the typos:\n{VERSES}", VERSES),
         (f"Quote this, and discuss it: {LINE}", f"{LINE} As I said: {LINE}"),
         ("Write a function.", CODE * 5),
@@ -85,8 +104,8 @@ def test_repetition_that_was_asked_for_stands(smol, prompt, text):
 @pytest.mark.parametrize(
     ("prompt", "text"),
     [
-        ("Write a poem.", VERSES),
-        (LINE, VERSES),
+        ("Write a story.", VERSES.replace("\n", " ")),
+        (LINE, VERSES.replace("\n", " ")),
         ("Write a song.", VERSES * 9),
         ("Code.", CODE * 40),
         ("写", "他走进了那间没有人住的老房子。" * 6),
@@ -121,7 +140,7 @@ def test_a_real_loop_is_broken_and_the_text_goes_on(sampler):
 
 def test_a_real_model_still_copies_a_passage_and_a_table(sampler):
     assert sampler.generate(f"{VERSES}Once more:\n\nVerse one", 70, raw=True).count(LINE) >= 2
-    assert sampler.generate(ROW * 3, 80, raw=True).count(ROW) >= 3
+    assert sampler.generate(ROW * 3, 80, raw=True, token_healing="off").count(ROW) >= 3
 
 
 def loopy(model):

@@ -142,6 +142,23 @@ def test_by_keyboard_alone_and_stopping(desk):
     expect(desk.editor).to_be_focused()
 
 
+def test_a_gap_that_is_stopped_ends_in_a_space(desk):
+    desk.editor.fill("One.\nBy morning")
+    desk.select(5)
+    desk.page.evaluate(
+        """event => { window.fetch = async (_, {signal}) => new Response(new ReadableStream({
+            start(stream) {
+                stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify(event)}\\n\\n`));
+                signal?.addEventListener("abort", () => stream.error(new Error("aborted")));
+            }})) }""",
+        {"choices": [{"text": "the depths of"}]},
+    )
+    desk.page.click("#go")
+    expect(desk.page.locator("#write .tints")).to_contain_text("the depths ofBy morning")
+    desk.page.keyboard.press("Escape")
+    expect(desk.editor).to_have_value("One.\nthe depths of By morning")
+
+
 def test_a_double_click_does_not_stop_what_it_starts(desk):
     desk.editor.fill("Once")
     desk.intercept("hold")

@@ -37,7 +37,7 @@ def test_by_name_and_by_path(folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_people_save_it(folder, encoding):
-    loose = MINE.replace("top_k", "Top-K").replace("version = 1", "").replace("\n", "\r\n")
+    loose = MINE.replace("top_k", "Top-K").replace("version", "Version").replace("\n", "\r\n")
     (folder / "loose.TOML").write_bytes(loose.encode(encoding))
     assert build_settings("loose", {}) == build_settings("mine", {})
 
@@ -149,3 +149,31 @@ def test_precedence(tiny, folder, tmp_path):
         assert values(used(model="article", temperature=2)) == [1, 1, 7, 0, 2]
         assert used(model=str(folder / "mine.toml")) == used(model="broken") == used()
         assert "broken.toml" in server.log
+
+
+def test_a_file_without_a_version_has_todays_defaults(tmp_path):
+    (path := tmp_path / "mine.toml").write_text("top_k = 5")
+    assert build_settings(path, {}) == Settings(top_k=5)
+    path.write_text("version = 1\ntop_k = 5")
+    assert not build_settings(path, {}).loop_guard
+
+
+@pytest.mark.parametrize(
+    ("layers", "alpha"),
+    [
+        ([(None, {"temperature": 0})], -1),
+        ([("default", {"temperature": 0})], -1),
+        ([(None, {"temperature": 0}), (None, {"top_k": 5})], -1),
+        ([(None, {"temperature": 0}), (None, {"temperature": 0.7})], -0.5),
+        ([(None, {"temperature": 0, "alpha": -0.5})], -0.5),
+        ([(None, {"alpha": -0.5}), (None, {"temperature": 0})], -0.5),
+        ([(None, {"temperature": 0}), (None, {"alpha": 0.3})], 0.3),
+        ([("wave", {"temperature": 0})], -0.5),
+        ([("article", {"temperature": 0})], 0),
+    ],
+)
+def test_temperature_0_is_greedy_unless_look_ahead_is_asked_for(layers, alpha):
+    settings = Settings()
+    for preset, changes in layers:
+        settings = build_settings(preset, changes, settings)
+    assert (settings.alpha, settings.looks_ahead) == (alpha, alpha > -1)

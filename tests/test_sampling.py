@@ -80,7 +80,7 @@ def test_draws_follow_the_score(alpha, temperature, ceiling):
 
 
 def test_at_temperature_0_the_best_score_wins_and_the_rest_are_not_measured():
-    search = draw(P, H, Noise(0, 0, 0), temperature=0, entropy_ceiling=1)
+    search = draw(P, H, Noise(0, 0, 0), alpha=-0.5, temperature=0, entropy_ceiling=1)
     assert (search.winner, search.measured) == (1, {0: 0.1, 1: 0.9})
 
 

@@ -9,8 +9,11 @@ from types import SimpleNamespace
 from typing import Annotated, Literal
 from uuid import UUID
 
+import jsonschema_rs
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import Field
 from support.tiny import IM_END
 
@@ -24,12 +27,21 @@ Colour = StrEnum("Colour", ["red", "blue"])
 ID = "123e4567-e89b-42d3-a456-426614174000"
 TEXT, COUNT = {"type": "string"}, {"type": "integer"}
 A, B = {"properties": {"a": COUNT}}, {"properties": {"b": COUNT}}
+NEEDS_A, NEEDS_B = ({"type": "object", "properties": {k: COUNT}, "required": [k]} for k in "ab")
 ADDRESS = r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+\.[a-z]{2,}$"
 
 
 class Tree(pydantic.BaseModel):
     name: str
     branches: list["Tree"] = []
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
 
 
 def of(kind):
@@ -80,7 +92,15 @@ def allows(tiny, schema, *values):
         (A | {"patternProperties": {"^x": TEXT}}, {"a": 1, "x1": "s"}, {"a": 1, "y": "s"}),
         ({"anyOf": [A, B]}, {"b": 1}, {"a": 1, "b": 1}),
         ({"allOf": [A, B]}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
-        (A | {"oneOf": [B, {"required": ["a"]}]}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
+        (A | {"anyOf": [B, {"required": ["a"]}]}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
+        (of(dict[UUID, int]), {ID: 1}, {"a": 1}),
+        (TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "1.5", "."),
+        (of(pydantic.IPvAnyAddress), "::1", 1),
+        (of(Annotated[Cat | Dog, Field(discriminator="kind")]), {"kind": "dog"}, {"kind": "cow"}),
+        ({"oneOf": [TEXT, COUNT]}, 1, None),
+        ({"oneOf": [{"const": n, "title": "A"} for n in range(900)]}, 899, 900),
+        ({"oneOf": [COUNT | {"maximum": 3}, COUNT | {"minimum": 5}]}, 5, 4),
+        ({"oneOf": [NEEDS_A, NEEDS_B]}, {"a": 1}, {"a": 1, "b": 1}),
         (A | {"$ref": "#/$defs/b", "$defs": {"b": B}}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
         (
             {"allOf": [{"properties": {"in": A}}, {"properties": {"in": B}}]},
@@ -89,35 +109,58 @@ def allows(tiny, schema, *values):
         ),
     ],
 )
-def test_what_is_enforced_even_when_strict(tiny, schema, good, bad):
-    assert allows(tiny, schema | {"x-strict": True}, good, bad) == [True, False]
+def test_what_is_enforced(tiny, schema, good, bad):
+    assert allows(tiny, schema, good, bad) == [True, False]
 
 
 @pytest.mark.parametrize(
-    ("schema", "name", "good", "bad"),
+    ("schema", "name"),
     [
-        (of(set[str]), "uniqueItems", ["a"], [1]),
-        (of(dict[UUID, int]), "propertyNames", {ID: 1}, {ID: "1"}),
-        (of(pydantic.IPvAnyAddress), "'ipvanyaddress'", "::1", 1),
-        (TEXT | {"pattern": r"^(?!(0|[)]))\d+(?<!5)\b$"}, "look-arounds", "12", "a"),
-        (TEXT | {"pattern": r"^(a|b)\1$"}, "back-references", "aa", 1),
-        (COUNT | {"if": {"minimum": 5}, "then": {"maximum": 9}}, "if, then", 7, "7"),
-        (
-            {"properties": dict.fromkeys("abc", COUNT), "minProperties": 2},
-            "minProperties",
-            {"a": 1, "c": 1},
-            {"a": 1, "x": 1},
-        ),
+        (of(set[str]), "uniqueItems"),
+        (record(TEXT | {"minLength": 2}), "propertyNames"),
+        (TEXT | {"format": "regex"}, "format regex"),
+        (TEXT | {"pattern": r"^(?!(0|[)]))\d+$"}, "look-arounds"),
+        (TEXT | {"pattern": r"^(a|b)\1$"}, "back-references"),
+        (COUNT | {"if": {"minimum": 5}, "then": {"maximum": 9}}, "if, then"),
+        ({"properties": dict.fromkeys("abc", COUNT), "minProperties": 2}, "minProperties"),
+        ({"oneOf": [COUNT, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf"),
+        ({"oneOf": [NEEDS_A, B]}, "oneOf"),
+        ({"oneOf": [TEXT, True]}, "oneOf"),
+        ({"oneOf": [TEXT, A]}, "oneOf"),  # Without a type, A fits any string too.
+        ({"items": A | {"oneOf": [B, {"required": ["a"]}]}}, "oneOf"),
+        ({"oneOf": [{"$ref": "#"}, {"$ref": "#"}]}, "oneOf"),
     ],
 )
-def test_the_rest_is_relaxed_and_named_or_refused_when_strict(
-    tiny, capsys, schema, name, good, bad
-):
-    schemas._warn_once.cache_clear()
-    assert allows(tiny, schema, good, bad) == [True, False]
-    assert name in capsys.readouterr().err
-    with pytest.raises(SettingsError, match=f"strict.*{name}"):
-        allows(tiny, schema | {"x-strict": True})
+def test_the_rest_is_refused_by_name(tiny, schema, name):
+    with pytest.raises(SettingsError, match=f"cannot be enforced: .*{name}"):
+        allows(tiny, schema)
+
+
+LEAVES = [TEXT, COUNT, {"const": 1}, {"enum": ["a", 2]}, COUNT | {"minimum": 2}, {"maximum": 1}, {}]
+OBJECTS = st.fixed_dictionaries(
+    {"properties": st.dictionaries(st.sampled_from("ab"), st.sampled_from(LEAVES))},
+    optional={
+        "type": st.just("object"),
+        "required": st.lists(st.sampled_from("ab"), unique=True),
+        "additionalProperties": st.booleans(),
+    },
+)
+VALUES = [1, 2, "a", "b", {}, *({key: value} for key in "ab" for value in (1, 2, "a"))]
+VALUES += [{"a": a, "b": b} for a in (1, 2, "a") for b in (1, 2, "a")]
+
+
+@settings(max_examples=400)
+@given(st.lists(OBJECTS | st.sampled_from(LEAVES), min_size=2, max_size=2))
+def test_what_an_accepted_one_of_lets_through_is_valid(options):
+    schema = {"oneOf": options}
+    try:
+        followed = json.loads(schemas.followable(json.dumps(schema)))
+    except SettingsError:
+        return
+    for value in VALUES:
+        if jsonschema_rs.is_valid({"anyOf": followed["oneOf"]}, value):
+            assert jsonschema_rs.is_valid(schema, value), value
 
 
 def test_a_decimal_is_served(tiny):
@@ -126,10 +169,12 @@ def test_a_decimal_is_served(tiny):
 
 def test_a_tools_parameters_are_read_the_same_way(tiny):
     lark = LarkWriter(tiny.vocab)
-    grammar = lark.grammar(lark.json({"properties": {"tags": of(set[str])}}))
+    grammar = lark.grammar(lark.json({"properties": {"path": of(Path)}}))
     schema = json.loads(grammar.partition("%json")[2])
     assert schema["additionalProperties"] is False
-    assert "uniqueItems" not in schema["properties"]["tags"]
+    assert "format" not in schema["properties"]["path"]
+    with pytest.raises(SettingsError, match="uniqueItems"):
+        lark.json({"properties": {"tags": of(set[str])}})
 
 
 def test_a_schema_may_be_pasted_with_its_fence():
@@ -152,7 +197,7 @@ def test_a_slip_in_a_schema_is_named(text, cause):
 
 
 def test_a_long_list_of_keys_is_not_copied_into_any_number_of_records():
-    keys = {"$defs": {"keys": {"enum": [f"key {n}" for n in range(2000)]}}, "x-strict": True}
+    keys = {"$defs": {"keys": {"enum": [f"key {n}" for n in range(2000)]}}}
     few, many = (keys | {"prefixItems": [record({"$ref": "#/$defs/keys"})] * n} for n in (3, 30))
     assert "propertyNames" not in schemas.followable(json.dumps(few))
     with pytest.raises(SettingsError, match="cannot be enforced: propertyNames"):

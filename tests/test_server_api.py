@@ -397,14 +397,11 @@ def test_clients_spellings_of_the_toolbox(server):
     assert used["logit_bias"] == {"9": -100}
 
 
-def test_a_schema_that_cannot_be_enforced_is_served_unless_it_is_strict(server):
-    def fields(strict):
-        schema = {"type": "array", "uniqueItems": True}
-        named = {"name": "n", "schema": schema, "strict": strict}
-        return {"response_format": {"type": "json_schema", "json_schema": named}}
-
-    assert content(server, **fields(False)).startswith("[")
-    assert_error(server.send(CHAT, {"messages": HELLO, **fields(True)}), 400, "uniqueItems")
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_schema_that_cannot_be_enforced_is_refused(server, strict):
+    named = {"name": "n", "schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+    body = {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": named}}
+    assert_error(server.send(CHAT, body), 400, "uniqueItems")
 
 
 def test_the_official_client_parses_a_structured_reply(server):

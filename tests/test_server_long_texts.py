@@ -74,7 +74,7 @@ def test_the_routes_agree_on_the_text_before_a_suffix(server):
     )
     fields = {"input_prefix": "On", "prompt": "ce", "input_suffix": "The end.", "n_predict": 60}
     assert reply.choices[0].text == server.post("/infill", **fields, **SENTENCES)["content"]
-    assert reply.choices[0].text.endswith(". ")
+    assert reply.choices[0].text.endswith(".")
     extra = {"input_extra": [{"filename": "notes", "text": LONG}]}
     assert server.post("/infill", **fields, **extra, **SENTENCES)["truncated"]
     assert_error(server.send("/infill", {"input_prefix": "On"}), 400, "input_suffix")

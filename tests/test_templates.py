@@ -54,10 +54,9 @@ def test_an_empty_turn_is_left_out_where_it_is_refused():
     assert TEMPLATES["no system"].render(messages) == "<user>U\n\nU2<assistant>"
 
 
-def test_a_template_that_nothing_mends_gets_one_warning(capsys):
-    template = ChatTemplate("{{ messages[-1].content }}")
-    assert {template.render(chat("U", "A", "U2")) for _ in range(2)} == {"U2"}
-    assert capsys.readouterr().err.count("leaves some of the messages out") == 1
+def test_a_template_that_nothing_mends_is_refused():
+    with pytest.raises(PromptError, match="leave some of the messages out"):
+        ChatTemplate("{{ messages[-1].content }}").render(chat("U", "A", "U2"))
 
 
 def called(*names):

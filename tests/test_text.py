@@ -89,11 +89,12 @@ def test_control_characters_are_spelt_out():
         ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
         ("{% generation %}a{{ eos_token }}{% endgeneration %}", "aEOS"),
         ("{{ strftime_now('%Y') }}", r"\d{4}"),
-        ("  {% if tools is none %}\nx{% endif %}\n", "x"),
+        ("\n  {% if tools is none %}\nx{% endif %}\n", "\nx"),
     ],
 )
 def test_templates_get_what_transformers_gives_them(source, expected):
-    assert re.fullmatch(expected, ChatTemplate(source, eos_token="EOS").render(USER))
+    template = ChatTemplate("{{ messages[0].content }}" + source, eos_token="EOS")
+    assert re.fullmatch(f"<é>{expected}", template.render(USER))
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ def test_reasoning_is_split_the_same_however_it_arrives(parts, is_inside):
         assert tuple(map("".join, zip(*outputs, strict=True))) == expected
 
 
-@pytest.mark.parametrize(("filters", "expected"), [("", "Once upon "), ("| trim", "Once upon")])
-def test_a_continued_reply_keeps_its_last_space_unless_the_template_trims(filters, expected):
+@pytest.mark.parametrize("filters", ["", "| trim"])
+def test_a_continued_reply_keeps_its_last_space(filters):
     template = ChatTemplate("{% for m in messages %}{{ m.content " + filters + " }}|{% endfor %}")
-    assert template.render([{"role": "assistant", "content": "Once upon "}]) == expected
+    assert template.render([{"role": "assistant", "content": "Once upon "}]) == "Once upon "

@@ -108,7 +108,7 @@ def test_a_call_may_hold_its_closing_tag_any_number_of_times():
 
 def test_definitions_too_long_to_copy_for_each_parameter_make_a_call_json(tiny):
     def rule(count):
-        schema = {"$defs": {"long": {"const": "a" * 5000}}, "additionalProperties": False}
+        schema = {"$defs": {"long": {"const": ["a" * 5000]}}, "additionalProperties": False}
         schema["properties"] = {f"p{n}": {"$ref": "#/$defs/long"} for n in range(count)}
         return call_format_of(CALL_FORMATS["qwen xml"]).rule("f", schema, LarkWriter(tiny.vocab))
 
@@ -163,9 +163,9 @@ def test_a_schema_that_xml_cannot_express_is_still_held(tiny, make_engine):
     assert {*reply.calls[0].arguments["code"]} <= {*"ABC"}
 
 
-def test_with_auto_a_model_that_knows_no_tools_just_answers(babbler, make_engine):
-    reply, prompt = call_for(make_engine(babbler), PLAIN, 1)
-    assert (reply.content, reply.calls, "weather" in prompt) == ("Yes", [], False)
+def test_with_auto_a_model_that_knows_no_tools_is_told_and_may_answer(babbler, make_engine):
+    reply, prompt = call_for(make_engine(babbler, 2048), PLAIN, 1)
+    assert (reply.content, reply.calls, "weather" in prompt) == ("Yes", [], True)
 
 
 @pytest.fixture(scope="module")
@@ -234,3 +234,14 @@ def test_with_the_choice_none_the_model_is_not_told_of_tools(server):
 )
 def test_faulty_tools_are_refused(server, fields, cause):
     assert_error(server.send(CHAT, {"messages": USER, **fields}), 400, cause)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#/$defs/Title"}, {"allOf": [{"$ref": "#/$defs/Title"}]}, {"enum": ["1984", "Emma"]}],
+)
+def test_an_xml_parameter_has_the_type_that_its_schema_refers_to(schema):
+    parameters = {"properties": {"title": schema}, "$defs": {"Title": {"type": "string"}}}
+    text = "<tool_call><function=f><parameter=title>\n1984\n</parameter></function></tool_call>"
+    calls = call_format_of(CALL_FORMATS["qwen xml"]).read(text, {"f": parameters})
+    assert calls == [Call("f", {"title": "1984"})]

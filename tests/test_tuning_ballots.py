@@ -10,6 +10,7 @@ from support.tuning import fill, findings_of, words_with_variety
 
 from entropy_sampler.presets import build_settings
 from entropy_sampler.profiles import Profile
+from entropy_sampler.tuning.ballots import read_verdicts
 from entropy_sampler.tuning.plan import load_plan
 from entropy_sampler.tuning.store import open_store
 
@@ -99,7 +100,6 @@ def test_faulty_verdicts_are_refused_and_filled_in_ballots_are_not_overwritten(r
     ]:
         file.write_text(f"id,better,sense_a\n{rows}")
         assert_refused(tune(run, "--verdicts", file), message)
-    assert_refused(tune(run, "--verdicts", "a/v.csv", "--verdicts", "b/v.csv"), "Rename one")
     (run / "ballots-choosing.csv").write_text(filled := f"id,better\n{name},tie")
     assert_refused(tune(run, "--ballots", "choosing"), "has verdicts in it")
     assert (run / "ballots-choosing.csv").read_text() == filled
@@ -126,3 +126,28 @@ def test_slop_is_not_scored_by_the_list_that_was_avoided(tmp_path, is_avoided):
         _, without, avoiding = (row.choosing for row in findings_of(store).rows)
     assert (without["slop"], without["long_loops"], without["sameness"]) == (1000 / 41, 1, 1)
     assert avoiding["slop"] == (None if is_avoided else 1000 / 41)
+
+
+def test_files_of_one_name_are_two_judges_and_a_moved_file_is_one(run, tmp_path):
+    names = [ballot["id"] for ballot in ballots(run, "choosing")]
+
+    def read(folder, better):
+        (path := tmp_path / folder / "verdicts.csv").parent.mkdir(exist_ok=True)
+        path.write_text("id,better,sense_a\n" + "".join(f"{n},{better},n/a\n" for n in names))
+        with open_store(run) as store:
+            read_verdicts(store, path)
+            return {j: json.loads(store.verdicts(j)[names[0]])[0] for j in store.judges()}
+
+    read("ann", "A")
+    assert read("bo", "A") == {"ballots:verdicts": 1, "ballots:bo/verdicts": 1}
+    assert read("bo", "B") == {"ballots:verdicts": 1, "ballots:bo/verdicts": 0}
+    (tmp_path / "ann").rename(tmp_path / "moved")
+    assert len(read("moved", "A")) == 2
+
+
+def test_ballots_larger_than_a_prompt_file_may_be_are_read(run):
+    name = ballots(run, "choosing")[0]["id"]
+    row = json.dumps({"id": name, "text_a": "a" * (1 << 20), "better": "B"})
+    (path := run / "large.jsonl").write_text(f"{row}\n" * 21)
+    with open_store(run) as store:
+        assert read_verdicts(store, path) == 1

@@ -70,7 +70,7 @@ def test_retries_are_bounded_and_a_failed_judge_costs_no_report(store):
     assert {(r["key"], r["model"]) for r in seen} == {("Bearer sk-1", "big")}
     assert list(store.verdicts(client.name).values()) == ["A"]
     assert "The judge, earlier," in (store.folder / "report.html").read_text("utf-8")
-    findings, judgement = report(store, None, None)
+    findings, judgement, _ = report(store, None, None)
     assert (findings.max_loss, judgement.judge) == (2, "earlier")
 
 

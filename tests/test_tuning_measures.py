@@ -148,17 +148,18 @@ def test_variety_bought_with_coherence_is_no_lead(store, edge, verdict):
 
 def test_choices_never_see_the_reporting_half(store):
     def write(family, place, prompt):
-        favourite = 1 if prompt % 2 == 0 else 0
+        favourite = 1 if prompt in store.halves()[0] else 0
         distinct = 39 if place == 2 else 30 if (family, place) == ("look-ahead", favourite) else 10
         return words_with_variety(distinct), -1 - 0.2 * place
 
     fill(store, write)
     found = findings_of(store)
-    assert (found.choosing, found.reporting) == ([0, 2, 4, 6, 8, 10], [1, 3, 5, 7, 9, 11])
-    assert found.recommended.configuration.label == "alpha=0.5"
-    assert found.recommended.reporting["distinct_1"].value == pytest.approx(10 / 40)
-    assert findings_of(store, max_loss=0.5).recommended.configuration.label == "alpha=1"
-    assert not findings_of(store, max_loss=-1).recommended.is_within_loss
+    assert (found.choosing, found.reporting) == ([1, 3, 4, 8, 10, 11], [0, 2, 5, 6, 7, 9])
+    assert found.pick.configuration.label == "alpha=0.5"
+    assert found.recommended is None
+    assert found.pick.reporting["distinct_1"].value == pytest.approx(10 / 40)
+    assert findings_of(store, max_loss=0.5).pick.configuration.label == "alpha=1"
+    assert not findings_of(store, max_loss=-1).pick.is_within_loss
 
 
 def test_plain_sampling_in_the_grid_earns_look_ahead_nothing(store):
@@ -191,6 +192,6 @@ def test_intervals_cover_the_truth_about_as_often_as_they_claim():
 def test_an_unfinished_prompt_is_left_out_for_every_configuration(store):
     fill(store, lambda *_: (words_with_variety(9), -1))
     samples = store.samples()
-    del samples[next(key for key in samples if key.prompt == 3)]
+    del samples[next(key for key in samples if key.prompt == 2)]
     found = find("", load_plan(store), samples, store.scores(""), 0.3)
-    assert (found.reporting, found.unfinished_prompts) == ([1, 5, 7, 9, 11], 1)
+    assert (found.reporting, found.unfinished_prompts) == ([0, 5, 6, 7, 9], 1)

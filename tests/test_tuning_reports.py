@@ -1,7 +1,9 @@
 """The files that a run leaves, with hostile text in every place that it can reach."""
 
 import csv
+import io
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,6 +12,7 @@ from support.tuning import fill, words_with_variety
 from entropy_sampler.presets import build_settings
 from entropy_sampler.settings import Settings
 from entropy_sampler.tuning.console import print_findings
+from entropy_sampler.tuning.exports import as_csv
 from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.reporting import report
 from entropy_sampler.tuning.store import open_store
@@ -26,7 +29,6 @@ def run(tmp_path_factory):
     with open_store(tmp_path_factory.mktemp("run")) as store:
         prompts = [Prompt(f"{HOSTILE.strip()}{number}") for number in range(10)]
         fill(store, write, grid=GRID, prompts=prompts, seeds=2)
-        (store.folder / "best-xtc.toml").touch()
         return store.folder, report(store, 0.3, None)[0]
 
 
@@ -95,7 +97,7 @@ def test_a_swept_preset_that_does_not_look_ahead_is_not_called_look_ahead(tmp_pa
 
     with open_store(tmp_path) as store:
         fill(store, write, grid="preset=xtc,default,min-p", rivals=())
-        findings, _ = report(store, 0.3, None)
+        findings, *_ = report(store, 0.3, None)
     print_findings(findings, None)
     lines = [line.lstrip(" *+") for line in capsys.readouterr().out.splitlines()]
     names = [line.partition(" ")[0] for line in lines]
@@ -114,3 +116,63 @@ def test_a_swept_preset_that_does_not_look_ahead_is_not_called_look_ahead(tmp_pa
     assert [(each["family"], each["looks_ahead"]) for each in listed] == [
         ("look-ahead", looks_ahead) for looks_ahead in (False, True, False)
     ]
+
+
+def gaining(family, place, prompt):
+    variety = 9 if family == "reference" else 12 + 4 * place + prompt % 2
+    return words_with_variety(variety), -place / 20
+
+
+def test_an_edited_preset_stays_and_an_outdated_one_goes(tmp_path):
+    with open_store(tmp_path) as store:
+        fill(store, gaining, rivals=("min-p", "xtc", "top-p"))
+        report(store, 0.3, None)
+        for name in ("recommended", "best-xtc"):
+            (tmp_path / f"{name}.toml").write_text("alpha = 0.123")
+        fill(store, gaining, rivals=("min-p",))
+        presets = report(store, 0.07, None)[2]
+    assert presets["recommended"].name == "recommended.1.toml"
+    assert {path.stem: "0.123" in path.read_text() for path in tmp_path.glob("*.toml")} == {
+        "recommended": True,
+        "best-xtc": True,
+        "recommended.1": False,
+        "best-look-ahead": False,
+        "best-min-p": False,
+    }
+
+
+@pytest.mark.parametrize("doubt", ["too few prompts", "no rival", "not clearly", "lost more"])
+def test_nothing_is_recommended_without_evidence(tmp_path, doubt):
+    def write(family, place, prompt):
+        text, coherence = gaining(family, place, prompt)
+        is_reported = prompt in store.halves()[1] and family != "reference"
+        if doubt == "no rival" and family == "min-p":
+            return text, coherence - 5
+        if doubt == "not clearly" and is_reported:
+            return words_with_variety(9), coherence
+        return text, coherence - (doubt == "lost more" and is_reported)
+
+    with open_store(tmp_path) as store:
+        fill(store, write, prompts=8 if doubt == "too few prompts" else 10)
+        findings, _, presets = report(store, 0.3, None)
+    assert doubt in findings.doubt
+    assert "recommended" not in presets
+    assert json.loads((tmp_path / "results.json").read_text())["recommended"] is None
+    assert "No recommendation" in (tmp_path / "report.html").read_text()
+
+
+def test_alternating_genres_reach_both_halves_and_an_older_run_keeps_its_own(tmp_path):
+    with open_store(tmp_path) as store:
+        fill(store, gaining, prompts=20)
+        assert [{index % 2 for index in half} for half in store.halves()] == [{0, 1}] * 2
+        store.set_fact("halves", None)
+        assert store.halves() == [[*range(0, 20, 2)], [*range(1, 20, 2)]]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_no_cell_is_a_formula_whatever_separator_is_expected(delimiter):
+    texts = ["x;=2+2;", "a\t@b", "c\n=1+1", "d; -1+1", "Plain:\n- one, two"]
+    written = "".join(as_csv({"n": "a", "text": text} for text in texts))
+    rows = list(csv.reader(io.StringIO(written), delimiter=delimiter))
+    assert not [cell for row in rows for cell in row if re.match(r"\s*([=@+]|-\S)", cell)]
+    assert texts[-1] in written

@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import socket
 import sqlite3
+import subprocess
+import sys
 import time
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,7 +94,7 @@ def test_batches_stay_full_and_a_prompt_is_read_once(tiny, make_engine, monkeypa
     engine, sizes = make_engine(tiny, parallel=4, cached_prefixes=4), []
     decode = engine.context.decode
     monkeypatch.setattr(engine.context, "decode", lambda b: (sizes.append(len(b)), decode(b)))
-    settings = Settings(alpha=-1, ignore_eos=True, max_tokens=11, confidence_threshold=0)
+    settings = Settings(ignore_eos=True, max_tokens=11, confidence_threshold=0)
     tasks = [(Key(0, 0, n), Request(list(range(50)), settings)) for n in range(12)]
     outcomes = list(run_tasks(engine, tasks))
     assert sorted(outcome.sample.key for outcome in outcomes) == [key for key, _ in tasks]
@@ -148,7 +153,7 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     with closing(sqlite3.connect(tmp_path / "run.sqlite")) as database:
         database.executescript((ROOT / "tests/fixtures/tuning-run-1.sql").read_text("utf-8"))
     with open_store(tmp_path) as store:
-        findings, _ = report(store, 0.3, None)
+        findings, *_ = report(store, 0.3, None)
         settings = [row.configuration.settings for row in findings.rows]
         assert store.number_settings(settings) == [1, 2, 3]
     assert (len(findings.samples), len(findings.scores), findings.unfinished_prompts) == (9, 6, 0)
@@ -267,3 +272,21 @@ def test_the_sweep_benchmark_runs(tiny):
     options = LoadOptions(model=str(tiny.path), threads=1)
     speeds = sweeps.throughput(options, clients=2, tokens=150, repeats=1)["results"]
     assert [row["tokens_per_second"] > 0 for row in speeds] == [True, True]
+
+
+def test_a_scheduler_that_is_killed_is_one_error(tiny, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("dask"), "scheduler", "--host", "127.0.0.1"]
+    command += ["--port", str(port), "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    flags = ("-m", tiny.path, "--out", tmp_path / "run", "--scheduler", f"tcp://127.0.0.1:{port}")
+    with subprocess.Popen(command) as scheduler, start_cli("tune", *flags) as process:
+        try:
+            assert any(b"Waiting for a worker" in line for line in process.stderr)
+            scheduler.kill()
+            lines = process.stderr.read().decode().splitlines()
+        finally:
+            scheduler.kill()
+            process.kill()
+    assert len(lines) == 1, lines
+    assert re.match("error: the cluster.*carries on", lines[0])

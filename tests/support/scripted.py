@@ -34,9 +34,9 @@ def write_scripted(folder):
 def write_speaker(folder, template, scripts, control=()):
     """Each text in `scripts` is one token. A script starts with the token that sets it off."""
     texts = dict.fromkeys(text for script in [*scripts, control] for text in script)
-    ids = {text: ord(text) for text in texts if len(text) == 1}
-    ids |= {text: 285 + n for n, text in enumerate(text for text in texts if len(text) > 1)}
-    added = [{"id": ids[t], "content": t, "special": t in control} for t in texts if len(t) > 1]
+    ids = {text: ord(text) for text in texts if len(text.encode()) == 1}
+    ids |= {text: 285 + n for n, text in enumerate(text for text in texts if text not in ids)}
+    added = [{"id": ids[t], "content": t, "special": t in control} for t in texts if ids[t] > 255]
     return _write(folder, template, added, [[ids[text] for text in script] for script in scripts])
 
 

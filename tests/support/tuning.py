@@ -25,7 +25,7 @@ def fill(store, write, *, grid="alpha=0,0.5,1", rivals=("min-p",), prompts=12, s
     configurations = plan_configurations(Settings(), parse_axes(grid.split()), rivals)
     store.claim({"name": "made up", "fingerprint": ""}, None, prompts)
     numbers = store.number_settings([each.settings for each in configurations])
-    plan = Plan(configurations, numbers, prompts, seeds, seeds, "made up", "")
+    plan = Plan(configurations, numbers, prompts, store.halves(), seeds, seeds, "made up", "")
     plan.save(store)
     families = [each.family for each in configurations]
     with store.transaction():
