@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import (
     EntropySamplerError,
     GenerationError,
@@ -22,7 +23,6 @@ from entropy_sampler.events import (
     Step,
     Token,
 )
-from entropy_sampler.settings import Settings
 
 if TYPE_CHECKING:
     from entropy_sampler.sampler import EntropySampler

@@ -1,5 +1,6 @@
 """Errors whose message is meant for the user: it names the cause and the cure."""
 
+import re
 import shlex
 import sys
 
@@ -55,4 +56,9 @@ class TuningError(EntropySamplerError):
 
 def how_to_install(extra: str) -> str:
     """It names this very Python, since another environment's pip would not help."""
-    return f"In the checkout, run: {shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'"
+    from importlib.metadata import requires
+
+    # The packages are named, since the project may have come from a wheel, git or a folder.
+    needed = (line.partition(";") for line in requires("entropy-sampler") or ())
+    packages = [name.strip() for name, _, marker in needed if re.search(rf"['\"]{extra}\b", marker)]
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *packages])}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from entropy_sampler.settings import Settings
+from entropy_sampler.config.settings import Settings
 
 FinishReason = Literal["stop", "length"]
 FinishCause = Literal["end", "stop_string", "max_tokens", "context", "grammar", "stuck"]
@@ -17,10 +17,7 @@ class Candidate:
     p: float
     """Its probability before the filters."""
     future_entropy: float | None
-    """H itself, not capped by the ceiling. None where the search did not need it.
-
-    With a scout it is the scout's, unless the writer checked it.
-    """
+    """H itself, not capped by the ceiling. None where the search did not need it."""
     post_sampling_p: float = 0.0
     """Its probability after the filters, the temperature and any steering, without look-ahead."""
 
@@ -71,8 +68,6 @@ class Stats:
     prefill_seconds: float = 0.0
     gated_steps: int = 0
     """Draws that the confidence threshold settled."""
-    scout_rows: int = 0
-    """`rows` and `decodes` are the writer's alone."""
     dropped_tokens: int = 0
     """The tokens that `context_shift` cut from the prompt, or dropped as the text went on."""
     drafted_tokens: int = 0

@@ -1,5 +1,6 @@
 """The Python API."""
 
+import operator
 import os
 import threading
 from collections import deque
@@ -9,29 +10,25 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
-from entropy_sampler.engine.cursor import needs_snapshots
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import build_settings
+from entropy_sampler.config.settings import DEFAULT_ALPHA, Settings, UnsetAlpha
 from entropy_sampler.engine.job import Job
-from entropy_sampler.engine.prompt_cache import PromptCache, check_is_ours
-from entropy_sampler.engine.request import Request, check_settings, number_choices
+from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
 from entropy_sampler.events import Event, Finished, Result, Token
-from entropy_sampler.machine import user_path
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings, model_defaults
-from entropy_sampler.provision.identity import adaptation_fingerprint
+from entropy_sampler.files.paths import user_path
+from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
+from entropy_sampler.runtime.loader import Runtime
+from entropy_sampler.runtime.prompt_cache import PromptCache, check_is_ours
+from entropy_sampler.runtime.sizes import Capacity
 from entropy_sampler.sampling.rows import Row
-from entropy_sampler.settings import DEFAULT_ALPHA, Settings, UnsetAlpha
-from entropy_sampler.startup.assembly import open_engine, warn_of_idle_settings
-from entropy_sampler.startup.fitting import fit_to_gpus
-from entropy_sampler.startup.loading import open_model, uses_gpu
-from entropy_sampler.startup.sizes import Load
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.fitting import Fitted, PromptFitter
-from entropy_sampler.text.prompts import PromptEncoder, sort_prompt
 from llama_capi import StateError
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 _PARALLEL = 2  # So that one unfinished stream does not hold up the next call.
+_CACHED_PREFIXES = 3  # A prompt, its completion, and a recurrent model's state before the end.
 _Inbox = deque[tuple[int, Event | GenerationError]]
 
 
@@ -39,7 +36,7 @@ class EntropySampler:
     """A loaded model that writes with look-ahead.
 
     `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
-    missing is fetched. So is `scout_model`, a small model that measures H in its place.
+    missing is fetched.
     `chat_template` is Jinja source, or a name such as `chatml`. `preset` and any setting, such
     as `top_k=12`, become this sampler's defaults. The loading options, such as `n_ctx`, `threads`
     and `draft_model`, are keywords too. Calls from several threads take turns.
@@ -53,61 +50,44 @@ class EntropySampler:
         model: str | os.PathLike[str] | None = None,
         *,
         lib: str | os.PathLike[str] | None = None,
-        scout_model: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
         preset: str | os.PathLike[str] | None = None,
         prompt_cache: bool | str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
         loading = {name: settings.pop(name) for name in vars(LoadOptions()) if name in settings}
-        asked = build_settings(preset, settings)  # A mistake is reported before the model loads.
-        loading |= {"attention": True} if asked.reads_attention else {}
         if adapters := loading.get("lora"):
             listed = adapters if isinstance(adapters, list | tuple) else [adapters]
             loading["lora"] = [_as_text("lora", path) for path in listed]
+        named = {"model": model, "lib": lib} | {
+            n: loading.get(n) for n in ("profile", "draft_model")
+        }
+        loading |= {name: _as_text(name, path) for name, path in named.items() if path is not None}
         cache_file = None
         if prompt_cache and prompt_cache is not True:
-            check_is_ours(
-                cache_file := user_path(_as_text("prompt_cache", prompt_cache)).absolute()
-            )
-        named = {"model": model, "lib": lib, "scout_model": scout_model}
-        named |= {name: loading.get(name) for name in ("profile", "draft_model")}
-        paths = {name: _as_text(name, path) for name, path in named.items() if path is not None}
-        options = LoadOptions().updated(loading | paths)
-        options = fit_to_gpus(options, Load(_PARALLEL, 3 * bool(prompt_cache), asked.fork_width))
+            check_is_ours(cache_file := user_path(_as_text("prompt_cache", prompt_cache)))
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
         self._last_prompt: list[int] = []
         self._warn_once = cache(notice)
         self._cache: PromptCache | None = None
-        self._model = open_model(options)
+        self._runtime = runtime = Runtime(
+            LoadOptions().updated(loading),
+            Capacity(_PARALLEL, _CACHED_PREFIXES if prompt_cache else 0),
+            partial(build_settings, preset, settings),
+            chat_template,
+        )
+        self.settings = runtime.settings
+        self.max_length = runtime.encoder.limit
+        """The most tokens that a prompt and its completion may have together."""
         try:
-            suggested = model_defaults(self._model.metadata)
-            self.settings = build_settings(preset, settings, suggested)
-            self._engine = open_engine(
-                self._model,
-                options,
-                fork_width=self.settings.fork_width,
-                parallel=_PARALLEL,
-                # The last prompt, its text, and for a recurrent model its stem.
-                cached_prefixes=2 + needs_snapshots(self._model) if prompt_cache else 0,
-                needs_costs=self.settings.forks and not self.settings.fork_width,
-            )
-            warn_of_idle_settings(self.settings, options)
-            self.max_length = self._engine.limits.max_length
-            """The most tokens that a prompt and its text may have together."""
-            self._encoder = PromptEncoder(self._model, self.max_length, chat_template, options)
+            needs_costs = self.settings.forks and not self.settings.fork_width
+            self._engine = runtime.open_engine(needs_costs=needs_costs)
             if cache_file:
-                on_gpu = uses_gpu(self._model, options)
-                self._cache = PromptCache(
-                    cache_file,
-                    self._engine,
-                    on_gpu=on_gpu,
-                    adaptation=adaptation_fingerprint(options),
-                )
+                self._cache = PromptCache(cache_file, self._engine, runtime.options)
                 self._cache.load()
         except BaseException:
-            self._model.close()
+            runtime.close()
             raise
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> str:
@@ -143,12 +123,13 @@ class EntropySampler:
         inbox: _Inbox = deque()
         with self._lock:
             self._check_open()
-            tokens, framing = self._fit(prompt, chosen, system, raw, suffix)
+            parsed = self._parse_prompt(prompt, system, raw, suffix)
+            tokens, layout = self._runtime.encoder.encode(parsed, chosen)
             request = Request(
                 tokens,
                 chosen,
                 lists_candidates=candidates,
-                framing=framing,
+                layout=layout,
                 future_score=future_score,
             )
             job = self._engine.prepare(request, lambda event: inbox.append((0, event)))
@@ -188,36 +169,34 @@ class EntropySampler:
         requests: list[Request] = []
         with self._lock:
             self._check_open()
-            check_settings(chosen, self._model.vocab)
+            self._runtime.check_settings(chosen)
             for number, (prompt, is_raw) in enumerate(zip(prompts, raws, strict=True), 1):
                 try:
-                    tokens, framing = self._fit(prompt, chosen, system, is_raw, suffix)
+                    parsed = self._parse_prompt(prompt, system, is_raw, suffix)
+                    tokens, layout = self._runtime.encoder.encode(parsed, chosen)
                 except PromptError as error:
                     raise PromptError(f"prompt {number} of {len(prompts)}: {error}") from error
-                requests.append(replace(shared, prompt=tokens, framing=framing))
+                requests.append(replace(shared, prompt=tokens, layout=layout))
         return self._results_of(number_choices(requests), parallel)
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
         """The prompt's tokens, before any cut or healing."""
         with self._lock:
             self._check_open()
-            messages, pieces = sort_prompt(prompt, self._encoder, system, raw)
-            if messages:
-                return self._encoder.encode_chat(messages)
-            return self._encoder.encode_pieces(pieces) if pieces else []
+            return self._runtime.encoder.tokenize(self._parse_prompt(prompt, system, raw))
 
     def save_prompt_cache(self) -> None:
         """Writes the `prompt_cache` file now, as `close` does. A failure is only a warning."""
         with self._lock:
             try:
-                if self._cache is not None and not self._model.closed:
+                if self._cache is not None and not self._runtime.model.closed:
                     self._cache.save(self._last_prompt)
             except (OSError, StorageError, StateError) as error:
                 notice(f"warning: the prompt cache was not saved: {error}")
 
     def close(self) -> None:
         """Frees the model. Unfinished streams raise `GenerationError`."""
-        with self._lock, self._model:
+        with self._lock, self._runtime:
             try:
                 self.save_prompt_cache()
             finally:
@@ -230,7 +209,7 @@ class EntropySampler:
         self.close()
 
     def _check_open(self) -> None:
-        if self._model.closed:
+        if self._runtime.model.closed:
             raise GenerationError("the sampler is closed. Make a new one.")
 
     def _settings_for(
@@ -251,17 +230,28 @@ class EntropySampler:
             return replace(settings, alpha=DEFAULT_ALPHA)
         return settings
 
-    def _fit(
-        self, prompt: Prompt, settings: Settings, system: str | None, raw: bool, suffix: str | None
-    ) -> Fitted:
+    def _parse_prompt(
+        self, prompt: Any, system: str | None, raw: bool, suffix: str | None = None
+    ) -> ChatPrompt | RawPrompt:
         if not isinstance(suffix, str | None):
             raise PromptError(f"a suffix is a string, not {type(suffix).__name__}.")
-        raw = raw or (bool(suffix) and isinstance(prompt, str) and system is None)
-        messages, pieces = sort_prompt(prompt, self._encoder, system, raw)
-        fitter = PromptFitter(self._encoder, settings, suffix or "")
-        if messages:
-            return fitter.chat(messages)
-        return fitter.raw(pieces)
+        if isinstance(prompt, str):
+            is_chat = system is not None or (self._runtime.encoder.chat.source and not suffix)
+            prompt = [{"role": "user", "content": prompt}] if is_chat and not raw else prompt
+        elif isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+            raise PromptError("a prompt is a string, a list of messages, or a list of token ids.")
+        if len(prompt) and all(isinstance(item, Mapping) for item in prompt):
+            if raw:
+                raise PromptError("messages need the chat template. Drop `raw`, or give a string.")
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            return ChatPrompt([*opening, *prompt], suffix=suffix or "")
+        if system is not None:
+            raise PromptError("a raw prompt has no place for a system prompt. Drop one of them.")
+        try:
+            pieces = [prompt] if isinstance(prompt, str) else [*map(operator.index, prompt)]
+        except TypeError:
+            raise PromptError("a prompt that is a list holds messages, or token ids.") from None
+        return RawPrompt(pieces, suffix or "")
 
     def _events_of(self, job: Job, inbox: _Inbox) -> Generator[Event, None, None]:
         # Once the window has moved, the prompt's state is no longer there to save.
@@ -300,7 +290,7 @@ class EntropySampler:
                         self._check_open()
                         going[waiting.popleft()] = job = self._engine.submit(next(jobs))
                         self._last_prompt = job.request.prompt
-                        for warning in job.output.warnings:
+                        for warning in job.plan.warnings:
                             self._warn_once(f"warning: {warning}")
                 while not inbox:
                     self._step()

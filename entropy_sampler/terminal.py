@@ -3,9 +3,11 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+T = TypeVar("T")
 ShowProgress = Callable[[float], None]
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -72,3 +74,11 @@ def _progress_lines(label: str, remark: Callable[[float], str]) -> ShowProgress:
             notice(f"{label}: {share:.0%}, {remark(share)}".removesuffix(", "))
 
     return show
+
+
+def with_progress(label: str, items: Iterable[T], count: int) -> Iterator[T]:
+    """Yields `count` items, while a bar shows how many are done and the time that is left."""
+    with progress(label, time_left=True) as show:
+        for done, item in enumerate(items, 1):
+            yield item
+            show(done / count)

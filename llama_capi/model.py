@@ -52,7 +52,7 @@ class Model(Handle):
         if api.llama_vocab_type(api.llama_model_get_vocab(pointer)) == VOCAB_NONE:
             self.close()
             raise ModelError(f"{self.path} has no tokenizer, so it cannot read or write text")
-        self.vocab = Vocab(self)
+        self.vocab = Vocab(self, library)
         self.n_ctx_train: int = api.llama_model_n_ctx_train(pointer)
         self.n_layer: int = api.llama_model_n_layer(pointer)
         self.n_embd: int = api.llama_model_n_embd(pointer)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from llama_capi.declarations import (
     ATTR_CONTROL,
@@ -15,9 +14,8 @@ from llama_capi.declarations import (
     NO_TOKEN,
     VOCAB_BPE,
 )
-
-if TYPE_CHECKING:
-    from llama_capi.model import Model
+from llama_capi.handle import Handle
+from llama_capi.library import Library
 
 _MAX_TEXT_BYTES = 1 << 30
 _MAX_RUN = 4096
@@ -41,9 +39,9 @@ class FimTokens:
 class Vocab:
     """A model's vocabulary. It is usable for as long as the model is open."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Handle, library: Library) -> None:
         self._model = model
-        self._api = model.library.api
+        self._api = library.api
         self._pieces: dict[tuple[int, bool], bytes] = {}
         pointer = self._pointer
         self._size: int = self._api.llama_vocab_n_tokens(pointer)

@@ -10,8 +10,8 @@ import statistics
 import sys
 import time
 
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.runtime.models import open_model, thread_count
 from llama_capi import Batch, Context, Model
 
 VARIANTS = ("ours", "flash", "q8_0", "pool", "no-reuse", "batch-1", "batch+1")
@@ -21,7 +21,7 @@ _POOL_SPIN_SECONDS = 0.25  # An idle pool spins for a while, and would slow the 
 
 
 def open_variant(model: Model, variant: str, length: int) -> Context:
-    threads = LoadOptions().thread_count
+    threads = thread_count(LoadOptions())
     os.environ["LLAMA_GRAPH_REUSE_DISABLE"] = str(int(variant == "no-reuse"))
     context = Context(
         model,

@@ -5,11 +5,11 @@ import json
 import re
 from pathlib import Path
 
-from entropy_sampler.declared import Declared, describe_range, flag_names
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import BUILT_IN
-from entropy_sampler.service.options import ServerOptions
-from entropy_sampler.settings import Settings
+from entropy_sampler.config.declared import Declared, describe_range, flag_names
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import BUILT_IN
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.server.options import ServerOptions
 from entropy_sampler.tuning.grid import RIVALS
 from entropy_sampler.tuning.options import TuneOptions
 

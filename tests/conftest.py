@@ -6,13 +6,14 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.provision.checkpoint import Checkpoint
 from entropy_sampler.provision.convert import write_gguf
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
-from entropy_sampler.startup import assembly
-from entropy_sampler.startup.calibration import ROW_BY_ROW
+from entropy_sampler.runtime import engines as engine_builder
+from entropy_sampler.runtime.calibration import ROW_BY_ROW
+from entropy_sampler.runtime.sizes import Capacity
 from llama_capi import Model
 
 pytest.register_assert_rewrite("support.driving", "support.serving")
@@ -89,15 +90,15 @@ def tiny(library, make_tiny):
 def make_engine():
     """Every test that uses it also checks that no cell or sequence id leaked.
 
-    The round costs are given, so that no count of rows depends on a timing.
+    The decode costs are given, so that no count of rows depends on a timing.
     """
     engines = []
 
-    def make(model, n_ctx=512, scout=None, costs=ROW_BY_ROW, drafts=None, **limits):
-        options = LoadOptions(n_ctx=n_ctx, scout_model=scout and str(scout)).updated(drafts or {})
+    def make(model, n_ctx=512, draft=None, costs=ROW_BY_ROW, drafts=None, **capacity):
+        options = LoadOptions(n_ctx=n_ctx, draft_model=draft and str(draft)).updated(drafts or {})
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(assembly, "StoredCosts", partial(given_costs, model, costs))
-            engines.append(assembly.open_engine(model, options, **limits))
+            patch.setattr(engine_builder, "StoredCosts", partial(given_costs, model, costs))
+            engines.append(engine_builder.open_engine(model, options, Capacity(**capacity)))
         return engines[-1]
 
     yield make

@@ -30,31 +30,34 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from support.templates import CALL_FORMATS
 
     from entropy_sampler import EntropySampler, EntropySamplerError, Settings
+    from entropy_sampler.chat.reasoning import FORMATS, HARMONY
+    from entropy_sampler.chat.replies import Reply, reader_for
+    from entropy_sampler.chat.tools import call_format_of
+    from entropy_sampler.chat.tools.calls import Call, Tools
+    from entropy_sampler.config.options import LoadOptions
+    from entropy_sampler.config.presets import build_settings, dump_preset
+    from entropy_sampler.config.profiles import dump_profile, read_profile
     from entropy_sampler.console.conversation import load_conversation
-    from entropy_sampler.engine.prompt_cache import MAGIC, PromptCache
+    from entropy_sampler.files.json_text import parse_json
+    from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+    from entropy_sampler.files.reading import read_text, without_fence
     from entropy_sampler.grammar.constraint import Constraint
-    from entropy_sampler.options import LoadOptions
-    from entropy_sampler.presets import build_settings, dump_preset
-    from entropy_sampler.profiles import Profile, dump_profile, read_profile
+    from entropy_sampler.prompt.encoder import PromptEncoder
     from entropy_sampler.provision.checkpoint import Checkpoint
     from entropy_sampler.provision.convert import write_gguf
     from entropy_sampler.provision.filenames import choose_model, list_models
     from entropy_sampler.provision.hub_names import parse_hub_name
     from entropy_sampler.provision.libraries import open_library
-    from entropy_sampler.service.app import create_app
-    from entropy_sampler.service.backend import Backend
-    from entropy_sampler.service.options import ServerOptions
-    from entropy_sampler.startup import assembly, loading
-    from entropy_sampler.startup.calibration import ROW_BY_ROW, StoredCosts
-    from entropy_sampler.text.files import read_text, without_fence
-    from entropy_sampler.text.json_text import parse_json
-    from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
+    from entropy_sampler.runtime import engines
+    from entropy_sampler.runtime import models as loading
+    from entropy_sampler.runtime.calibration import ROW_BY_ROW, StoredCosts
+    from entropy_sampler.runtime.prompt_cache import MAGIC, PromptCache
+    from entropy_sampler.runtime.sizes import Capacity
+    from entropy_sampler.server.app import create_app
+    from entropy_sampler.server.backend import Backend
+    from entropy_sampler.server.options import ServerOptions
     from entropy_sampler.text.phrases import Phrases, Scan
-    from entropy_sampler.text.prompts import PromptEncoder
-    from entropy_sampler.text.reasoning import FORMATS, HARMONY
-    from entropy_sampler.text.replies import Reply, reader_for
-    from entropy_sampler.text.tools import call_format_of
-    from entropy_sampler.text.tools.calls import Call, Tools
+    from entropy_sampler.text.profile import Profile
     from entropy_sampler.tuning.prompts import read_prompts
 
 SMALL = {"n_ctx": 64, "threads": 1}
@@ -131,13 +134,13 @@ def converter(folder, _model):
 
 
 def presets(folder, model):
-    sampler = EntropySampler(model, scout_model=model, **SMALL)
+    sampler = EntropySampler(model, draft_model=model, **SMALL)
 
     def run(_choice, data):
         (folder / "preset.toml").write_bytes(data)
         sampler.generate("a", 4, preset=folder / "preset.toml", seed=1)
 
-    busy = {"dry_multiplier": 1, "xtc_probability": 0.5, "banned_strings": ["a"], "scout_veto": 1}
+    busy = {"dry_multiplier": 1, "xtc_probability": 0.5, "banned_strings": ["a"]}
     changes = [{}, busy, {"grammar": GRAMMAR}, {"json_schema": SCHEMA}, {"strategy": "entropix"}]
     return run, [dump_preset(Settings().updated(each), "").encode() for each in changes]
 
@@ -275,7 +278,7 @@ def prompt_sets(folder, _model):
 def prompt_cache(folder, model):
     """Every other input gets a checksum that fits, so that the fuzzer reaches what lies behind."""
     path, options = folder / "cache", LoadOptions(model=str(model), **SMALL)
-    engine = assembly.open_engine(loading.open_model(options), options, cached_prefixes=4)
+    engine = engines.open_engine(loading.open_model(options), options, cached_prefixes=4)
     cache = PromptCache(path, engine, on_gpu=False)
 
     def use():
@@ -283,7 +286,7 @@ def prompt_cache(folder, model):
             alone(engine, prompt, "plain", max_tokens=2)
 
     def run(choice, data):
-        engine.writer.prefixes.clear()
+        engine.target.prefixes.clear()
         assert not any(map(engine.context.positions, range(engine.context.n_seq_max)))
         path.write_bytes(MAGIC + hashlib.sha256(data).digest() + data if choice % 2 else data)
         cache.load()
@@ -295,11 +298,11 @@ def prompt_cache(folder, model):
 
 
 def requests(_folder, model):
-    options = LoadOptions(model=str(model), scout_model=str(model), n_ctx=512, threads=1)
+    options = LoadOptions(model=str(model), draft_model=str(model), n_ctx=512, threads=1)
     loaded = loading.open_model(options)
-    engine = assembly.open_engine(loaded, options, parallel=4, cached_prefixes=4)
-    backend = Backend(engine, PromptEncoder(loaded, 512), Settings(max_tokens=3), 4)
-    app = create_app(backend, ServerOptions(), is_loopback=True)
+    engine = engines.open_engine(loaded, options, Capacity(4, 4))
+    backend = Backend(engine, PromptEncoder(loaded, 512), Settings(max_tokens=3), ServerOptions())
+    app = create_app(backend, is_loopback=True)
     client = TestClient(app, base_url="http://localhost").__enter__()
     shared = vars(Settings(max_tokens=3)) | {"n": 2, "stream": True, "logit_bias": [[1, 2]]}
     bodies = {

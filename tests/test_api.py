@@ -17,7 +17,7 @@ from entropy_sampler import (
     SettingsError,
     Token,
 )
-from entropy_sampler.presets import build_settings
+from entropy_sampler.config.presets import build_settings
 
 NUMBERS = [field for field in dataclasses.fields(Settings) if "ge" in field.metadata]
 

@@ -12,7 +12,7 @@ from support.driving import ROOT
 from entropy_sampler.provision.cache import cache_home
 
 UV = [sys.executable, "-m", "uv", "--quiet"]
-DATA_FOLDERS = ("service/static", "tuning", "profiling", "shipped_profiles")
+DATA_FOLDERS = ("server/static", "tuning", "profiling", "config/shipped_profiles")
 
 
 def run(*command, **options):

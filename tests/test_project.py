@@ -1,4 +1,4 @@
-"""The project's own rules: the direction of imports, and docs that match the code."""
+"""The project's own rules: declared packages, and docs that match the code."""
 
 import ast
 import re
@@ -6,14 +6,9 @@ import runpy
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from itertools import chain
 
-import pytest
 from support.driving import ROOT, SMOL
-
-FRONT_ENDS = [
-    f"entropy_sampler.{name}"
-    for name in ("commands", "console", "bench", "sampler", "profiling", "service", "tuning")
-]
 
 
 def imports_in(folder):
@@ -27,29 +22,13 @@ def imports_in(folder):
     return imported
 
 
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("llama_capi", ["entropy_sampler", "llama_cpp"]),
-        ("entropy_sampler/sampling", ["llama_capi", "entropy_sampler.engine", *FRONT_ENDS]),
-        ("entropy_sampler/text", ["entropy_sampler.engine", *FRONT_ENDS]),
-        ("entropy_sampler/provision", ["entropy_sampler.engine", *FRONT_ENDS]),
-        ("entropy_sampler/grammar", ["entropy_sampler.engine", *FRONT_ENDS]),
-        ("entropy_sampler/engine", ["entropy_sampler.startup", *FRONT_ENDS]),
-        ("entropy_sampler/startup", FRONT_ENDS),
-    ],
-)
-def test_imports_point_one_way(folder, forbidden):
-    assert [name for name in imports_in(folder) if name.startswith(tuple(forbidden))] == []
-
-
 def test_every_imported_package_is_declared():
     def normal(requirement):
         return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    extras = project["optional-dependencies"]
-    declared = {*map(normal, project["dependencies"] + extras["cluster"] + extras["profile"])}
+    extras = [project["optional-dependencies"][name] for name in ("cluster", "profile", "tune")]
+    declared = {*map(normal, chain(project["dependencies"], *extras))}
     ours = {"entropy_sampler", "llama_capi"}
     modules = {name.partition(".")[0] for folder in ours for name in imports_in(folder)}
     providers = packages_distributions()

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 from entropy_sampler.bench import methods
 from entropy_sampler.bench.common import describe_setup
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.runtime.models import open_model
 from llama_capi import Model
 
 T = TypeVar("T")

@@ -8,10 +8,11 @@ from logging.handlers import BufferingHandler
 from typing import Any
 
 from entropy_sampler.bench.common import describe_setup
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.service.options import CACHED_PREFIXES, ServerOptions
-from entropy_sampler.startup.assembly import open_engine
-from entropy_sampler.startup.loading import open_context, open_model
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.runtime.engines import open_engine
+from entropy_sampler.runtime.models import open_context, open_model
+from entropy_sampler.runtime.sizes import Capacity
+from entropy_sampler.server.options import CACHED_PREFIXES, ServerOptions
 from llama_capi import Context
 
 _LLAMA_SERVER_SLOTS = 4
@@ -22,17 +23,15 @@ def run(options: LoadOptions) -> dict[str, Any]:
     with open_model(options) as model:
 
         def serve(chosen: LoadOptions) -> Context:
-            texts = ServerOptions.parallel
-            return open_engine(
-                model, chosen, parallel=texts, cached_prefixes=CACHED_PREFIXES
-            ).context
+            capacity = Capacity(ServerOptions.parallel, CACHED_PREFIXES)
+            return open_engine(model, chosen, capacity).context
 
         cells, slots = options.n_ctx or model.n_ctx_train, _LLAMA_SERVER_SLOTS
         windows = slots if model.sliding_window else None
         contexts: dict[str, Callable[[], Context]] = {
             "llama-server": lambda: open_context(model, options, cells, slots, windows=windows),
             "serve": lambda: serve(options),
-            "generate": lambda: open_engine(model, options, parallel=2).context,
+            "generate": lambda: open_engine(model, options, Capacity(2)).context,
         }
         if model.sliding_window:
             contexts["serve --swa-full"] = lambda: serve(replace(options, swa_full=True))

@@ -11,18 +11,18 @@ import numpy as np
 
 from entropy_sampler.bench.common import PROMPTS, describe_setup
 from entropy_sampler.bench.llama_samplers import LlamaChain
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.profiles import Profile
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.runtime.models import open_model
+from entropy_sampler.sampling.backtracking import Backtracker
 from entropy_sampler.sampling.cliches import ClicheFilter
-from entropy_sampler.sampling.editor import Editor
 from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.loops import LoopGuard
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.loading import open_model
 from entropy_sampler.text.phrases import Phrases, Scan
+from entropy_sampler.text.profile import Profile
 from llama_capi import Vocab
 
 _VOCAB_SIZE = 150_000
@@ -77,10 +77,10 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
             scan = banned.advance(scan, vocab.piece(history[-1]), len(history))
 
         def edits(guard: LoopGuard | None, cliches: ClicheFilter | None) -> Callable[[], object]:
-            editor = Editor(vocab, guard, cliches)
+            backtracker = Backtracker(vocab, guard, cliches)
             for token in history:
-                editor.read(token, vocab.piece(token), 0)
-            return lambda: editor.read(history[-1], vocab.piece(history[-1]), 0)
+                backtracker.read(token, vocab.piece(token), 0)
+            return lambda: backtracker.read(history[-1], vocab.piece(history[-1]), 0)
 
         listed = (" ".join(choose.choices(words, k=choose.randint(2, 5))) for _ in range(_PHRASES))
         cliches = ClicheFilter(Profile(phrases=tuple(listed)), 1, [], vocab, "")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from entropy_sampler.errors import GenerationError
-from entropy_sampler.service.options import API_KEY_VARIABLE
+from entropy_sampler.server.options import API_KEY_VARIABLE
 
 _HOST = "127.0.0.1"
 _TIMEOUT_SECONDS = 600

@@ -4,14 +4,13 @@ import dataclasses
 import sys
 from typing import Any
 
-from entropy_sampler import machine
-from entropy_sampler.declared import flag_names
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.config.declared import flag_names
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.prompt.encoder import EncodedPrompt, PromptEncoder
+from entropy_sampler.provision import machine
 from entropy_sampler.provision.models import resolve_model
-from entropy_sampler.settings import Settings
-from entropy_sampler.text.fitting import Fitted, PromptFitter
-from entropy_sampler.text.prompt_files import Prompt
-from entropy_sampler.text.prompts import PromptEncoder
+from entropy_sampler.runtime.models import thread_count
 from llama_capi import Model
 
 PROMPTS = (
@@ -37,15 +36,14 @@ def prompt_tokens(
 
 def fitted_prompt(
     model: Model, index: int, filler: int, options: LoadOptions, settings: Settings
-) -> Fitted:
+) -> EncodedPrompt:
     """The same, with the style and the negative prompt that `settings` have."""
     encoder = PromptEncoder(model, model.n_ctx_train, options=options)
     text = PROMPTS[index % len(PROMPTS)]
     if filler:
         text = f"{long_text(model, filler)}\nSet that log aside. {text}"
-    is_raw = encoder.template_source is None
-    fitter = PromptFitter(encoder, dataclasses.replace(settings, token_healing="off"))
-    return fitter.listed(Prompt(f"{text}\n\n" if is_raw else text, raw=is_raw))
+    prompt = encoder.from_text(text if encoder.chat.source else f"{text}\n\n", raw=False)
+    return encoder.encode(prompt, dataclasses.replace(settings, token_healing="off"))
 
 
 def long_text(model: Model, tokens: int) -> str:
@@ -65,12 +63,11 @@ def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
     gpus = [device.description for device in model.library.devices if device.is_gpu]
     return {
         "model": model.path.name,
-        **({"scout": resolve_model(options.scout_model).name} if options.scout_model else {}),
         **({"draft": resolve_model(options.draft_model).name} if options.draft_model else {}),
         "library": f"{model.library.commit} ({' '.join(model.library.features)})",
         "processor": machine.processor_name(),
         "gpus": gpus if options.n_gpu_layers else [],
-        "threads": options.thread_count,
+        "threads": thread_count(options),
     }
 
 

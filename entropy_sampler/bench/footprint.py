@@ -17,10 +17,10 @@ from entropy_sampler.bench.common import (
     prompt_tokens,
 )
 from entropy_sampler.bench.memory import peak_megabytes
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import GenerationError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import progress
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from entropy_sampler.bench.clients import Server, running
 from entropy_sampler.bench.common import command_line, describe_setup
 from entropy_sampler.bench.memory import status_megabytes
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import GenerationError, SettingsError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import progress
 
 _ONE_TOKEN = {"prompt": "Once", "max_tokens": 1, "model": "plain"}

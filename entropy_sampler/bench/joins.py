@@ -6,25 +6,25 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from entropy_sampler.bench.common import describe_setup
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.job import Job
-from entropy_sampler.engine.joins import SCORED_TOKENS
+from entropy_sampler.engine.plan import SUFFIX_TOKENS
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
-from entropy_sampler.errors import GenerationError, PromptError
-from entropy_sampler.events import Event, Finished
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.assembly import open_engine
-from entropy_sampler.startup.loading import open_model
-from entropy_sampler.terminal import progress
-from entropy_sampler.text.fitting import PromptFitter
-from entropy_sampler.text.prompts import PromptEncoder
+from entropy_sampler.errors import PromptError
+from entropy_sampler.prompt.encoder import PromptEncoder
+from entropy_sampler.prompt.inputs import RawPrompt
+from entropy_sampler.runtime.batches import run_batch, score_request
+from entropy_sampler.runtime.loader import Runtime
+from entropy_sampler.runtime.sizes import Capacity
+from entropy_sampler.terminal import with_progress
+from entropy_sampler.text.vocabulary import tokenize_continuation
 
 _PASSAGES = 20
 _SENTENCES_BEFORE, _SENTENCES_AFTER = 4, 3
 _FIXED_TOKENS = 32
-_MOST_TOKENS = 160
+_MAX_TOKENS = 160
 _LATER_TOKENS = 24
 _BETWEEN_SENTENCES = re.compile(r"(?<=[a-z]{3}[.!?]) (?=[A-Z])")
 _SENTENCE_END = re.compile(r"[.!?][\"\u201d]?(?=\s)")
@@ -40,14 +40,12 @@ class _Gap(NamedTuple):
 def run(options: LoadOptions, text: str) -> dict[str, Any]:
     gaps = _cut_gaps(text)
     scores: dict[str, list[tuple[float, float, int]]] = {}
-    with open_model(options) as model, progress("Writing into gaps") as show:
-        engine = open_engine(model, options, cached_prefixes=2)
-        encoder = PromptEncoder(model, engine.limits.max_length)
-        for seed, gap in enumerate(gaps):
+    with Runtime(options, Capacity(cached_prefixes=2)) as runtime:
+        engine, encoder = runtime.open_engine(), runtime.encoder
+        for seed, gap in enumerate(with_progress("Writing into gaps", gaps, len(gaps))):
             for way, middle in _fill(engine, encoder, gap, seed).items():
                 scores.setdefault(way, []).append(_score(engine, encoder, gap, middle.rstrip(" ")))
-            show((seed + 1) / len(gaps))
-        setup = describe_setup(model, options) | {"passages": len(gaps)}
+        setup = describe_setup(runtime.model, options) | {"passages": len(gaps)}
     results = []
     for way, rows in scores.items():
         join, later, words = map(statistics.mean, zip(*rows, strict=True))
@@ -78,17 +76,18 @@ def _cut_gaps(text: str) -> list[_Gap]:
 
 def _fill(engine: Engine, encoder: PromptEncoder, gap: _Gap, seed: int) -> dict[str, str]:
     """Each way has the same seed, so they are one text that is ended in different places."""
-    settings = Settings(seed=seed, max_tokens=_MOST_TOKENS, ignore_eos=True)
-    tokens, framing = PromptFitter(encoder, settings, gap.after).raw([gap.before])
-    joined = _complete(engine, Request(tokens, settings, framing=framing)).output.token_ids
+    settings = Settings(seed=seed, max_tokens=_MAX_TOKENS, ignore_eos=True)
+    tokens, layout = encoder.encode(RawPrompt([gap.before], gap.after), settings)
+    joined = _complete(engine, Request(tokens, settings, layout=layout)).output.token_ids
     request = Request(
-        encoder.encode_raw(gap.before), replace(settings, max_tokens=3 * _FIXED_TOKENS)
+        encoder.tokenize(RawPrompt([gap.before])), replace(settings, max_tokens=3 * _FIXED_TOKENS)
     )
     unaware = _complete(engine, request).output.token_ids
-    text, fixed = encoder.decode(unaware), encoder.decode(unaware[:_FIXED_TOKENS])
+    decode = encoder.tokenizer.decode
+    text, fixed = decode(unaware), decode(unaware[:_FIXED_TOKENS])
     next_end = _SENTENCE_END.search(text, max(0, len(fixed) - 1))
     return {
-        _JOIN: encoder.decode(joined),
+        _JOIN: decode(joined),
         f"{_FIXED_TOKENS} tokens": fixed,
         f"{_FIXED_TOKENS} tokens, and on to the sentence's end": text[
             : next_end and next_end.end()
@@ -101,20 +100,16 @@ def _score(
     engine: Engine, encoder: PromptEncoder, gap: _Gap, middle: str
 ) -> tuple[float, float, int]:
     """The mean log p of the tokens that choose a join, that of later ones, and the gap's words."""
-    before = encoder.encode_raw(gap.before + middle)
-    after = tokenize_continuation(encoder.vocab, gap.after)[: SCORED_TOKENS + _LATER_TOKENS]
-    request = Request(before + after, Settings(max_tokens=0), scores_from=len(before))
+    before = encoder.tokenize(RawPrompt([gap.before + middle]))
+    after = tokenize_continuation(encoder.tokenizer.vocab, gap.after)[
+        : SUFFIX_TOKENS + _LATER_TOKENS
+    ]
+    request = score_request(before, after)
     logprobs = [scored.logprob for scored in _complete(engine, request).output.prompt_logprobs]
-    first, later = logprobs[:SCORED_TOKENS], logprobs[SCORED_TOKENS:]
+    first, later = logprobs[:SUFFIX_TOKENS], logprobs[SUFFIX_TOKENS:]
     return statistics.mean(first), statistics.mean(later or first), len(middle.split())
 
 
 def _complete(engine: Engine, request: Request) -> Job:
-    events: list[Event | GenerationError] = []
-    job = engine.submit(engine.prepare(request, events.append))
-    while engine.has_work:
-        engine.step()
-    if isinstance(events[-1], GenerationError):
-        raise events[-1]
-    assert isinstance(events[-1], Finished)
+    ((_, _, job),) = run_batch(engine, [(0, request)])
     return job

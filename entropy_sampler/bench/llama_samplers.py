@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.sampling.rows import Row
-from entropy_sampler.settings import Settings
 from llama_capi import Model
 from llama_capi.handle import Handle
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from entropy_sampler.bench.common import PROMPTS, describe_setup, log_entry
 from entropy_sampler.bench.memory import peak_megabytes
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.events import Finished, Result, Token
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.prompt.tokenizer import PromptTokenizer
+from entropy_sampler.runtime.models import open_model
 from entropy_sampler.sampler import EntropySampler
-from entropy_sampler.startup.loading import open_model
 from entropy_sampler.terminal import progress
-from entropy_sampler.text.prompts import PromptEncoder
 
 _MANUSCRIPT_WORDS = 500_000
 _CONTEXTS = 5
@@ -34,7 +34,7 @@ def manuscript(options: LoadOptions, text: str | None, repeats: int) -> dict[str
     settings: dict[str, Any] = {"raw": True, "context_shift": True, "ignore_eos": True, "seed": 0}
     with EntropySampler(**vars(options)) as sampler, open_model(options) as model:
         fitted = _result(sampler, text, max_tokens=0, **settings)
-        part = PromptEncoder(model, sampler.max_length).decode(fitted.prompt_token_ids)
+        part = PromptTokenizer(model.vocab, sampler.max_length).decode(fitted.prompt_token_ids)
         times: dict[str, list[float]] = {"the part that fits": [], "the whole manuscript": []}
         with progress("Timing") as show:
             for repeat in range(repeats):

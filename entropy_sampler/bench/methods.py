@@ -7,23 +7,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import BUILT_IN
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.events import Event, Token
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import BUILT_IN
+from entropy_sampler.prompt.layout import PromptLayout
+from entropy_sampler.runtime.engines import open_engine
+from entropy_sampler.runtime.models import open_context
+from entropy_sampler.runtime.sizes import Capacity
 from entropy_sampler.sampling.futures import entropy_score
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.search import Search
 from entropy_sampler.sampling.selector import Selector
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.assembly import open_engine
-from entropy_sampler.startup.loading import open_context
 from entropy_sampler.terminal import progress
-from entropy_sampler.text.framing import Framing
 from llama_capi import Batch, Context, Model
 
 # name: its preset
@@ -32,7 +33,6 @@ METHODS = {
     "exhaustive": "article",
     "lazy": "article",
     "default": "default",
-    "scout": "default",
     "draft": "default",
     "plain": "plain",
     "prose": "prose",
@@ -48,7 +48,6 @@ class Tally:
     rows: int
     decodes: int
     decode_seconds: float
-    scout_rows: int = 0
     drafted: int = 0
     kept: int = 0
 
@@ -64,7 +63,7 @@ class Text:
     prompt: list[int]
     settings: Settings
     opening: "Opening | None" = None
-    framing: Framing = field(default_factory=Framing)
+    layout: PromptLayout = field(default_factory=PromptLayout)
 
 
 class Opening:
@@ -97,7 +96,7 @@ def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any])
         raise SettingsError(f"{name} is a fixed baseline, and takes no settings.")
     if not all("=" in pair for pair in filter(None, listed.split(","))):
         raise SettingsError(f"a method's settings are given as NAME:SETTING=VALUE, not {method}.")
-    fixed = {"top_k": top_k, "seed": seed, "ignore_eos": True, "use_scout": name == "scout"}
+    fixed = {"top_k": top_k, "seed": seed, "ignore_eos": True}
     if name in ("two-pass", "exhaustive"):
         fixed |= {"exhaustive": True, "fork_width": top_k}
     own = dict(pair.split("=", 1) for pair in filter(None, listed.split(",")))
@@ -116,8 +115,6 @@ def drafts(method: str) -> bool:
 
 def start(method: str, model: Model, options: LoadOptions, text: Text) -> Writer:
     """Each writer has a context of its own, sized as that method needs."""
-    if not text.settings.use_scout:
-        options = replace(options, scout_model=None)
     if not drafts(method):
         options = replace(options, draft_model=None, draft_lookup=False)
     name = method.partition(":")[0]
@@ -209,16 +206,15 @@ def _two_pass(model: Model, options: LoadOptions, text: Text) -> Writer:
 
 
 def _with_engine(model: Model, options: LoadOptions, text: Text) -> Writer:
-    engine = open_engine(
-        model, options, fork_width=text.settings.fork_width, cached_prefixes=bool(text.opening)
-    )
+    capacity = Capacity(cached_prefixes=bool(text.opening), fork_width=text.settings.fork_width)
+    engine = open_engine(model, options, capacity)
     with closing(engine.context):
-        for lane in engine.lanes:
+        for runner in engine.runners:
             if text.opening:
-                branch = lane.cache.lease()
-                branch.restore(text.opening.tokens, text.opening.state_for(lane.model, options))
-                lane.prefixes.keep(branch, None)
-                branch.release()
+                sequence = runner.cache.lease()
+                sequence.restore(text.opening.tokens, text.opening.state_for(runner.model, options))
+                runner.prefixes.insert(sequence, None)
+                sequence.release()
         inbox: Inbox = []
         tallies: deque[Tally] = deque()
 
@@ -226,12 +222,12 @@ def _with_engine(model: Model, options: LoadOptions, text: Text) -> Writer:
             # Counted now, since the same step may go on to decode for the next token.
             inbox.append(event)
             if isinstance(event, Token):
-                stats, seconds = job.stats, sum(x.context.decode_seconds for x in engine.lanes)
-                small = (stats.scout_rows, stats.drafted_tokens, stats.kept_draft_tokens)
+                stats, seconds = job.stats, sum(x.context.decode_seconds for x in engine.runners)
+                drafts = (stats.drafted_tokens, stats.kept_draft_tokens)
                 token = event.step.token_id
-                tallies.append(Tally(token, stats.rows, stats.decodes, seconds, *small))
+                tallies.append(Tally(token, stats.rows, stats.decodes, seconds, *drafts))
 
-        request = Request(text.prompt, text.settings, lists_candidates=False, framing=text.framing)
+        request = Request(text.prompt, text.settings, lists_candidates=False, layout=text.layout)
         job = engine.prepare(request, receive)
         for _ in written_tokens(engine, job, inbox):
             yield tallies.popleft()

@@ -18,10 +18,10 @@ from entropy_sampler.bench import methods
 from entropy_sampler.bench.baseline import Baseline, Turn, open_baseline, take_turn
 from entropy_sampler.bench.common import PROMPTS, describe_setup, fitted_prompt, prompt_tokens
 from entropy_sampler.bench.memory import peak_megabytes
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import progress
 from llama_capi import Model
 
@@ -54,17 +54,15 @@ class _Cost:
     rows: int = 0
     decodes: int = 0
     decode_seconds: float = 0.0
-    scout_rows: int = 0
     drafted: int = 0
     kept: int = 0
 
 
 def run(plan: Plan) -> dict[str, Any]:
     names = list(dict.fromkeys(["greedy", *plan.methods]))
-    scouted = [name for name in names if methods.settings_for(name, 2, 0, plan.changes).use_scout]
-    if scouted and not plan.options.scout_model:
-        raise SettingsError(f"the method {scouted[0]} needs --scout-model.")
-    if any(map(methods.drafts, names)) and not plan.options.most_guesses:
+    for name in names:  # A mistake is reported before the model loads.
+        methods.settings_for(name, 2, 0, plan.changes)
+    if any(map(methods.drafts, names)) and not plan.options.max_draft_tokens:
         raise SettingsError("the method draft needs --draft-model or --draft-lookup.")
     names = [_BASELINE] * bool(plan.baseline_lib) + names
     costs = {
@@ -96,8 +94,6 @@ def run(plan: Plan) -> dict[str, Any]:
         for name in names
     ]
     for result in results:
-        if not scouted:
-            del result["scout_rows_per_token"]
         if not any(map(methods.drafts, names)):
             del result["guesses_kept"]
     if plan.measures_memory:
@@ -139,13 +135,13 @@ def _time_one_text(
         for name in costs:
             method = "greedy" if name == _BASELINE else name
             settings = methods.settings_for(method, top_k, repeat, plan.changes)
-            prompt, framing = fitted_prompt(model, repeat, plan.context, plan.options, settings)
+            prompt, layout = fitted_prompt(model, repeat, plan.context, plan.options, settings)
             length = len(prompt) + plan.tokens + 2  # A text's very last token needs no row.
             if length > model.n_ctx_train:
                 raise _too_long(model)
             # Several contexts are open at once, so each is as small as it can be.
             options = replace(plan.options, n_ctx=length + _CONTRAST_CELLS * settings.contrasts)
-            text = methods.Text(prompt, settings, opening, framing)
+            text = methods.Text(prompt, settings, opening, layout)
             if baseline and name == _BASELINE:
                 turns[name] = baseline.start(text, length)
             else:
@@ -160,7 +156,6 @@ def _time_one_text(
                 cost.seconds += seconds
                 cost.tokens += count
                 cost.rows += after.rows - before.rows
-                cost.scout_rows += after.scout_rows - before.scout_rows
                 cost.decodes += after.decodes - before.decodes
                 cost.decode_seconds += after.decode_seconds - before.decode_seconds
                 cost.drafted += after.drafted - before.drafted
@@ -181,7 +176,6 @@ def _summarise(costs: list[_Cost], by_name: Mapping[str, list[_Cost]]) -> dict[s
         "overhead": seconds / sum(base.seconds for base in greedy),
         "overhead_range": [min(ratios), max(ratios)],
         "rows_per_token": sum(c.rows for c in costs) / tokens,
-        "scout_rows_per_token": sum(c.scout_rows for c in costs) / tokens,
         "decodes_per_token": sum(c.decodes for c in costs) / tokens,
         "guesses_kept": sum(c.kept for c in costs) / drafted if drafted else None,
         "decode_share": decode_share,
@@ -209,8 +203,8 @@ def _peak_memory(name: str, options: LoadOptions, settings: Settings) -> float |
     """Runs in a fresh process, at the full context size."""
     with open_model(options) as model:
         options = replace(options, n_ctx=options.n_ctx or model.n_ctx_train)
-        prompt, framing = fitted_prompt(model, 0, 0, options, settings)
-        text = methods.Text(prompt, settings, framing=framing)
+        prompt, layout = fitted_prompt(model, 0, 0, options, settings)
+        text = methods.Text(prompt, settings, layout=layout)
         with closing(methods.start(name, model, options, text)) as writer:
             list(islice(writer, _MEMORY_TOKENS))
             return peak_megabytes()

@@ -12,11 +12,11 @@ from typing import Any
 from entropy_sampler.bench.baseline import open_baseline
 from entropy_sampler.bench.clients import Server, running
 from entropy_sampler.bench.common import command_line, describe_setup, long_text, prompt_tokens
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import build_settings
 from entropy_sampler.errors import GenerationError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings
 from entropy_sampler.provision.libraries import find_library
-from entropy_sampler.startup.loading import open_context, open_model
+from entropy_sampler.runtime.models import open_context, open_model, thread_count
 from entropy_sampler.terminal import notice, progress
 from llama_capi import Batch, Model
 
@@ -85,7 +85,7 @@ def _llama_server(model: Model, options: LoadOptions, clients: int, lib: str | N
     flags = {
         "-m": model.path,
         "-c": options.n_ctx,
-        "-t": options.thread_count,
+        "-t": thread_count(options),
         "--parallel": clients,
     }
     flags["-ngl"] = options.n_gpu_layers

@@ -13,12 +13,14 @@ from entropy_sampler.bench import serving
 from entropy_sampler.bench.clients import running
 from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup, prompt_tokens
 from entropy_sampler.bench.memory import peak_megabytes
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.runtime.batches import batch_capacity
+from entropy_sampler.runtime.engines import open_engine
+from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import progress
-from entropy_sampler.tuning.batches import open_batch_engine, run_tasks
+from entropy_sampler.tuning.batches import run_tasks
 from entropy_sampler.tuning.grid import DEFAULT_GRID, RIVALS, parse_axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import Plan
@@ -61,7 +63,7 @@ def _sweep(
         for turn, prompt in enumerate(prompt_tokens(model, turn) for turn in range(turns))
         for n, seed in enumerate(range(turn * 1000, turn * 1000 + size))
     ]
-    engine = open_batch_engine(model, options, size)
+    engine = open_engine(model, options, batch_capacity(size))
     with engine.context, tempfile.TemporaryDirectory() as folder, open_store(Path(folder)) as store:
         outcomes = run_tasks(engine, tasks)
         for _ in range(turns):
@@ -87,7 +89,7 @@ def _fill(store: Store, samples: int) -> int:
     prompts = read_prompts(BUILT_IN_PROMPTS)
     configurations = plan_configurations(Settings(), parse_axes(DEFAULT_GRID), list(RIVALS))
     seeds = -(-samples // (len(prompts) * len(configurations)))
-    store.claim({"name": "random words", "fingerprint": ""}, None, prompts)
+    store.claim({"name": "random words", "fingerprint": ""}, prompts)
     numbers = store.number_settings([each.settings for each in configurations])
     plan = Plan(configurations, numbers, prompts, store.halves(), seeds, seeds, "random scores", "")
     plan.save(store)

@@ -11,11 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
-from entropy_sampler.commands.bench import bench
+from entropy_sampler.commands.bench import OTHER_MODES, bench
 from entropy_sampler.commands.chat import chat
 from entropy_sampler.commands.doctor import doctor
 from entropy_sampler.commands.fetch import pull, setup
 from entropy_sampler.commands.generate import generate
+from entropy_sampler.commands.help import GroupedHelp
 from entropy_sampler.commands.profile import profile
 from entropy_sampler.commands.serve import serve
 from entropy_sampler.commands.tune import tune
@@ -114,5 +115,6 @@ def main() -> None:
     # Typer builds every flag of every command that it is given, and there are many.
     named = [command for command in commands if sys.argv[1:2] == [command.__name__]]
     for command in named or commands:
-        app.command()(_reporting_errors(command))
+        epilog = OTHER_MODES if command is bench else None
+        app.command(cls=GroupedHelp, epilog=epilog)(_reporting_errors(command))
     app(prog_name="entropy-sampler")

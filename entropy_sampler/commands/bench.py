@@ -7,34 +7,53 @@ from typing import Annotated, Literal
 import typer
 
 from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.settings import Settings
-from entropy_sampler.text.files import read_text_file
+from entropy_sampler.files.reading import read_text_file
 
 Mode = Literal[
-    "overhead", "scout", "startup", "resume", "memory", "cache", "chain", "serve", "soak", "sweep",
-    "report", "manuscript", "rolling", "trimmed", "joins", "choices", "loops", "neighbours",
-    "growth",
+    "overhead", "startup", "resume", "memory", "cache", "chain", "serve", "soak", "sweep", "report",
+    "manuscript", "rolling", "trimmed", "joins", "choices", "loops", "neighbours", "growth",
 ]  # fmt: skip
+OTHER_MODES = """\b
+The other modes are mostly for maintainers:
+startup     time to --help, and to the first token
+resume      time to the first token for a long prompt, with and without --prompt-cache
+memory      peak memory along one long text
+cache       the memory of the KV cache and recurrent states, beside llama-server's
+manuscript  time to the first token for 500,000 words, beside the part that fits
+rolling     time and memory over five context shifts, beside texts that need none
+trimmed     what --cache-reuse saves in a chat that drops its oldest messages
+joins       how well a --suffix follows the ending that was chosen, beside a fixed length
+choices     the overlap of five texts for a prompt; --method is settings, as divergence=2
+loops       how many long texts loop, and what the loop guard costs
+chain       time for each token in penalties, filters and bans, beside libllama's
+serve       throughput with one client and several, and what a cached chat saves
+soak        mixed, dropped and malformed requests: failures, leaks and memory
+neighbours  what a harmful request does to /health and to a short request beside it
+growth      how the time and memory of a request grow with ten times the input
+sweep       a tuning sweep's throughput, beside the server's
+report      time and memory to report on a large tuning run
+"""
 
 
 @with_flags("options", LoadOptions)
 @with_flags("settings", Settings, only=["alpha", "fork_width", "loop_guard", "profile_strength"])
 def bench(
-    mode: Annotated[Mode, typer.Argument(help="What to measure.")] = "overhead",
+    mode: Annotated[
+        Mode, typer.Argument(help="What to measure. --help-all lists the modes.")
+    ] = "overhead",
     *,
     top_k: Annotated[
         list[int] | None,
-        typer.Option(
-            min=2, max=127, help="May be repeated. Default: 4, 8, 12, 20 and 50; scout 20."
-        ),
+        typer.Option(min=2, max=127, help="May be repeated. Default: 4, 8, 12, 20 and 50."),
     ] = None,
     method: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="two-pass, exhaustive, lazy, default, scout, draft, plain or prose, perhaps with "
+            help="two-pass, exhaustive, lazy, default, draft, plain or prose, perhaps with "
             "settings, as in default:fork_width=2. May be repeated. Default: all but prose.",
         ),
     ] = None,
@@ -54,7 +73,7 @@ def bench(
         int,
         typer.Option(
             min=0,
-            help="For the times of overhead and scout: tokens of other text before each prompt.",
+            help="For the times of overhead: tokens of other text before each prompt.",
         ),
     ] = 0,
     clients: Annotated[int, typer.Option(min=2, max=64, help="For serve, soak and sweep.")] = 8,
@@ -78,30 +97,10 @@ def bench(
 ) -> None:
     """Measure what look-ahead costs on this machine.
 
-    \b
-    overhead    time and memory for each method and top-k, beside a bare greedy loop
-    scout       how far --scout-model's draws are from the exact ones, and their cost
-    startup     time to --help, and to the first token
-    resume      time to the first token for a long prompt, with and without --prompt-cache
-    memory      peak memory along one long text
-    cache       the memory of the KV cache and recurrent states, beside llama-server's
-    manuscript  time to the first token for 500,000 words, beside the part that fits
-    rolling     time and memory over five contexts of text, beside texts within one
-    trimmed     what --cache-reuse saves in a chat that drops its oldest messages
-    joins       how well a --suffix follows the best join, beside a fixed length
-    choices     the overlap of five texts for a prompt; --method is settings, as divergence=2
-    loops       how many long texts loop, and what the loop guard's going back costs
-    chain       time for each token in penalties, filters and bans, beside libllama's
-    serve       throughput with one client and several, and what a cached chat saves
-    soak        mixed, dropped and malformed requests: failures, leaks and memory
-    neighbours  what a harmful request does to /health and to a short request beside it
-    growth      how the time and memory of a request grow with ten times the input
-    sweep       a tuning sweep's throughput, beside the server's
-    report      time and memory to report on a large tuning run
+    It times each method beside a bare greedy loop, and measures its memory.
 
     \b
     entropy-sampler bench
-    entropy-sampler bench scout -m WRITER --scout-model SCOUT --method scout:scout_veto=0.5
     entropy-sampler bench --method lazy --method default --top-k 20 -n 100 --repeats 8
     """
     load = LoadOptions(fit="off").updated(options)
@@ -111,15 +110,15 @@ def bench(
     from entropy_sampler.bench import tables
 
     # Each is imported only for its own mode: some bring the server's or tuning's packages.
-    if mode in ("overhead", "scout"):
-        from entropy_sampler.bench import methods, overhead, scouting
+    if mode == "overhead":
+        from entropy_sampler.bench import methods, overhead
 
-        is_usual = {"scout": load.scout_model, "draft": load.most_guesses, "prose": False}
+        is_usual = {"draft": load.max_draft_tokens, "prose": False}
         usual = [name for name in methods.METHODS if is_usual.get(name, True)]
         plan = overhead.Plan(
             options=load,
-            methods=method or (list(scouting.METHODS) if mode == "scout" else usual),
-            top_ks=top_k or ([Settings.top_k] if mode == "scout" else [4, 8, 12, 20, 50]),
+            methods=method or usual,
+            top_ks=top_k or [4, 8, 12, 20, 50],
             tokens=tokens or 32,
             repeats=repeats,
             changes=settings,
@@ -127,7 +126,7 @@ def bench(
             measures_memory=memory,
             baseline_lib=baseline_lib,
         )
-        report = (scouting if mode == "scout" else overhead).run(plan)
+        report = overhead.run(plan)
     elif mode in ("startup", "resume", "memory"):
         from entropy_sampler.bench import footprint
 

@@ -16,9 +16,9 @@ from entropy_sampler.commands.flags import (
     read_chat_template,
     with_flags,
 )
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import config_folder
-from entropy_sampler.settings import Settings
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.files.paths import config_folder
 from entropy_sampler.terminal import notice
 
 

@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.terminal import printable
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
 
     It downloads and builds nothing.
     """
-    from entropy_sampler import machine
-    from entropy_sampler.provision import libraries, native
+    from entropy_sampler.provision import libraries, machine, native
     from entropy_sampler.provision.cache import cache_home
 
     found = libraries.find_library(options.get("lib"))
@@ -46,7 +45,7 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
 
 
 def _advice(library: "Library | None") -> list[str]:
-    from entropy_sampler import machine
+    from entropy_sampler.provision import machine
     from entropy_sampler.provision.libraries import idle_gpu_advice
 
     if library is None:

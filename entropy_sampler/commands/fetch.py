@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from entropy_sampler.config.options import LIBRARY_VARIABLE
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.options import LIBRARY_VARIABLE
 from entropy_sampler.terminal import notice
 
 

@@ -10,17 +10,18 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
-from entropy_sampler.declared import Declared, describe_range, flag_names
+from entropy_sampler.config.declared import Declared, describe_range, flag_names
+from entropy_sampler.config.presets import BUILT_IN
+from entropy_sampler.config.settings import BAN
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.presets import BUILT_IN
-from entropy_sampler.settings import BAN
+from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+from entropy_sampler.files.reading import read_text_file
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.files import read_text_file
-from entropy_sampler.text.phrase_lists import doubts_about, parse_phrase_list
 
 Command = Callable[..., None]
 Given = dict[str, Any]
 
+_GROUPS = {"settings": "Sampling", "options": "Model", "server": "Server", "tuning": "Tuning"}
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}  # As llama.cpp reads its flags.
 _MEANT_OTHERWISE = {
     r'^\[\s*"': "For several texts, repeat the flag.",
@@ -33,6 +34,7 @@ PresetFlag = Annotated[
         metavar="NAME",
         help="A TOML file, SillyTavern's JSON, text-generation-webui's YAML, one of yours by name, "
         f"or: {', '.join(BUILT_IN)}. Flags win over it.",
+        rich_help_panel=_GROUPS["settings"],
     ),
 ]
 ChatTemplateFlag = Annotated[
@@ -89,7 +91,8 @@ def with_flags(
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.name != parameter]
         for field in fields:
-            parameters += [_parameter(field), *[_file_parameter(field)] * (field in in_files)]
+            parameters += [_parameter(field, _GROUPS[parameter])]
+            parameters += [_file_parameter(field, _GROUPS[parameter])] if field in in_files else []
         run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in parameters}
         return run
@@ -97,7 +100,7 @@ def with_flags(
     return decorate
 
 
-def _parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+def _parameter(field: "dataclasses.Field[Any]", group: str) -> inspect.Parameter:
     names, description = flag_names(field), field.metadata["description"]
     kind: Any = field.type
     metavar = None
@@ -110,13 +113,16 @@ def _parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     elif bounds := describe_range(field):
         is_open_ended = field.metadata["le"] >= 1_000_000
         description += f"  [{'' if is_open_ended else f'{bounds}; '}default {field.default}]"
-    option = typer.Option(*names, help=description, metavar=metavar, show_default=False)
+    option = typer.Option(
+        *names, help=description, metavar=metavar, show_default=False, rich_help_panel=group
+    )
     return _optional(field.name, Annotated[kind | None, option])
 
 
-def _file_parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+def _file_parameter(field: "dataclasses.Field[Any]", group: str) -> inspect.Parameter:
     layout = "" if field.type is str else ": one to a line, or a JSON list"
-    option = typer.Option(metavar="FILE", help=f"The same from a file{layout}.")
+    description = f"Read {flag_names(field)[0]} from a file{layout}."
+    option = typer.Option(metavar="FILE", help=description, rich_help_panel=group)
     return _optional(f"{field.name}_file", Annotated[list[Path] | None, option])
 
 

@@ -22,13 +22,13 @@ from entropy_sampler.commands.flags import (
     read_chat_template,
     with_flags,
 )
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
 from entropy_sampler.events import Finished, Step, Token
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.settings import Settings
+from entropy_sampler.files.prompts import read_prompt_file
+from entropy_sampler.files.reading import read_text, read_text_file
 from entropy_sampler.terminal import notice
-from entropy_sampler.text.files import read_text, read_text_file
-from entropy_sampler.text.prompt_files import read_prompt_file
 
 
 @with_flags("options", LoadOptions)
@@ -61,7 +61,8 @@ def generate(
         typer.Option(metavar="TEXT", help="What follows the text to write. It implies --raw."),
     ] = None,
     suffix_file: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="The same from a file.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Write the text that comes before this file's."),
     ] = None,
     system: SystemFlag = None,
     raw: Annotated[

@@ -3,27 +3,29 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import build_settings
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings, model_defaults
-from entropy_sampler.settings import Settings
-from entropy_sampler.storage import check_writable, copy_aside, write_atomically
+from entropy_sampler.files.prompts import read_prompt_file
+from entropy_sampler.files.reading import read_text_file
+from entropy_sampler.files.writing import check_writable, copy_aside, write_atomically
 from entropy_sampler.terminal import notice, printable
-from entropy_sampler.text.files import read_text_file
-from entropy_sampler.text.prompt_files import read_prompt_file
 
 if TYPE_CHECKING:
     from entropy_sampler.profiling.overuse import Entry
 
 _TOKENS = 200
+_PARALLEL = 16
 _SHOWN_ENTRIES = 40
-_NO_BEARING = ("scout_model", "profile", "draft_model", "draft_lookup", "draft_max")
+_NO_BEARING = ("profile", "draft_model", "draft_lookup", "draft_max")
 _LOADING = [
     field.name for field in dataclasses.fields(LoadOptions) if field.name not in _NO_BEARING
 ]
@@ -63,27 +65,24 @@ def profile(
     entropy-sampler profile -m story.gguf
     entropy-sampler profile -m story.gguf --baseline my-novels/ --texts 500
     """
-    from entropy_sampler.profiles import dump_profile, saved_profile_path
+    from entropy_sampler.config.profiles import dump_profile, saved_profile_path
     from entropy_sampler.profiling import overuse
     from entropy_sampler.profiling.texts import built_in_prompts, write_texts
-    from entropy_sampler.startup.fitting import fit_to_gpus
-    from entropy_sampler.startup.loading import model_name, open_model
-    from entropy_sampler.startup.sizes import Load
+    from entropy_sampler.runtime.batches import batch_capacity
+    from entropy_sampler.runtime.loader import Runtime
+    from entropy_sampler.runtime.models import model_name
 
     load = LoadOptions(reasoning="off").updated(options)
-    settings = {"max_tokens": _TOKENS, "seed": 0} | settings
-    build_settings("plain", settings)  # Mistakes are reported before the model loads.
+    configure = partial(build_settings, "plain", {"max_tokens": _TOKENS, "seed": 0} | settings)
     frequency = overuse.general_frequencies(language)
     own = [read_text_file(file) for path in baseline or () for file in _text_files(path)]
     asked = [each for file in prompts or () for each in read_prompt_file(file).values()]
     asked = asked or built_in_prompts()
     if out:
         check_writable(out)
-    load = fit_to_gpus(load, Load())
-    with open_model(load) as model:
-        name = model_name(model)
-        chosen = build_settings("plain", settings, model_defaults(model.metadata))
-        written = write_texts(model, load, chosen, asked, texts or len(asked))
+    with Runtime(load, batch_capacity(_PARALLEL), configure) as runtime:
+        name = model_name(runtime.model)
+        written = write_texts(runtime, asked, texts or len(asked))
     entries = overuse.find_overuse([(p.text, text) for p, text in written], frequency, own, ratio)
     if not entries:
         raise PromptError(

@@ -10,11 +10,11 @@ from entropy_sampler.commands.flags import (
     read_chat_template,
     with_flags,
 )
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import build_settings
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings
-from entropy_sampler.service.options import API_KEY_VARIABLE, ServerOptions
-from entropy_sampler.settings import Settings
+from entropy_sampler.server.options import API_KEY_VARIABLE, ServerOptions
 
 
 @with_flags("options", LoadOptions)
@@ -46,6 +46,6 @@ def serve(
     defaults()  # A mistake is reported before the model loads.
     template = read_chat_template(chat_template)
 
-    from entropy_sampler.service import run
+    from entropy_sampler.server import run
 
     run.serve(chosen, load, defaults, template)

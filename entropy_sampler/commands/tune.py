@@ -4,16 +4,17 @@ import json
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from entropy_sampler.commands.flags import Given, JsonFlag, PresetFlag, with_flags
-from entropy_sampler.errors import SettingsError
-from entropy_sampler.options import LoadOptions
-from entropy_sampler.presets import build_settings
-from entropy_sampler.settings import Settings
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import build_settings
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.errors import SettingsError, TuningError, how_to_install
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, BallotKind, TuneOptions
 
@@ -80,6 +81,9 @@ def tune(
     if chosen.judge_model and not chosen.judge:
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
 
+    if not (find_spec("matplotlib") and find_spec("spellchecker")):
+        raise TuningError(f"tune needs matplotlib and pyspellchecker. {how_to_install('tune')}")
+
     from entropy_sampler.tuning import cluster, console, exports, reporting
     from entropy_sampler.tuning.ballots import INSTRUCTIONS, read_verdicts, write_ballots
     from entropy_sampler.tuning.grid import DEFAULT_GRID, parse_axes, parse_rivals
@@ -120,9 +124,6 @@ def tune(
         console.print_findings(findings, judgement)
     notice(f"Report: {out / reporting.PAGE_NAME}")
     if findings.recommended:
-        flags, best = f"--preset {presets[RECOMMENDED]}", findings.recommended.configuration
-        if findings.scout and best.settings.use_scout and best.settings.looks_ahead:
-            flags += f" --scout-model {load.scout_model or findings.scout}"
-        notice(f"Settings: {flags}")
+        notice(f"Settings: --preset {presets[RECOMMENDED]}")
     if findings.has_favourites:
         notice(f"What the ballots preferred: --preset {presets[PREFERRED]}")

@@ -9,6 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 from threading import Event as Flag
 
+from entropy_sampler.config.presets import build_settings, named_presets
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.console import display
 from entropy_sampler.console.conversation import Conversation, Message, load_conversation
 from entropy_sampler.console.trace import Trace
@@ -19,12 +21,10 @@ from entropy_sampler.errors import (
     SettingsError,
 )
 from entropy_sampler.events import Finished
-from entropy_sampler.machine import user_path
-from entropy_sampler.presets import build_settings, named_presets
+from entropy_sampler.files.paths import user_path
+from entropy_sampler.prompt.truncation import first_turn_to_keep
 from entropy_sampler.sampler import EntropySampler
-from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import counted, notice
-from entropy_sampler.text.turns import first_turn_to_keep
 
 # name: (what it takes, what it does)
 _COMMANDS = {
@@ -42,7 +42,7 @@ _COMMANDS = {
 _KEYS = """\
 For several lines: Alt-Enter, a \\ at a line's end, or \"\"\" around them.
 Ctrl-C stops a reply. To begin a message with /, type //."""
-_MOST_REPLACED, _REPLACED_CHARACTERS = 16, 16_384
+_MAX_REPLACED, _REPLACED_CHARACTERS = 16, 16_384
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
@@ -108,7 +108,7 @@ class Chat:
         # With a fixed seed, a retry would write the same reply.
         seed = (settings.seed + self._retries) % 2**63 if settings.seed >= 0 else None
         trace = self._trace and dataclasses.replace(self._trace, settings=settings)
-        avoided = (*settings.earlier_texts, *self._replaced)[-_MOST_REPLACED:]
+        avoided = (*settings.earlier_texts, *self._replaced)[-_MAX_REPLACED:]
         stream = self._sampler.stream(
             prompt,
             candidates=bool(trace),

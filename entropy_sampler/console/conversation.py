@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock
 
 from entropy_sampler.errors import PromptError, StorageError
-from entropy_sampler.storage import check_writable, copy_aside, free_name, write_atomically
-from entropy_sampler.text.files import MAX_TEXT_BYTES, read_text_file, without_fence
-from entropy_sampler.text.json_text import parse_json
+from entropy_sampler.files.json_text import parse_json
+from entropy_sampler.files.reading import MAX_TEXT_BYTES, read_text_file, without_fence
+from entropy_sampler.files.writing import check_writable, copy_aside, free_name, write_atomically
 
 FORMAT_VERSION = 1
 _FORMAT = "entropy-sampler conversation"

@@ -89,8 +89,6 @@ def report_ending(result: Result) -> None:
     parts = [f"{count} token{'s' * (count != 1)}"]
     if count > 1:
         parts += [f"{count / stats.seconds:.1f} tokens/s", f"{stats.rows / count:.2f} rows/token"]
-    if count > 1 and stats.scout_rows:
-        parts += [f"{stats.scout_rows / count:.2f} scout rows/token"]
     if stats.drafted_tokens:
         parts += [f"{stats.kept_draft_tokens} of {stats.drafted_tokens} guesses kept"]
     if stats.cached_tokens:

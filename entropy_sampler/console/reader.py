@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.presets import config_folder
-from entropy_sampler.text.files import MAX_TEXT_BYTES
+from entropy_sampler.files.paths import config_folder
+from entropy_sampler.files.reading import MAX_TEXT_BYTES
 
 if TYPE_CHECKING:
     from prompt_toolkit.history import History

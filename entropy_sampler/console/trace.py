@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import TextIO
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Candidate, Event, Step, Token
-from entropy_sampler.settings import Settings
 from entropy_sampler.terminal import printable
 
 # A colour that shows on light and dark alike, and the mark that stands for it without colour.

@@ -1,105 +1,83 @@
-"""A second sequence that sees less than the text does, or something else.
+"""A second sequence that follows the generated tokens after another prompt, or after none.
 
-A candidate gains by how much better the real context explains it than that sequence does.
+A candidate gains by how much likelier it is in the real context than there. Others call this
+classifier-free guidance, or contrastive decoding.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from entropy_sampler.engine.branches import Branch
-from entropy_sampler.engine.cursor import Cursor, View
-from entropy_sampler.engine.lane import Lane
-from entropy_sampler.engine.request import Request
-from entropy_sampler.engine.runs import shared_length
+from entropy_sampler.engine.cache_reuse import shared_length
+from entropy_sampler.engine.cursor import Ahead, Cursor, TokenView, keep_ahead
+from entropy_sampler.engine.kv_cache import KvSequence
+from entropy_sampler.engine.plan import ContrastPlan
 from entropy_sampler.engine.transcript import Transcript
-from entropy_sampler.engine.work import Decoding, Round
-from entropy_sampler.sampling.rows import Floats, Row, Tokens, log_probabilities
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.engine.work import Decode, Decoding
+from entropy_sampler.sampling.rows import Floats, Tokens, log_probabilities
+from entropy_sampler.text.vocabulary import tokenize_continuation
 
-_LARGEST_GAP = 3.0
-_STORY_TOKENS = 256
+_MAX_LOG_RATIO = 3.0
 
 
 class Contrast:
-    """Its sequence holds `opening`, and then at most the text's last `span` tokens."""
-
-    def __init__(
-        self, lane: Lane, transcript: Transcript, weight: float, opening: Sequence[int], span: int
-    ) -> None:
-        self.cells = len(opening) + span + 1
+    def __init__(self, plan: ContrastPlan, main: Cursor, transcript: Transcript) -> None:
+        vocab = main.runner.model.vocab
+        has_bos = vocab.bos is not None and vocab.adds_bos
+        blank = [vocab.bos or 0] if has_bos else tokenize_continuation(vocab, "\n")
+        self._plan = plan
+        self._main = main
         self._transcript = transcript
-        self._weight = weight
-        self._opening = list(opening)
-        self._span = max(2, span)
-        self._view = View(self._opening, len(opening))
-        self._cursor = Cursor(lane, self._view, reusable=0, shortest_run=0, salt="", is_writer=True)
+        self._opening = list(plan.opening) or blank
+        self._view = TokenView(self._opening, len(self._opening))
+        self._cursor = Cursor(main.runner, self._view, reusable=0, runs_ahead=main.runs_ahead)
         self._skipped = 0
         # A negative prompt starts as the real one does, with the chat template's own words.
-        self._shared = shared_length(np.array(opening), np.array(transcript.tokens))
-        self._guess: tuple[int, Branch, Row] | None = None
+        self._shared = shared_length(np.array(self._opening), np.array(transcript.tokens))
+        self._fork: tuple[KvSequence, list[Ahead]] | None = None
 
-    def sync(self, writer: Cursor) -> Decoding[None]:
+    def sync(self, draft: Sequence[int]) -> Decoding[None]:
+        """Catches up with the transcript, and decodes the draft tokens after it."""
         tokens = self._transcript.tokens
-        wanted = self._opening + tokens[max(0, len(tokens) - self._count_seen()) :].tolist()
-        if self._guess and wanted == [*self._view.tokens, self._guess[0]]:
-            self._cursor.adopt(*self._guess[1:])
-            self._guess = None
-        self._drop_guess()
+        wanted = self._opening + tokens[max(0, len(tokens) - self._visible_tokens()) :].tolist()
+        if self._fork:
+            fork, (first, *ahead) = self._fork
+            if wanted == [*self._view.tokens, first.token]:
+                self._cursor.adopt(fork, first.row, ahead)
+                self._fork = None
+        self._release_fork()
         self._view.tokens = wanted
         if self._shared:
-            self._cursor.open_from(writer, self._shared)
+            self._cursor.open_from(self._main, self._shared)
             self._shared = 0
-        yield from self._cursor.sync()
+        yield from self._cursor.sync(draft)
 
-    def guess(self, token: int) -> Decoding[None]:
-        """Decodes the likeliest winner beside the look-ahead, which saves a decode if it wins."""
-        fork = self._cursor.fork()
-        try:
-            (row,) = yield Round([(fork, [token])])
-            self._guess = (token, fork, row.copy())
-        except BaseException:
-            fork.release()
-            raise
+    def decode_ahead(self, tokens: Sequence[int]) -> Decoding[None]:
+        """Decodes the likeliest candidate and its draft in a fork, to have ready if it wins."""
+        self._release_fork()
+        yield from self._cursor.prepare_to_fork()
+        self._fork = fork, ahead = self._cursor.fork(), list[Ahead]()
+        ahead += keep_ahead(tokens, (yield Decode([(fork, tokens)])))
 
     def gains(self, candidates: Tokens, log_p: Floats) -> Floats:
-        """`log_p` has the candidates' log-probabilities in the real context."""
+        """What to add to each candidate's logit. `log_p` is from the real context."""
         log_q = log_probabilities(self._cursor.row, candidates)
-        return self._weight * np.clip(log_p - log_q, -_LARGEST_GAP, _LARGEST_GAP)
+        return self._plan.weight * np.clip(log_p - log_q, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
     def close(self) -> None:
-        self._drop_guess()
+        self._release_fork()
         self._cursor.close()
 
-    def _count_seen(self) -> int:
+    def _visible_tokens(self) -> int:
         """How many of the transcript's last tokens it sees. When full, it drops the older half."""
-        if self._transcript.written - self._skipped > self._span:
-            start, half = len(self._opening), self._span // 2
-            self._drop_guess()
+        if self._transcript.generated - self._skipped > self._plan.span:
+            start, half = len(self._opening), self._plan.span // 2
+            self._release_fork()
             self._cursor.drop(start, start + half)
             self._skipped += half
-        return max(0, self._transcript.written - self._skipped)
+        return max(0, self._transcript.generated - self._skipped)
 
-    def _drop_guess(self) -> None:
-        if self._guess:
-            self._guess[1].release()
-        self._guess = None
-
-
-def contrasts_for(
-    request: Request, lane: Lane, transcript: Transcript, limit: int
-) -> list[Contrast]:
-    """`limit` is the most tokens in a text. No contrast sees more than a quarter of that."""
-    settings, vocab = request.settings, lane.model.vocab
-    if not settings.contrasts:
-        return []
-    has_bos = vocab.bos is not None and vocab.adds_bos
-    blank = [vocab.bos or 0] if has_bos else tokenize_continuation(vocab, "\n")
-    span, negative = min(_STORY_TOKENS, limit // 4), request.framing.negative
-    wanted = [
-        (settings.contrast_premise, blank),
-        (settings.contrast_negative * bool(negative), negative),
-    ]
-    return [
-        Contrast(lane, transcript, weight, opening, span) for weight, opening in wanted if weight
-    ]
+    def _release_fork(self) -> None:
+        if self._fork:
+            self._fork[0].release()
+        self._fork = None

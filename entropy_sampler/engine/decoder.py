@@ -1,17 +1,17 @@
 """Finds what should come next in a transcript. It proposes that, and the job applies it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from entropy_sampler.config.settings import MAX_CANDIDATES
 from entropy_sampler.engine.lookahead import Fork, LookAhead
 from entropy_sampler.engine.request import Request
-from entropy_sampler.engine.scout import ScoutedLookAhead
 from entropy_sampler.engine.steering import Steering
-from entropy_sampler.engine.transcript import Transcript, Written
-from entropy_sampler.engine.work import Decoding, alongside
+from entropy_sampler.engine.transcript import GeneratedToken, Transcript
+from entropy_sampler.engine.work import Decoding
 from entropy_sampler.events import Attention, Candidate, Step
 from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
 from entropy_sampler.sampling.futures import entropy_score, own_score
@@ -20,17 +20,16 @@ from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import DeadEndError, Pool
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.search import Search, alpha_at
-from entropy_sampler.sampling.selector import Offer, Selector
-from entropy_sampler.settings import MAX_CANDIDATES
+from entropy_sampler.sampling.selector import Selection, Selector
 from llama_capi import Vocab
 
 
 @dataclass(frozen=True, slots=True)
 class Append:
-    """Add this token. It has already been decoded in `forks`, which the job adopts or releases."""
+    """Add this token. If look-ahead has decoded it in a fork, the job adopts or releases that."""
 
-    written: Written
-    forks: list[Fork]
+    generated: GeneratedToken
+    fork: Fork | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +59,10 @@ class Decoder:
         vocab: Vocab,
         transcript: Transcript,
         selector: Selector,
-        look_ahead: LookAhead | ScoutedLookAhead,
+        look_ahead: LookAhead,
         steering: Steering,
     ) -> None:
-        self.look_ahead = look_ahead
+        self._look_ahead = look_ahead
         self._request = request
         self._vocab = vocab
         self._transcript = transcript
@@ -79,6 +78,8 @@ class Decoder:
         """`row` has the writer's logits for the next token, and `attention` is what made them."""
         transcript = self._transcript
         selector = self._plain_selector if transcript.is_plain else self._selector
+        if transcript.owed:
+            selector = self._healing_selector(selector)
         settings = selector.settings
         noise = Noise(settings.seed, self._request.choice, transcript.draws)
         pool = selector.prepare(
@@ -99,24 +100,19 @@ class Decoder:
             ends = (t for t in offer.candidates.tokens.tolist() if t in self._vocab.end_tokens)
             return End(self._logprobs(row, next(ends)))
         preceding = self._score.measure(row) if self._request.lists_candidates else None
-        alpha = alpha_at(settings, transcript.written)
+        alpha = alpha_at(settings, transcript.generated)
         search = Search(self._steering.steer(candidates, row), noise, settings, alpha, self._score)
         # The other texts draw while this one waits for its look-ahead, so they are told now.
         self._steering.record(candidates.tokens.item(search.winner))
-        likeliest = candidates.tokens[search.by_bound[:1]].tolist()
-        guesses = [
-            each.guess(token) for each in self._steering.active_contrasts for token in likeliest
-        ]
-        finding = self.look_ahead.find_winner(search)
-        forks = yield from alongside(finding, guesses, finishes_others=False)
+        fork = yield from self._look_ahead.find_winner(search)
         try:
             step = self._describe(offer, search, alpha, preceding, attention)
             token = step.token_id
             piece = transcript.piece_of(token)
             scored, state = self._logprobs(row, token), offer.state_after(token)
-            return Append(Written(step, piece, scored, state), forks)
+            return Append(GeneratedToken(step, piece, scored, state), fork)
         except BaseException:
-            for fork in forks:
+            if fork:
                 fork.release()
             raise
 
@@ -125,13 +121,22 @@ class Decoder:
         settings = self._request.settings.without_look_ahead()
         return Selector(settings, self._vocab, reports_p=self._request.lists_candidates)
 
+    def _healing_selector(self, selector: Selector) -> Selector:
+        """A bias is meant for new text, so it spares the tokens that only restore the prompt."""
+        biases, owed = selector.settings.logit_bias, self._transcript.owed
+        spared = {t for t in biases if (piece := self._vocab.piece(t)) and owed.startswith(piece)}
+        if not spared or owed == b" ":
+            return selector
+        others = {token: bias for token, bias in biases.items() if token not in spared}
+        return Selector(replace(selector.settings, logit_bias=others), self._vocab)
+
     def _rejects_last_token(self, pool: Pool) -> bool:
         """Judges each token once, by the row that follows it."""
         transcript = self._transcript
         if not transcript.ends_in_last_draw or self._judged_draw == transcript.draws:
             return False
         self._judged_draw = transcript.draws
-        if self._go_back.rejects(measure_uncertainty(pool.row, pool.peak), transcript.written):
+        if self._go_back.rejects(measure_uncertainty(pool.row, pool.peak), transcript.generated):
             self._rejected_draw = transcript.draws
         return self._rejected_draw == transcript.draws
 
@@ -145,7 +150,7 @@ class Decoder:
 
     def _describe(
         self,
-        offer: Offer,
+        offer: Selection,
         search: Search,
         alpha: float,
         preceding: float | None,

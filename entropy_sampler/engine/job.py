@@ -1,43 +1,37 @@
-"""The generation loop of one request: sync, propose, append, commit."""
+"""The generation loop of one request."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from entropy_sampler.chat.reasoning import FORMATS
+from entropy_sampler.config.settings import fresh_seed
+from entropy_sampler.engine.context_shift import ContextShift
+from entropy_sampler.engine.contrast import Contrast
 from entropy_sampler.engine.cursor import Cursor
 from entropy_sampler.engine.decoder import Append, BackOut, Decoder, End, Proposal, Redraw
 from entropy_sampler.engine.drafting import Drafter
-from entropy_sampler.engine.guessers import DraftModel
-from entropy_sampler.engine.joins import SCORED_TOKENS, Joins
-from entropy_sampler.engine.lane import Lanes
+from entropy_sampler.engine.joins import Joins
 from entropy_sampler.engine.lookahead import LookAhead
+from entropy_sampler.engine.model_runner import ModelRunner
 from entropy_sampler.engine.output import Listener, Output
-from entropy_sampler.engine.request import (
-    Limits,
-    Request,
-    check_prompt,
-    sequences_needed,
-    unused_settings,
-)
-from entropy_sampler.engine.scout import ScoutedLookAhead
+from entropy_sampler.engine.plan import Plan
+from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.steering import Steering
 from entropy_sampler.engine.transcript import Transcript
-from entropy_sampler.engine.window import Window
-from entropy_sampler.engine.work import Decoding, alongside
-from entropy_sampler.errors import PromptTooLongError
+from entropy_sampler.engine.work import Decoding, batched
 from entropy_sampler.events import FinishCause, PromptProgress, Stats
-from entropy_sampler.profiles import Profile
+from entropy_sampler.sampling.backtracking import Backtracker
 from entropy_sampler.sampling.cliches import ClicheFilter
-from entropy_sampler.sampling.editor import Editor
 from entropy_sampler.sampling.loops import LoopGuard
 from entropy_sampler.sampling.selector import Selector
-from entropy_sampler.settings import fresh_seed
+from entropy_sampler.text.profile import Profile
 from llama_capi import Vocab
 
 
 class Job:
-    """One generation request.
+    """A request that is being run, with the parts that its plan calls for.
 
     Its tokens outlive `run()`, so the scheduler can free its KV cache and resume it later.
     `profile` is called only if the settings use it.
@@ -46,150 +40,123 @@ class Job:
     def __init__(
         self,
         request: Request,
+        plan: Plan,
         listener: Listener,
-        lanes: Lanes,
-        limits: Limits,
-        width: int,
+        target: ModelRunner,
+        draft: ModelRunner | None,
         profile: Callable[[], Profile],
     ) -> None:
-        vocab, settings, max_length = lanes.writer.model.vocab, request.settings, limits.max_length
-        check_prompt(request.prompt, vocab, max_length)
+        vocab, settings = target.model.vocab, request.settings
         if settings.seed < 0:
             settings = replace(settings, seed=fresh_seed())
         self.request = request = replace(request, settings=settings)
-        self.stats = Stats(dropped_tokens=request.framing.dropped)
-        self.output = Output(request, vocab, listener)
-        self.has_read_prompt = False
+        self.plan = plan
+        self.stats = Stats(dropped_tokens=request.layout.dropped)
+        self.output = Output(request, vocab, listener, plan.warnings)
+        self.is_prefilled = False
         self.busy_seconds = 0.0
-        """The time since the prefill in its own sampling, and its share by rows of the decodes."""
+        """Since the prefill: the time in its own sampling, and its share of each decode."""
 
         selector = Selector(settings, vocab, reports_p=request.lists_candidates)
-        editor = _editor(request, vocab, profile)
-        self.transcript = Transcript(
-            request.prompt, settings, vocab, selector.start, request.framing, editor
+        backtracker = _backtracker(request, plan, vocab, profile)
+        self.transcript = transcript = Transcript(
+            request.prompt, settings, vocab, selector.start, request.layout, backtracker
         )
-        self.writer, scout = _cursors(request, lanes, self.transcript)
-        self._steering = Steering(request, lanes.writer, self.transcript, max_length)
-        suffix = request.framing.suffix
-        self._joins = Joins(request, self.transcript, self.writer, max_length) if suffix else None
-        size = self._window_size(max_length, width)
-        self._drafter = self._open_drafter(lanes, limits.most_guesses, size)
-        self.output.warnings = unused_settings(request, limits)
-        model = self._drafter and self._drafter.model
-        self.cursors = [each for each in (self.writer, scout, model and model.cursor) if each]
-        # A join's fork is over before look-ahead begins, so the two can use the same id.
-        self.sequences = bool(suffix and not settings.forks) + sequences_needed(
-            settings, width, any(cursor.takes_snapshots for cursor in self.cursors)
+        self.cursor = cursor = Cursor(
+            target,
+            transcript,
+            reusable=request.scores_from if request.reuses_prefix else 0,
+            min_cache_reuse=plan.min_cache_reuse,
+            salt=request.cache_salt,
+            runs_ahead=plan.runs_ahead,
+            reads_attention=settings.reads_attention,
         )
-        look_ahead: LookAhead | ScoutedLookAhead
-        look_ahead = LookAhead(self.writer, settings, width, max_length, self._drafter)
-        if scout:
-            look_ahead = ScoutedLookAhead(LookAhead(scout, settings, width, max_length), look_ahead)
-        self.decoder = Decoder(
-            request, vocab, self.transcript, selector, look_ahead, self._steering
+        contrasts = [Contrast(each, cursor, transcript) for each in plan.contrasts]
+        self._steering = Steering(request, vocab, transcript, contrasts)
+        self._joins = (
+            Joins(request, transcript, cursor, plan.suffix_tokens) if plan.suffix_tokens else None
         )
-        # A draft model must not decide how far the window moves, since that changes the text.
-        can_shift = all(each.lane.context.can_shift for each in (self.writer, scout) if each)
-        self._window = Window(request, self.transcript, self.cursors, size, can_shift=can_shift)
-        if self._steering.contrasts and not self._window.can_go_on:
-            cure = (
-                "The contrasts take the rest. Use fewer, raise --ctx-size or give --context-shift."
-            )
-            raise PromptTooLongError(f"{len(request.prompt)} + 1", size, cure)
+        self._drafter = None
+        self._cursors = [cursor]
+        if plan.max_draft_tokens:
+            self._drafter = Drafter(request, plan, target, draft, transcript, self.stats)
+            self._cursors += [self._drafter.model.cursor] if self._drafter.model else []
+        look_ahead = LookAhead(cursor, settings, plan, self._steering, self._drafter)
+        self._decoder = Decoder(request, vocab, transcript, selector, look_ahead, self._steering)
+        self._context_shift = ContextShift(request, plan, transcript, self._cursors)
         self._end: End | None = None
         self._clock = 0.0
 
     @property
-    def needs_costs(self) -> bool:
-        """Whether it plans its rounds by what they cost."""
-        settings = self.request.settings
-        return self._drafter is not None or (settings.forks and not settings.fork_width)
-
-    @property
-    def writing_seconds(self) -> float:
-        """The time since the prefill, up to now or to the text's end."""
-        return self.stats.seconds or (time.perf_counter() - self._clock) * self.has_read_prompt
+    def generation_seconds(self) -> float:
+        """The time since the prefill, up to now or to the completion's end."""
+        return self.stats.seconds or (time.perf_counter() - self._clock if self.is_prefilled else 0)
 
     def run(self) -> Decoding[None]:
-        """Writes the text from where it stands. It may be closed at any yield, and run again."""
+        """Generates from where it stands. It may be closed at any yield, and run again."""
         try:
-            if not self.has_read_prompt:
-                yield from self._read_prompt()
+            if not self.is_prefilled:
+                yield from self._prefill()
             while True:
                 if self._joins:
                     yield from self._joins.score_here(is_last=self._end is not None)
                 if cause := self._commit():
                     break
-                self.stats.dropped_tokens += self._window.make_room()
-                syncs = [contrast.sync(self.writer) for contrast in self._steering.active_contrasts]
-                guess = self._drafter.guess_after_text if self._drafter else None
-                yield from alongside(self.writer.sync(guess), syncs, finishes_others=True)
-                attention = self.writer.attention
-                self._apply((yield from self.decoder.propose(self.writer.row, attention)))
-            # At most one of a request's choices is likely to be continued.
-            for cursor in self.cursors:
-                cursor.keep(expendable=self.request.expendable or self.request.choice > 0)
+                self.stats.dropped_tokens += self._context_shift.make_room()
+                yield from self._decode_new_tokens()
+                self._apply(
+                    (yield from self._decoder.propose(self.cursor.row, self.cursor.attention))
+                )
+            # At most one of a prompt's choices is likely to be continued.
+            for cursor in self._cursors:
+                cursor.cache_prefix(expendable=self.request.expendable or self.request.choice > 0)
         finally:
-            for cursor in self.cursors:
+            for cursor in self._cursors:
                 cursor.close()
             for contrast in self._steering.contrasts:
                 contrast.close()
         self._finish(cause)
 
-    def _window_size(self, max_length: int, width: int) -> int:
-        """The most tokens that the text may hold, once a suffix and contrasts have their cells."""
-        size = self._joins.max_length if self._joins else max_length
-        if contrast_cells := sum(contrast.cells for contrast in self._steering.contrasts):
-            settings, depth = self.request.settings, self.request.settings.word_depth
-            fork_cells = max(SCORED_TOKENS, width * (1 + depth) + 2 * depth * settings.forks)
-            size = min(size, self.writer.lane.context.n_ctx - fork_cells - contrast_cells)
-        return size
-
-    def _open_drafter(self, lanes: Lanes, most: int, size: int) -> Drafter | None:
-        """A contrast needs a decode for every token, which leaves a draft nothing to save."""
-        request, transcript, settings = self.request, self.transcript, self.request.settings
-        if not (most and self.writer.runs_ahead and settings.max_tokens):
-            return None
-        if settings.contrasts or settings.reads_attention:
-            return None
-        vocab = lanes.writer.model.vocab
-        model = DraftModel(lanes.draft, request, transcript, vocab) if lanes.draft else None
-        limits = {"most": most, "longest": size, "max_tokens": settings.max_tokens}
-        return Drafter(lanes.writer, model, transcript, self.stats, **limits)
-
-    def _read_prompt(self) -> Decoding[None]:
-        started, request, cached = time.perf_counter(), self.request, self.writer.cached_tokens
-        scores = None if request.scores_from is None else self.output.score_prompt
-        readers = self.cursors[: 1 if self._cause_to_end() else None]
-        if (drafter := self._drafter) and drafter.model and not drafter.is_model_worth_it():
-            readers = [cursor for cursor in readers if cursor is not drafter.model.cursor]
-        for number, cursor in enumerate(readers):
-            yield from cursor.read_prompt(
-                partial(self._report_progress, number, len(readers)),
-                scores if cursor is self.writer else None,
+    def _prefill(self) -> Decoding[None]:
+        started, request, cached = time.perf_counter(), self.request, self.cursor.cached_tokens
+        score_prompt = None if request.scores_from is None else self.output.score_prompt
+        uses_draft_model = self._drafter and self._drafter.is_model_worth_prefilling()
+        cursors = self._cursors if uses_draft_model and not self._cause_to_end() else [self.cursor]
+        for number, cursor in enumerate(cursors):
+            yield from cursor.prefill(
+                partial(self._report_progress, number, len(cursors)),
+                score_prompt if cursor is self.cursor else None,
                 expendable=request.expendable,
             )
-        self.has_read_prompt = True
+        self.is_prefilled = True
         self._clock = time.perf_counter()
         self.stats.cached_tokens, self.stats.prefill_seconds = cached, self._clock - started
 
-    def _report_progress(self, readers_done: int, readers: int, read: int) -> None:
+    def _report_progress(self, models_done: int, models: int, position: int) -> None:
         length = len(self.request.prompt)
-        self.output.send(PromptProgress(readers_done * length + read, readers * length))
+        self.output.send(PromptProgress(models_done * length + position, models * length))
+
+    def _decode_new_tokens(self) -> Decoding[None]:
+        """Gets the next logits for the main sequence and each contrast. All decode one draft."""
+        draft: list[int] = []
+        if self._drafter and self.cursor.align() == 1:
+            draft = yield from self._drafter.propose(self._drafter.best_source(), 1)
+        contrasts = [contrast.sync(draft) for contrast in self._steering.active_contrasts]
+        yield from batched([*contrasts, self.cursor.sync(draft)])
 
     def _apply(self, proposal: Proposal) -> None:
         match proposal:
-            case Append(written, forks):
-                self.stats.gated_steps += written.step.is_gated
-                self._steering.record(written.step.token_id)
+            case Append(generated, fork):
+                self.stats.gated_steps += generated.step.is_gated
+                self._steering.record(generated.step.token_id)
                 is_kept = False
                 try:
-                    is_kept = self.transcript.append(written)
+                    is_kept = self.transcript.append(generated)
                 finally:
-                    for fork in forks:
+                    if fork:
                         (fork.adopt if is_kept else fork.release)()
                 if self._drafter:
-                    self._drafter.observe(written.step.token_id, is_kept=is_kept)
+                    self._drafter.observe(generated.step.token_id, is_kept=is_kept)
             case End():
                 self._end = proposal
             case Redraw():
@@ -198,7 +165,7 @@ class Job:
                 self.transcript.back_out()
 
     def _commit(self) -> FinishCause | None:
-        """Sends the tokens that can no longer be taken back. If the text is over, it says why."""
+        """Sends the tokens that can no longer be taken back. Returns why it is over, if it is."""
         cause, joins = self._cause_to_end(), self._joins
         has_join = joins is not None and joins.has_join
         if cause in ("end", "max_tokens") and not has_join and self.transcript.revise_ending():
@@ -209,8 +176,8 @@ class Job:
                 self._end = None
             cause = "end"
         hold = joins.tokens_since_best if joins else 0
-        for written in self.transcript.commit(final=cause is not None, hold=hold):
-            self.output.write(written)
+        for generated in self.transcript.commit(final=cause is not None, hold=hold):
+            self.output.write(generated)
             if self.output.stop_string is not None:
                 return "stop_string"
         return cause
@@ -225,7 +192,7 @@ class Job:
             return "grammar"
         if 0 <= self.request.settings.max_tokens <= transcript.new_tokens:
             return "max_tokens"
-        return None if self._window.can_go_on else "context"
+        return None if self._context_shift.has_room else "context"
 
     def _finish(self, cause: FinishCause) -> None:
         constraint = self.transcript.constraint
@@ -241,36 +208,14 @@ class Job:
         )
 
 
-def _editor(request: Request, vocab: Vocab, profile: Callable[[], Profile]) -> Editor | None:
+def _backtracker(
+    request: Request, plan: Plan, vocab: Vocab, profile: Callable[[], Profile]
+) -> Backtracker | None:
     settings, prompt, guard, cliches = request.settings, request.prompt, None, None
-    if settings.guards_loops and request.scores_from is None:
-        guard = LoopGuard(prompt, vocab, is_chat=request.framing.is_chat)
+    if plan.guards_loops:
+        reasoning_ends = tuple(tags.closing.encode() for tags in FORMATS)
+        guard = LoopGuard(prompt, vocab, reasoning_ends, is_chat=request.layout.is_chat)
     if settings.profile_strength:
         seed = f"{settings.seed}:{request.choice}"
         cliches = ClicheFilter(profile(), settings.profile_strength, prompt, vocab, seed)
-    return Editor(vocab, guard, cliches) if guard or cliches else None
-
-
-def _cursors(
-    request: Request, lanes: Lanes, transcript: Transcript
-) -> tuple[Cursor, Cursor | None]:
-    """The writer's cursor, and the scout's if this request uses a scout."""
-    settings, reuses = request.settings, request.reuses_prefix
-    shortest_run = settings.n_cache_reuse if request.scores_from is None else 0
-    reusable = request.scores_from if reuses else 0
-    # Joins need every cell that is left. Siblings steer by each other, and so must keep in step.
-    runs_ahead = not (request.framing.suffix or (settings.divergence and request.siblings))
-    cursor = partial(
-        Cursor,
-        transcript=transcript,
-        shortest_run=shortest_run,
-        salt=request.cache_salt,
-        runs_ahead=runs_ahead,
-    )
-    writer = cursor(
-        lanes.writer, reusable=reusable, is_writer=True, reads_attention=settings.reads_attention
-    )
-    if not (lanes.scout and settings.use_scout and settings.forks):
-        return writer, None
-    reusable = None if reuses else 0
-    return writer, cursor(lanes.scout, reusable=reusable, is_writer=False, keeps_row=False)
+    return Backtracker(vocab, guard, cliches) if guard or cliches else None

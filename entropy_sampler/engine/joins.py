@@ -6,12 +6,11 @@ from typing import NamedTuple
 from entropy_sampler.engine.cursor import Cursor
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
-from entropy_sampler.engine.work import Decoding, Round
+from entropy_sampler.engine.work import Decode, Decoding
 from entropy_sampler.sampling.logprobs import score_token
-from entropy_sampler.sampling.vocabulary import text_of, tokenize_continuation
 from entropy_sampler.text.sentences import ends_sentence, has_unpaired_quote, starts_in_sentence
+from entropy_sampler.text.vocabulary import text_of, tokenize_continuation
 
-SCORED_TOKENS = 12
 _PATIENCE_TOKENS = 128
 _PATIENCE_TOKENS_IN_A_SENTENCE = 48
 _PARAGRAPH_TOKENS = 1024
@@ -19,7 +18,7 @@ _PARAGRAPH_TOKENS = 1024
 
 class _Join(NamedTuple):
     logprob: float
-    written: int
+    generated: int
 
 
 class Joins:
@@ -29,25 +28,21 @@ class Joins:
     """
 
     def __init__(
-        self, request: Request, transcript: Transcript, cursor: Cursor, limit: int
+        self, request: Request, transcript: Transcript, cursor: Cursor, suffix_tokens: int
     ) -> None:
-        suffix = request.framing.suffix
+        suffix = request.layout.suffix
         self._stops = [stop.encode(errors="replace") for stop in request.settings.stop if stop]
         self._has_met_stop = False
         self._transcript = transcript
         self._cursor = cursor
-        self._vocab = vocab = cursor.lane.model.vocab
-        count = max(1, min(SCORED_TOKENS, limit // 4))
-        self.max_length = limit - count + 1
-        """The longest transcript after which a fork has positions for the suffix."""
+        self._vocab = vocab = cursor.runner.model.vocab
         self._openings = {
-            glue: tokenize_continuation(vocab, glue + suffix)[:count] for glue in ("", " ")
+            glue: tokenize_continuation(vocab, glue + suffix)[:suffix_tokens] for glue in ("", " ")
         }
         self._is_in_sentence = starts_in_sentence(suffix)
         self._follows_space = not suffix[0].isspace()
         self._closes_quote = has_unpaired_quote(suffix.partition("\n")[0])
-        has_grammar = request.settings.grammar or request.settings.json_schema
-        self._needs_space = request.framing.is_before_word and not has_grammar
+        self._needs_space = request.layout.is_before_word and not request.settings.has_grammar
         self._best: _Join | None = None
         self._scored_draw = 0
 
@@ -57,7 +52,7 @@ class Joins:
 
     @property
     def tokens_since_best(self) -> int:
-        return self._transcript.written - self._best.written if self._best else 0
+        return self._transcript.generated - self._best.generated if self._best else 0
 
     @property
     def has_waited_enough(self) -> bool:
@@ -88,7 +83,7 @@ class Joins:
         logprob = yield from self._logprob_of(self._openings[glue])
         self._scored_draw = transcript.draws
         if logprob > (self._best.logprob if self._best else -math.inf):
-            self._best = _Join(logprob, transcript.written)
+            self._best = _Join(logprob, transcript.generated)
 
     def _is_place_to_join(self, ending: str) -> bool:
         if ending.endswith("\n"):
@@ -110,7 +105,7 @@ class Joins:
         rows, fork = [self._cursor.row], self._cursor.fork()
         try:
             if tokens[:-1]:
-                rows += yield Round([(fork, tokens[:-1])])
+                rows += yield Decode([(fork, tokens[:-1])])
         finally:
             fork.release()
         scored = (score_token(row, token, 0) for row, token in zip(rows, tokens, strict=True))

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from entropy_sampler.engine.request import Request
-from entropy_sampler.engine.transcript import Written
+from entropy_sampler.engine.transcript import GeneratedToken
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, FinishCause, Finished, FinishReason, Result, Stats, Token
 from entropy_sampler.sampling.logprobs import Scored, score_token
 from entropy_sampler.sampling.rows import Row
-from entropy_sampler.sampling.vocabulary import text_of
 from entropy_sampler.text.stream import TextStream
+from entropy_sampler.text.vocabulary import text_of
 from llama_capi import Vocab
 
 Listener = Callable[[Event | GenerationError], None]
@@ -17,10 +17,12 @@ Listener = Callable[[Event | GenerationError], None]
 
 
 class Output:
-    def __init__(self, request: Request, vocab: Vocab, listener: Listener) -> None:
+    def __init__(
+        self, request: Request, vocab: Vocab, listener: Listener, warnings: tuple[str, ...]
+    ) -> None:
         self.send = listener
-        self.warnings: list[str] = []
-        self.healed = request.framing.healing.text
+        self._warnings = warnings
+        self.healed = request.layout.healing.text
         """What the first token starts with, because the prompt ended in it."""
         self.token_ids: list[int] = []
         self.prompt_logprobs: list[Scored] = []
@@ -40,25 +42,25 @@ class Output:
             following = request.prompt[position + 1]
             self.prompt_logprobs.append(score_token(row, following, request.top_logprobs or 0))
 
-    def write(self, written: Written) -> None:
+    def write(self, generated: GeneratedToken) -> None:
         """Sends one token. It sets `stop_string` if the token completes one."""
-        token = written.step.token_id
-        if written.is_prompt:
+        token = generated.step.token_id
+        if generated.is_prompt:
             self._prompt.append(token)
             self.healed = self.healed.removeprefix(self._vocab.piece(token))
             return
         # A control token writes nothing, but clients put its name in their stop strings.
-        control = "" if written.piece or self._vocab.piece(token) else self._vocab.text(token)
-        if written.is_answer:
-            text = self._stream.push(written.piece, control=control)
+        control = "" if generated.piece or self._vocab.piece(token) else self._vocab.text(token)
+        if generated.is_answer:
+            text = self._stream.push(generated.piece, control=control)
         else:
-            text = self._stream.push_unsearched(written.piece)
+            text = self._stream.push_unsearched(generated.piece)
         self.stop_string = self._stream.stopped_by
         self.token_ids.append(token)
         self._texts.append(text)
-        if written.scored is not None:
-            self.logprobs.append(written.scored)
-        self.send(Token(text, written.step))
+        if generated.scored is not None:
+            self.logprobs.append(generated.scored)
+        self.send(Token(text, generated.step))
 
     def finish(
         self, reason: FinishReason, cause: FinishCause, stats: Stats, end: Scored | None
@@ -80,16 +82,16 @@ class Output:
             settings=settings,
             stats=stats,
             finish_cause=cause,
-            warnings=tuple(self.warnings),
+            warnings=self._warnings,
         )
         self.send(Finished(tail, result))
 
     def _needs_space(self, text: str, cause: FinishCause) -> bool:
         """Whether the text would run into the suffix's first word."""
-        framing, settings = self._request.framing, self._request.settings
-        if not framing.is_before_word or settings.grammar or settings.json_schema:
+        layout, settings = self._request.layout, self._request.settings
+        if not layout.is_before_word or settings.has_grammar:
             return False
-        if not framing.suffix:  # The model saw the suffix, and its prompt ends in a control token.
+        if layout.is_infill:  # The model saw the suffix, and its prompt ends in a control token.
             return cause != "end" and bool(text[-1:].strip())
         whole = text_of(self._vocab, self._prompt[-1:]) + self.healed.decode() + text
         return bool(whole[-1:].strip())

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from entropy_sampler.settings import Settings
-from entropy_sampler.text.reasoning import THINK
-from entropy_sampler.text.replies import Reply, Start
+from entropy_sampler.chat.reasoning import THINK
+from entropy_sampler.chat.replies import Reply, Start
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.text.stream import start_of_partial
 from llama_capi import Vocab
 

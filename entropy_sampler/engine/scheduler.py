@@ -7,43 +7,50 @@ from contextlib import contextmanager
 
 from entropy_sampler.engine.admission import Admission, Running
 from entropy_sampler.engine.job import Job
-from entropy_sampler.engine.lane import Lane, Lanes
+from entropy_sampler.engine.model_runner import ModelRunner
 from entropy_sampler.engine.output import Listener
-from entropy_sampler.engine.pacing import Pacing
-from entropy_sampler.engine.request import Limits, Request
-from entropy_sampler.engine.work import Chain, Prefill, Round, Work
-from entropy_sampler.errors import GenerationError, SettingsError
+from entropy_sampler.engine.plan import Capabilities, plan
+from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.throttle import Throttle
+from entropy_sampler.engine.work import Chain, Decode, Prefill, Work
+from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Attention
-from entropy_sampler.profiles import Profile
+from entropy_sampler.prompt.tokenizer import check_prompt_tokens
 from entropy_sampler.sampling.attention import measure_attention
 from entropy_sampler.sampling.rows import Row
+from entropy_sampler.text.profile import Profile
 from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
-_MOST_WAITS = 8
+_MAX_WAITS = 8
 
 # For each job in the batch, its tokens in batch order.
-_Plan = list[tuple[Job, list[Chain]]]
+_Schedule = list[tuple[Job, list[Chain]]]
 
 
 class Engine:
-    """It owns the contexts. Call it from one thread at a time.
+    """Runs requests on a target model, and perhaps a draft model. Call it from one thread at a time.
 
-    Every lane has as many cells and sequence ids as the writer's.
+    Both models have as many cells and sequence ids.
     """
 
-    def __init__(self, lanes: Lanes, limits: Limits, profile: Callable[[], Profile]) -> None:
+    def __init__(
+        self,
+        target: ModelRunner,
+        draft: ModelRunner | None,
+        capabilities: Capabilities,
+        profile: Callable[[], Profile],
+        max_prefixes: int,
+    ) -> None:
+        self.target, self.draft = target, draft
+        self.runners = [target, draft] if draft else [target]
+        self.context = target.context
+        self.capabilities = capabilities
         self.profile = profile
-        self.writer = writer = lanes.writer
-        self.scout = lanes.scout
-        self._lanes = lanes
-        self.context = context = writer.context
-        self.limits = limits
-        self.lanes = [lane for lane in lanes if lane]
-        self._pacing = Pacing()
-        self._admission = Admission(self.lanes, limits, self._pacing)
+        self._throttle = Throttle()
+        self._admission = Admission(self.runners, capabilities, self._throttle, max_prefixes)
         self.waiting, self.running = self._admission.waiting, self._admission.running
-        self._batch = Batch(context.n_batch)
+        self._batch = Batch(self.context.n_batch)
         self._waits = 0
 
     @property
@@ -51,21 +58,12 @@ class Engine:
         return bool(self.waiting or self.running)
 
     def prepare(self, request: Request, listener: Listener) -> Job:
-        """Checks the request. Unlike the other methods, any thread may call this."""
-        if request.settings.reads_attention and self.context.attention is None:
-            raise SettingsError(
-                "entropix-attention needs a model that was loaded for it. Start with --attention "
-                "(attention=True in Python)."
-            )
-        width = self._admission.width(request)
-        job = Job(request, listener, self._lanes, self.limits, width, self.profile)
-        if job.sequences > self._admission.sequences:
-            raise SettingsError(
-                f"these settings need {job.sequences} sequences, and the context has "
-                f"{self._admission.sequences}. Use fewer contrasts, or raise --parallel."
-            )
-        for cursor in job.cursors if job.needs_costs else ():
-            _ = cursor.lane.costs  # They are timed now, if ever, and not in mid-text.
+        """Checks and plans the request. Unlike the other methods, any thread may call this."""
+        check_prompt_tokens(request.prompt, self.context.model.vocab)
+        planned = plan(request, self.capabilities)
+        job = Job(request, planned, listener, self.target, self.draft, self.profile)
+        for runner in self.runners if planned.needs_costs else ():
+            _ = runner.costs  # They are timed now, if ever, and not in mid-completion.
         return job
 
     def submit(self, job: Job) -> Job:
@@ -79,116 +77,119 @@ class Engine:
     def fail_all(self, error: GenerationError) -> None:
         for job in [*self.running, *self.waiting]:
             self._fail(job, error)
-        for lane in self.lanes:
-            lane.prefixes.clear()
+        for runner in self.runners:
+            runner.prefixes.clear()
 
     def step(self) -> None:
         """At most one decode a model. A failure reaches the listeners of the requests it hit."""
         try:
             self._admit()
-            for lane in self.lanes[1:]:
-                self._advance(lane)
-            self._waits = self._waits + 1 if self._awaits_small_models() else 0
+            if self.draft:
+                self._advance(self.draft)
+            self._waits = self._waits + 1 if self._awaits_draft_model() else 0
             if not self._waits:
-                self._advance(self.writer)
+                self._advance(self.target)
         except BaseException:
             # Ctrl-C can land between a change to the cache and our record of it.
             self.fail_all(GenerationError("generation was interrupted."))
-            for lane in self.lanes:
-                lane.start_afresh()
+            for runner in self.runners:
+                runner.reset()
             raise
 
     def _admit(self) -> None:
         for job in self._admission.admit():
             loop = job.run()
-            with self._pacing.sampling(job), self._isolating(job):  # Its prompt may be cached.
+            with self._throttle.sampling(job), self._isolating(job):  # Its prompt may be cached.
                 self.running[job] = Running(loop, next(loop))
 
-    def _awaits_small_models(self) -> bool:
-        """They are quick, so the writer waits a little to take every text at once."""
-        return self._waits < _MOST_WAITS and any(
-            job.has_read_prompt and work.remaining <= self.limits.prefill_slice
-            for lane in self.lanes[1:]
-            for job, work in self._admission.work_on(lane).items()
+    def _awaits_draft_model(self) -> bool:
+        """The draft model is quick, so the target waits a little to take every job in one batch."""
+        works = self._admission.work_on(self.draft) if self.draft else {}
+        return self._waits < _MAX_WAITS and any(
+            job.is_prefilled and work.remaining <= self.capabilities.prefill_chunk
+            for job, work in works.items()
         )
 
-    def _advance(self, lane: Lane) -> None:
-        while plan := self._plan(lane):
-            cells = sum(_size(chains) for _, chains in plan)
-            if lane.prefixes.make_room(cells) or not self._admission.pause_youngest():
-                self.writer.texts = len(self.running)
-                lane.texts = sum(c.lane is lane for job in self.running for c in job.cursors)
-                self._decode(lane, plan)
+    def _advance(self, runner: ModelRunner) -> None:
+        while scheduled := self._schedule(runner):
+            cells = sum(_size(chains) for _, chains in scheduled)
+            if runner.prefixes.make_room(cells) or not self._admission.preempt_newest():
+                self.target.running = len(self.running)
+                self._decode(runner, scheduled)
                 return
 
-    def _plan(self, lane: Lane) -> _Plan:
+    def _schedule(self, runner: ModelRunner) -> _Schedule:
         """The next batch: every round that fits, and then a slice of prefill."""
-        asked, context = self._admission.work_on(lane), lane.context
-        held_back = self._pacing.held_back(asked)
-        works = [(job, work) for job, work in asked.items() if job not in held_back]
+        asked, context = self._admission.work_on(runner), runner.context
+        throttled = self._throttle.throttled(asked)
+        works = [(job, work) for job, work in asked.items() if job not in throttled]
         rows, sequences = context.max_rows, context.windows or context.n_seq_max
-        plan: _Plan = []
+        scheduled: _Schedule = []
         for job, work in works:
-            if isinstance(work, Round) and work.remaining <= rows and len(work.chains) <= sequences:
-                plan.append((job, work.chains))
+            if (
+                isinstance(work, Decode)
+                and work.remaining <= rows
+                and len(work.chains) <= sequences
+            ):
+                scheduled.append((job, work.chains))
                 rows, sequences = rows - work.remaining, sequences - len(work.chains)
-        room = self.limits.prefill_slice // 4 if plan else self.limits.prefill_slice
+        room = (
+            self.capabilities.prefill_chunk // 4 if scheduled else self.capabilities.prefill_chunk
+        )
         room = min(room, context.n_batch - (context.max_rows - rows))
         prefills = [(job, work) for job, work in works if isinstance(work, Prefill)]
         for job, work in sorted(prefills, key=lambda pair: pair[1].remaining):
             count = min(room, rows) if work.on_row else room * (rows > 0)
             if sequences and (
-                tokens := work.tokens[work.branch.length : work.branch.length + count]
+                tokens := work.tokens[work.sequence.length : work.sequence.length + count]
             ):
-                plan.append((job, [(work.branch, tokens)]))
+                scheduled.append((job, [(work.sequence, tokens)]))
                 room, sequences = room - len(tokens), sequences - 1
                 rows -= len(tokens) if work.on_row else 1
-        return plan
+        return scheduled
 
-    def _decode(self, lane: Lane, plan: _Plan) -> None:
+    def _decode(self, runner: ModelRunner, scheduled: _Schedule) -> None:
         started = time.perf_counter()
         self._batch.clear()
-        wanted = [self._pack(self.running[job].work, chains) for job, chains in plan]
+        wanted = [self._pack(self.running[job].work, chains) for job, chains in scheduled]
         try:
-            attention = iter(self._run_batch(lane, plan, wanted))
+            attention = iter(self._run_batch(runner, scheduled, wanted))
         except DecodeError as error:
-            if not (isinstance(error, CacheFullError) and self._make_more_room(lane)):
+            if not (isinstance(error, CacheFullError) and self._make_more_room(runner)):
                 size = "larger" if isinstance(error, CacheFullError) else "smaller"
-                for job, _ in plan:
+                for job, _ in scheduled:
                     self._fail(job, GenerationError(f"{error}. Try a {size} --ctx-size."))
             return
 
         seconds = time.perf_counter() - started
-        self._pacing.note_decode(seconds)
+        self._throttle.note_decode(seconds)
         row_seconds = seconds / len(self._batch)
-        for (job, chains), indices in zip(plan, wanted, strict=True):
+        for (job, chains), indices in zip(scheduled, wanted, strict=True):
             started = time.perf_counter()
-            for branch, tokens in chains:
+            for sequence, tokens in chains:
                 for token in tokens:
-                    branch.append(token, next(attention, None))
-            if job.has_read_prompt:
+                    sequence.append(token, next(attention, None))
+            if job.is_prefilled:
                 job.busy_seconds += row_seconds * _size(chains)
-                if lane is self.scout:
-                    job.stats.scout_rows += _size(chains)
-                elif lane is not self.writer:
+                if runner is self.draft:
                     job.stats.draft_rows += _size(chains)
                 else:
                     job.stats.rows += _size(chains)
                     job.stats.decodes += 1
-            with self._pacing.sampling(job), self._isolating(job):
-                self._resume(self.running[job], [lane.context.logits(i) for i in indices])
-            job.busy_seconds += (time.perf_counter() - started) * job.has_read_prompt
+            with self._throttle.sampling(job), self._isolating(job):
+                self._resume(self.running[job], [runner.context.logits(i) for i in indices])
+            job.busy_seconds += (time.perf_counter() - started) * job.is_prefilled
 
     def _run_batch(
-        self, lane: Lane, plan: _Plan, wanted: list[list[int]]
+        self, runner: ModelRunner, scheduled: _Schedule, wanted: list[list[int]]
     ) -> list[Attention | None]:
         """Decodes, and returns each token's attention if any text reads that."""
-        tap, read = lane.context.attention, set[int]()
+        tap, read = runner.context.attention, set[int]()
         if tap:
-            for (job, _), indices in zip(plan, wanted, strict=True):
-                read.update(indices if job.writer.reads_attention else ())
+            for (job, _), indices in zip(scheduled, wanted, strict=True):
+                read.update(indices if job.cursor.reads_attention else ())
             tap.wanted = read
-        lane.context.decode(self._batch)
+        runner.context.decode(self._batch)
         if not (tap and read):
             return []
         return [
@@ -200,11 +201,11 @@ class Engine:
         """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""
         is_last_only = isinstance(work, Prefill) and work.on_row is None
         indices = []
-        for branch, tokens in chains:
-            first_wanted = branch.length + work.remaining - 1 if is_last_only else 0
-            for position, token in enumerate(tokens, start=branch.length):
+        for sequence, tokens in chains:
+            first_wanted = sequence.length + work.remaining - 1 if is_last_only else 0
+            for position, token in enumerate(tokens, start=sequence.length):
                 is_wanted = position >= first_wanted
-                index = self._batch.add(token, position, branch.sequence, logits=is_wanted)
+                index = self._batch.add(token, position, sequence.seq_id, logits=is_wanted)
                 if is_wanted:
                     indices.append(index)
         return indices
@@ -212,22 +213,22 @@ class Engine:
     def _resume(self, running: Running, rows: list[Row]) -> None:
         work = running.work
         if isinstance(work, Prefill):
-            for position, row in enumerate(rows, start=work.branch.length - len(rows)):
+            for position, row in enumerate(rows, start=work.sequence.length - len(rows)):
                 if work.on_row is not None and position < len(work.tokens) - 1:
                     work.on_row(position, row)
             if work.remaining:
-                if work.on_slice is not None:
-                    work.on_slice(work.branch.length)
+                if work.on_chunk is not None:
+                    work.on_chunk(work.sequence.length)
                 return
             rows = rows[-1:]
         running.work = running.loop.send(rows)
 
-    def _make_more_room(self, lane: Lane) -> bool:
+    def _make_more_room(self, runner: ModelRunner) -> bool:
         """Frees cells when the cache is full by libllama's count, though not by ours."""
         return (
-            lane.cache.trim_windows()
-            or lane.prefixes.give_way()
-            or self._admission.pause_youngest()
+            runner.cache.trim_windows()
+            or runner.prefixes.evict()
+            or self._admission.preempt_newest()
         )
 
     @contextmanager

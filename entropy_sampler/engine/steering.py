@@ -3,14 +3,13 @@
 from dataclasses import replace
 from itertools import accumulate, islice
 
-from entropy_sampler.engine.contrast import Contrast, contrasts_for
-from entropy_sampler.engine.lane import Lane
+from entropy_sampler.engine.contrast import Contrast
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.divergence import Divergence, Siblings
 from entropy_sampler.sampling.rows import Row, log_probabilities
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.text.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
 _DISCOURAGEMENT = 40.0  # In logits: far beyond the model's own range, but no mask.
@@ -18,11 +17,13 @@ _TAKEN_PENALTY = 5.0
 
 
 class Steering:
-    def __init__(self, request: Request, lane: Lane, transcript: Transcript, limit: int) -> None:
-        self.contrasts = contrasts_for(request, lane, transcript, limit)
+    def __init__(
+        self, request: Request, vocab: Vocab, transcript: Transcript, contrasts: list[Contrast]
+    ) -> None:
+        self.contrasts = contrasts
         self._transcript = transcript
         self._weight = request.settings.divergence
-        self._divergence = _divergence(request, lane.model.vocab) if self._weight else None
+        self._divergence = _divergence(request, vocab) if self._weight else None
 
     @property
     def active_contrasts(self) -> list[Contrast]:
@@ -61,7 +62,7 @@ def _divergence(request: Request, vocab: Vocab) -> Divergence:
     earlier = Divergence(siblings, -1, (), vocab)
     # A request's choices share `siblings`, so the first reads the earlier texts for all.
     for text in () if request.siblings and request.choice else request.settings.earlier_texts:
-        healed = request.framing.healing.text
+        healed = request.layout.healing.text
         tokens = tokenize_continuation(vocab, healed.decode() + text)
         ends = accumulate(len(vocab.piece(token)) for token in tokens)
         in_prompt = sum(end <= len(healed) for end in ends)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from entropy_sampler.engine.branches import Branch, KvCache
+from entropy_sampler.engine.kv_cache import KvCache, KvSequence
 from entropy_sampler.sampling.rows import Row
 
-Chain = tuple[Branch, Sequence[int]]
+Chain = tuple[KvSequence, Sequence[int]]
 """Tokens to append to one branch, in order."""
 
 
 @dataclass(slots=True)
-class Round:
+class Decode:
     """A chain of tokens for each branch, all in one decode. The answer has a row for each token."""
 
     chains: list[Chain]
@@ -29,25 +29,25 @@ class Round:
 
 @dataclass(slots=True)
 class Prefill:
-    """Brings `branch` up to `tokens`, in slices. The answer is the last token's row."""
+    """Brings `sequence` up to `tokens`, in slices. The answer is the last token's row."""
 
-    branch: Branch
+    sequence: KvSequence
     tokens: Sequence[int]
-    on_slice: Callable[[int], None] | None = None
+    on_chunk: Callable[[int], None] | None = None
     """It is called with the branch's length after each slice but the last."""
     on_row: Callable[[int, Row], None] | None = None
     """It is called with the position and row of each token but the last."""
 
     @property
     def cache(self) -> KvCache:
-        return self.branch.cache
+        return self.sequence.cache
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.branch.length
+        return len(self.tokens) - self.sequence.length
 
 
-Work = Round | Prefill
+Work = Decode | Prefill
 
 T = TypeVar("T")
 Decoding = Generator[Work, list[Row], T]
@@ -58,40 +58,34 @@ before it yields again.
 """
 
 
-def alongside(
-    main: Decoding[T], others: Sequence[Decoding[None]], *, finishes_others: bool
-) -> Decoding[T]:
-    """Runs `main`, and puts the others' rounds into the same decodes as its own.
+def batched(parts: Sequence[Decoding[None]]) -> Decoding[None]:
+    """Runs several computations on one model together, so that they share their decodes.
 
-    Those that are unfinished when it returns are finished too, or else closed.
+    They are resumed in the order given, and a prefill goes alone.
     """
-    if not others:
-        return (yield from main)
-    waiting: dict[Decoding[Any], Work] = {}
-    results: list[T] = []
+    if len(parts) == 1:
+        return (yield from parts[0])
+    waiting: dict[Decoding[None], Work] = {}
 
-    def resume(each: Decoding[Any], rows: Any) -> None:
+    def resume(part: Decoding[None], rows: Any) -> None:
         try:
-            waiting[each] = each.send(rows)
-        except StopIteration as stop:
-            waiting.pop(each, None)
-            results.extend([stop.value] * (each is main))
+            waiting[part] = part.send(rows)
+        except StopIteration:
+            waiting.pop(part, None)
 
     try:
-        for each in (*others, main):  # The last, so that no fault can come after its result.
-            resume(each, None)
-        while main in waiting or (waiting and finishes_others):
-            lead = waiting.get(main) or next(iter(waiting.values()))
-            if reader := next((e for e, w in waiting.items() if isinstance(w, Prefill)), None):
-                resume(reader, (yield waiting[reader]))
+        for part in parts:
+            resume(part, None)
+        while waiting:
+            decodes = {part: work for part, work in waiting.items() if isinstance(work, Decode)}
+            if prefilling := next((part for part in waiting if part not in decodes), None):
+                resume(prefilling, (yield waiting[prefilling]))
                 continue
-            rounds = {
-                e: w for e, w in waiting.items() if isinstance(w, Round) and w.cache is lead.cache
-            }
-            rows = iter((yield Round([c for work in rounds.values() for c in work.chains])))
-            for each, work in rounds.items():
-                resume(each, list(islice(rows, work.remaining)))
-        return results[0]
+            rows = iter(
+                (yield Decode([chain for work in decodes.values() for chain in work.chains]))
+            )
+            for part, work in decodes.items():
+                resume(part, list(islice(rows, work.remaining)))
     finally:
-        for each in (*others, main):
-            each.close()
+        for part in parts:
+            part.close()

@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import partial
 from itertools import islice
 
-from entropy_sampler.grammar.subschemas import (
+from entropy_sampler.text.subschemas import (
     Schema,
     below,
     listed,

@@ -15,7 +15,7 @@ from entropy_sampler.grammar.lark import ANY_JSON_LAYOUT, JSON_LAYOUT
 from entropy_sampler.grammar.schemas import followable
 from entropy_sampler.grammar.token_kinds import MAX_KINDS, TokenKinds
 from entropy_sampler.grammar.translation import to_lark
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
+from entropy_sampler.text.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
 _COMPILER_STACK_BYTES = 256 << 20

@@ -1,20 +1,22 @@
 """Masks tokens by a GBNF grammar or a JSON schema, through llguidance."""
 
+import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from entropy_sampler.chat.tools.calls import Tools
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import ConstraintError, PromptError
 from entropy_sampler.grammar.compiler import Source, compiled, fault_of
 from entropy_sampler.grammar.lark import LarkWriter
 from entropy_sampler.grammar.token_kinds import MAX_KINDS
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
-from entropy_sampler.settings import Settings
-from entropy_sampler.text.tools.calls import Tools
+from entropy_sampler.text.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
 _MAX_READINGS = 16
@@ -59,6 +61,14 @@ class Constraint:
         self._compile(vocab, source)
         if prefill:
             self._read_prefill(vocab, source, prefill, healed)
+
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork._tokens, fork._readings = (
+            self._tokens[:],
+            [each.deep_copy() for each in self._readings],
+        )
+        return fork
 
     @property
     def is_complete(self) -> bool:

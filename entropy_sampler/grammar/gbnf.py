@@ -11,6 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NoReturn
 
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.files.reading import without_fence
 from entropy_sampler.grammar.expressions import (
     LAST_CHARACTER,
     Characters,
@@ -24,7 +25,6 @@ from entropy_sampler.grammar.expressions import (
     Tokens,
     Use,
 )
-from entropy_sampler.text.files import without_fence
 from llama_capi import Vocab
 
 _MAX_NESTING = 24

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import permutations
 from typing import Any
 
-from entropy_sampler.grammar.subschemas import (
+from entropy_sampler.text.subschemas import (
     Schema,
     below,
     listed,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from entropy_sampler.grammar.subschemas import Schema, below, mapping, names, referred_to, walk
+from entropy_sampler.text.subschemas import Schema, below, listed, mapping, names, referred_to, walk
 
 _UNENFORCED = (
     "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "propertyNames",
@@ -43,6 +43,7 @@ def restate(root: Schema) -> list[str]:
             restated += len(str(keys))
             _restate_keys(schema, keys, root)
         _restate_trivia(schema)
+        _require_discriminator(schema, root)
         unenforced += [*_restate_pattern(schema), *_restate_format(schema)]
         unenforced += [keyword for keyword in _UNENFORCED if keyword in schema]
     return list(dict.fromkeys(unenforced))
@@ -105,6 +106,15 @@ def _restate_trivia(schema: Schema) -> None:
     if schema.get("not") == {}:  # Zod's `never`.
         schema.clear()
         schema["allOf"] = [False]
+
+
+def _require_discriminator(schema: Schema, root: Schema) -> None:
+    """Pydantic makes a tag with a default optional, but cannot read a value that lacks it."""
+    tag = mapping(schema, "discriminator").get("propertyName")
+    for option in listed(schema, "oneOf") if isinstance(tag, str) else ():
+        for each in (option, *referred_to(option, root)):
+            if tag in mapping(each, "properties") and tag not in names(each, "required"):
+                each["required"] = [tag, *names(each, "required")]
 
 
 def _restate_pattern(schema: Schema) -> Iterator[str]:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.files.json_text import parse_json
+from entropy_sampler.files.reading import without_fence
 from entropy_sampler.grammar.closing import close_objects
 from entropy_sampler.grammar.one_of import has_overlapping_one_of
 from entropy_sampler.grammar.restating import restate, unenforced_key_counts
-from entropy_sampler.grammar.subschemas import below, walk
-from entropy_sampler.text.files import without_fence
-from entropy_sampler.text.json_text import parse_json
+from entropy_sampler.text.subschemas import below, walk
 
 _LOWEST = -(2.0**63)  # It negates a negative constant, and recurses for ever on this one.
 _MAX_REMAINDERS = 1024  # It may visit each remainder of a `multipleOf`, once for every zero too.

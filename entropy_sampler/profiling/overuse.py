@@ -10,8 +10,9 @@ from typing import Literal
 
 import regex
 
+from entropy_sampler.config.profiles import KINDS
 from entropy_sampler.errors import SettingsError, how_to_install
-from entropy_sampler.profiles import KINDS, Profile
+from entropy_sampler.text.profile import Profile
 from entropy_sampler.tuning.texts import split_words
 
 Gram = tuple[str, ...]

@@ -7,18 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.provision.cache import cache_home, storage_errors
 from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
-from entropy_sampler.settings import Settings
-from entropy_sampler.terminal import notice, progress
-from entropy_sampler.text.fitting import PromptFitter
-from entropy_sampler.text.prompt_files import Prompt
-from entropy_sampler.text.prompts import PromptEncoder
-from entropy_sampler.tuning.batches import Task, open_batch_engine, run_tasks
-from entropy_sampler.tuning.store import Key
-from llama_capi import Model
+from entropy_sampler.runtime.batches import run_batch
+from entropy_sampler.runtime.loader import Runtime
+from entropy_sampler.terminal import notice, with_progress
 
 FORMAT_VERSION = 1
 _FORMS = (
@@ -28,7 +24,6 @@ _FORMS = (
     "Write a story in the first person about {}.",
     "Write the last paragraphs of a story about {}.",
 )
-_PARALLEL = 16
 
 
 def built_in_prompts() -> list[Prompt]:
@@ -38,14 +33,15 @@ def built_in_prompts() -> list[Prompt]:
 
 
 def write_texts(
-    model: Model, options: LoadOptions, settings: Settings, prompts: Sequence[Prompt], count: int
+    runtime: Runtime, prompts: Sequence[Prompt], count: int
 ) -> list[tuple[Prompt, str]]:
     """`count` texts, for the prompts in turn. Those that an earlier run wrote are read back."""
+    options, settings, encoder = runtime.options, runtime.settings, runtime.encoder
     wanted = [(prompts[n % len(prompts)], n // len(prompts)) for n in range(count)]
     keys = [_digest(prompt.text, prompt.raw, repeat) for prompt, repeat in wanted]
     changed = {name: v for name, v in vars(settings).items() if v != getattr(Settings(), name)}
     name = _digest(
-        model_fingerprint(model.path),
+        model_fingerprint(runtime.model.path),
         options.reasoning + adaptation_fingerprint(options),
         sorted(changed.items()),
     )
@@ -55,30 +51,21 @@ def write_texts(
     notice(
         f"{count:,} texts of up to {settings.max_tokens} tokens, {count - len(missing):,} stored."
     )
-    if missing:
-        engine = open_batch_engine(model, options, _PARALLEL)
-        encoder = PromptEncoder(model, engine.limits.max_length, options=options)
-        fitter = PromptFitter(encoder, settings)
-
-        def task(number: int) -> Task:
-            tokens, framing = fitter.listed(wanted[number][0])
-            seeded = replace(settings, seed=int(_digest(settings.seed, keys[number])[:8], 16))
-            return Key(0, number, 0), Request(
-                tokens, seeded, lists_candidates=False, framing=framing
-            )
-
-        tasks = [task(number) for number in missing]  # A faulty prompt is reported now.
-        with storage_errors(path.parent), progress("Writing", time_left=True) as show:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for done, outcome in enumerate(run_tasks(engine, tasks), 1):
-                key, text = keys[outcome.sample.key.prompt], outcome.sample.text
-                texts[key] = text
-                with path.open("a", encoding="ascii") as file:
-                    # The line break comes first, since a kill may have torn the last line.
-                    file.write(
-                        "\n" + json.dumps({"version": FORMAT_VERSION, "key": key, "text": text})
-                    )
-                show(done / len(tasks))
+    requests = []
+    for number in missing:  # A faulty prompt is reported before any text is written.
+        prompt, key = wanted[number][0], keys[number]
+        tokens, layout = encoder.encode(encoder.from_text(prompt.text, raw=prompt.raw), settings)
+        seeded = replace(settings, seed=int(_digest(settings.seed, key)[:8], 16))
+        requests.append((key, Request(tokens, seeded, lists_candidates=False, layout=layout)))
+    finished = run_batch(runtime.open_engine(), requests)
+    with storage_errors(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for key, result, _ in with_progress("Writing", finished, len(requests)):
+            texts[key] = result.text
+            record = {"version": FORMAT_VERSION, "key": key, "text": result.text}
+            with path.open("a", encoding="ascii") as file:
+                # The line break comes first, since a kill may have torn the last line.
+                file.write("\n" + json.dumps(record))
     return [(prompt, texts[key]) for (prompt, _), key in zip(wanted, keys, strict=True)]
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from entropy_sampler import machine
+from entropy_sampler.provision import machine
 
 Backend = Literal["cpu", "cuda", "metal", "vulkan"]
 

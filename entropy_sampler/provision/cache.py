@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from entropy_sampler.errors import StorageError
-from entropy_sampler.machine import user_path
-from entropy_sampler.storage import write_atomically
+from entropy_sampler.files.paths import user_path
+from entropy_sampler.files.writing import write_atomically
 from entropy_sampler.terminal import notice
 
 HOME_VARIABLE = "ENTROPY_SAMPLER_HOME"

@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from entropy_sampler.machine import user_path
-from entropy_sampler.options import ADAPTATION, LoadOptions
+from entropy_sampler.config.options import ADAPTATION, LoadOptions
+from entropy_sampler.files.paths import user_path
 from entropy_sampler.provision.filenames import parts_of
 from entropy_sampler.provision.native import PATCH_FEATURE
 from llama_capi import Library

@@ -6,16 +6,15 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import llama_capi
-from entropy_sampler import machine
-from entropy_sampler.errors import LibraryError, StorageError
-from entropy_sampler.options import LIBRARY_VARIABLE
-from entropy_sampler.provision import native
+from entropy_sampler.config.options import LIBRARY_VARIABLE
+from entropy_sampler.errors import LibraryError
+from entropy_sampler.files.paths import user_path
+from entropy_sampler.provision import machine, native
 from entropy_sampler.provision.backends import TOOLKITS, Backend, best_backend
 from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
 from entropy_sampler.terminal import notice
@@ -50,11 +49,6 @@ def open_library(given: str | os.PathLike[str] | None = None) -> llama_capi.Libr
         found = install_best_library()
         for advice in idle_gpu_advice(load_found(found)):
             notice(advice)
-    told = cache_home() / "libraries" / "told-of-patch.json"
-    if found.lacks_patch and _wants_patch() and not told.exists():
-        notice(PATCH_ADVICE)
-        with suppress(StorageError, OSError):
-            write_record(told)
     return load_found(found)
 
 
@@ -82,7 +76,7 @@ def load_found(found: FoundLibrary) -> llama_capi.Library:
 def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | None:
     """The given library, else the cache's, else the system's."""
     if given := given or os.environ.get(LIBRARY_VARIABLE):
-        file = llama_capi.find_library_file(machine.user_path(given))
+        file = llama_capi.find_library_file(user_path(given))
         fault = _fault(file) if file else f"there is no libllama at {given}"
         if file is None or fault:
             raise LibraryError(

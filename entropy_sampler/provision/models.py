@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from entropy_sampler.config.options import DEFAULT_MODEL, MODEL_VARIABLE
 from entropy_sampler.errors import ModelError
-from entropy_sampler.machine import user_path
-from entropy_sampler.options import DEFAULT_MODEL, MODEL_VARIABLE
+from entropy_sampler.files.paths import user_path
 from entropy_sampler.provision.cache import (
     cache_home,
     keep_from_pruning,
@@ -126,17 +126,13 @@ def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
     if repository.is_hub_busy:  # Nothing is recorded, so that the next run asks again.
         notice(f"The Hub {repository.outage}, so {files[0].name} is used from the cache.")
     else:
-        write_record(record, files=[*map(str, files)], listed=not repository.outage)
+        write_record(record, files=[*map(str, files)])
     return files[0]
 
 
 def _remembered(record: Path) -> Path | None:
     files = [Path(file) for file in read_record(record, "files") or ()]
-    if not files or not all(file.is_file() for file in files):
-        return None
-    # An earlier release, or a run without the Hub's list, may have taken one for the model.
-    is_doubtful = looks_like_companion(files[0].name) and not read_record(record, "listed")
-    return None if is_doubtful else files[0]
+    return files[0] if files and all(file.is_file() for file in files) else None
 
 
 def _download(repository: "Repository", name: HubName, lib: str | None, update: bool) -> list[Path]:

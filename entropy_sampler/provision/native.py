@@ -13,8 +13,8 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from entropy_sampler import machine
 from entropy_sampler.errors import LibraryError
+from entropy_sampler.provision import machine
 from entropy_sampler.provision.backends import TOOLKITS, Backend, build_options, has_toolkit
 from entropy_sampler.provision.cache import disk_full, require_space
 from entropy_sampler.terminal import ShowProgress, notice, progress
@@ -111,7 +111,6 @@ def cmake_options(backend: Backend) -> list[str]:
 
 def _download(archive: Path) -> Path:
     import pypi_simple
-    import requests
 
     with pypi_simple.PyPISimple(_index_url() or pypi_simple.PYPI_SIMPLE_ENDPOINT) as index:
         try:
@@ -132,7 +131,9 @@ def _download(archive: Path) -> Path:
             raise LibraryError(
                 f"your package index lacks {_ARCHIVE}. Run `entropy-sampler setup prebuilt`."
             ) from error
-        except requests.RequestException as error:
+        except OSError as error:
+            if error.errno:  # It is the disk's. The HTTP client's errors have no number.
+                raise
             raise LibraryError(
                 f"cannot download llama.cpp's source ({type(error).__name__}). Check the "
                 "network, or pass --lib with a libllama that you have."

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Attention, Mode
 from entropy_sampler.sampling.entropix import Uncertainty
-from entropy_sampler.settings import Settings
 
 _COLDEST = 0.01  # High agreement could take the formula's temperature below zero.
 

@@ -2,25 +2,32 @@
 
 from collections.abc import Callable, Sequence
 
+from entropy_sampler.config.settings import MAX_CANDIDATES, STAGES, Settings
 from entropy_sampler.sampling import filters
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.penalties import Dry, penalise_repeats
 from entropy_sampler.sampling.pool import Pool
-from entropy_sampler.sampling.vocabulary import Vocabulary
-from entropy_sampler.settings import MAX_CANDIDATES, Settings
+from entropy_sampler.text.vocabulary import Vocabulary
 
 # It gets the pool, the prompt and text so far, and the draw's random numbers.
 Stage = Callable[[Pool, Sequence[int], Noise], None]
 
-# llama.cpp lacks these, so its clients' lists never name them.
-_OWN_STAGES = ("tfs_z", "top_h")
+# A client's `samplers` names only these, so any other stage runs even if it is left out.
+_LLAMA_CPP_STAGES = (
+    "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature",
+)  # fmt: skip
+
+
+def stage_order(settings: Settings) -> list[str]:
+    order = list(settings.samplers)
+    place = next((i for i, name in enumerate(order) if name in ("top_p", "min_p")), len(order))
+    order[place:place] = [name for name in STAGES if name not in (*_LLAMA_CPP_STAGES, *order)]
+    return order
 
 
 def build_chain(settings: Settings, vocab: Vocabulary) -> list[Stage]:
-    """A stage that is off is not in the list."""
-    order = list(settings.samplers)
-    place = next((i for i, name in enumerate(order) if name in ("top_p", "min_p")), len(order))
-    order[place:place] = [name for name in _OWN_STAGES if name not in order]
+    """The stages that are on, in order."""
+    order = stage_order(settings)
     is_greedy = settings.temperature == settings.dynatemp_range == 0 and not settings.looks_ahead
     if is_greedy and "temperature" in order:
         del order[order.index("temperature") + 1 :]

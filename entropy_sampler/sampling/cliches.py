@@ -1,15 +1,17 @@
 """Notices the words, names and phrases of a profile as they are written."""
 
+import copy
 import random
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
+from typing import Self
 
-from entropy_sampler.profiles import Profile
-from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
-from entropy_sampler.text.trail import Trail, plain_words
+from entropy_sampler.text.profile import Profile
+from entropy_sampler.text.vocabulary import Vocabulary, text_of
+from entropy_sampler.text.word_history import WordHistory, plain_words
 
 _CONTRACTION = re.compile(rb"n(?:'t?|\xe2\x80\x99t?)\Z")  # "won't" does not hold the word "won".
 
@@ -26,17 +28,22 @@ class ClicheFilter:
         self._vocab = vocab
         self._random = random.Random(seed)
 
-    def review(self, trail: Trail) -> tuple[int | None, bool]:
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork._random = copy.copy(self._random)
+        return fork
+
+    def review(self, history: WordHistory) -> tuple[int | None, bool]:
         """The offset from which the text's end may be an entry, if any, and whether to go back."""
-        words, entries, most = trail.words, self._profile.entries, self._profile.most_words
+        words, entries, most = history.words, self._profile.entries, self._profile.max_words
         # An entry is complete once the space after it is there.
-        end = words.find(" ", trail.offset_of(len(trail) - 1)) + 1
-        while end and not _CONTRACTION.search(trail.written[-8:]):
-            for start in reversed([*islice(trail.word_starts(end), most)]):
+        end = words.find(" ", history.offset_of(len(history) - 1)) + 1
+        while end and not _CONTRACTION.search(history.written[-8:]):
+            for start in reversed([*islice(history.word_starts(end), most)]):
                 if self._rejects(words, start, end):
                     return start, True
             end = words.find(" ", end) + 1
-        for start in reversed([*islice(trail.word_starts(), most)]):
+        for start in reversed([*islice(history.word_starts(), most)]):
             index = bisect_left(entries, words[start:])
             if index < len(entries) and entries[index].startswith(words[start:]):
                 return start, False

@@ -8,7 +8,7 @@ import numpy as np
 import regex
 
 from entropy_sampler.sampling.rows import Floats, Tokens
-from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
+from entropy_sampler.text.vocabulary import Vocabulary, text_of
 
 _OPENING_TOKENS = 4
 _WORD_START = re.compile(rb"\W*[\w\x80-\xff]")

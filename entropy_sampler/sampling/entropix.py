@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Mode
 from entropy_sampler.sampling.rows import Floats, Row
-from entropy_sampler.settings import Settings
 
 MODES: dict[Mode, dict[str, float]] = {
     "argmax": {"temperature": 1.0, "top_p": 1.0, "top_k": 1, "min_p": 0.0},

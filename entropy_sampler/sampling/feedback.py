@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.sampling.pool import Pool
 from entropy_sampler.sampling.rows import Floats, top_tokens
-from entropy_sampler.settings import Settings
 
 _ZIPF_SAMPLE = 100
 _ADAPTIVE_WIDTH = 0.3

@@ -7,9 +7,9 @@ from numbers import Real
 
 import numpy as np
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.sampling.rows import Row, future_entropy
-from entropy_sampler.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,21 +7,19 @@ from itertools import islice, pairwise
 
 import regex
 
-from entropy_sampler.sampling.vocabulary import Vocabulary, text_of
-from entropy_sampler.text.reasoning import FORMATS
-from entropy_sampler.text.trail import Trail, plain_words
+from entropy_sampler.text.vocabulary import Vocabulary, text_of
+from entropy_sampler.text.word_history import WordHistory, plain_words
 from entropy_sampler.text.words import continues_word
 
 RUN_WORDS = 12
 _WORDS_IN_A_CHARACTER = 0.25  # In Thai or Japanese, one name or ending can be 12 characters.
 _SEARCHED_CHARACTERS = 32_768
-_MOST_WANTED_REPEATS = 16
+_MAX_WANTED_REPEATS = 16
 _STRICT_CHARACTERS = 100
-_MOST_FAILURES = 7
+_MAX_FAILURES = 7
 _RESTING_TOKENS = 256
 _REQUEST_CHARACTERS = 1000
 _LINE_BYTES = 80
-_ENDS_OF_REASONING = tuple(tags.closing.encode() for tags in FORMATS)
 _VERSE_BYTES = 2000
 _LONGEST_VERSE_LINE = 120
 _LONGEST_REFRAIN = 400
@@ -41,7 +39,15 @@ class LoopGuard:
     often. With `is_chat`, that includes a passage that the prompt quotes.
     """
 
-    def __init__(self, prompt: Sequence[int], vocab: Vocabulary, *, is_chat: bool = False) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        vocab: Vocabulary,
+        reasoning_ends: tuple[bytes, ...] = (),
+        *,
+        is_chat: bool = False,
+    ) -> None:
+        self._reasoning_ends = reasoning_ends
         self._is_chat = is_chat
         self._prompt = prompt
         self._vocab = vocab
@@ -50,63 +56,63 @@ class LoopGuard:
         self._rests_until = 0
         self._answer_from = 0
 
-    def review(self, trail: Trail) -> tuple[int | None, bool]:
+    def review(self, history: WordHistory) -> tuple[int | None, bool]:
         """The offset from which the text's end is a repeat, if it is, and whether to go back."""
-        if len(trail) < self._rests_until:
+        if len(history) < self._rests_until:
             return None, False
-        is_tag = self._vocab.piece(trail.tokens[-1], special=True) in _ENDS_OF_REASONING
-        if is_tag or trail.written.endswith(_ENDS_OF_REASONING):
-            self._answer_from = len(trail.words) - 1  # An answer may repeat its own draft.
-        words, start = trail.words, None
+        is_tag = self._vocab.piece(history.tokens[-1], special=True) in self._reasoning_ends
+        if is_tag or history.written.endswith(self._reasoning_ends):
+            self._answer_from = len(history.words) - 1  # An answer may repeat its own draft.
+        words, start = history.words, None
         since = max(self._answer_from, len(words) - _SEARCHED_CHARACTERS)
         count = 0.0
-        for offset in trail.word_starts():
+        for offset in history.word_starts():
             if words.find(words[offset:], since, len(words) - 1) < 0:
                 break
             start = offset
-            count += _WORDS_IN_A_CHARACTER if trail.is_unspaced(offset) else 1
+            count += _WORDS_IN_A_CHARACTER if history.is_unspaced(offset) else 1
             if count >= RUN_WORDS:
-                return start, self._is_unwanted(trail, start, since)
+                return start, self._is_unwanted(history, start, since)
         return start, False
 
-    def broke_loop_at(self, trail: Trail, place: int) -> None:
-        offset = trail.end_of_word_before(place)
+    def broke_loop_at(self, history: WordHistory, place: int) -> None:
+        offset = history.end_of_word_before(place)
         # Going back to the same word again means that the last break did not hold.
         has_failed = self._broken_at is not None and offset <= self._broken_at
         self._failures, self._broken_at = (self._failures + 1) * has_failed, offset
-        if self._failures == _MOST_FAILURES:  # The masks seem to leave nothing else to write.
+        if self._failures == _MAX_FAILURES:  # The masks seem to leave nothing else to write.
             self._rests_until = place + _RESTING_TOKENS
 
-    def discouraged(self, trail: Trail) -> set[int]:
+    def discouraged(self, history: WordHistory) -> set[int]:
         """For a while after a break, the tokens that began a word after the last two words before.
 
         Without this, a model changes one word or adds a comma, and goes on with its loop.
         """
-        words, starts = trail.words, list(islice(trail.word_starts(), 2))
-        if self._broken_at is None or len(starts) < 2 or len(trail) < self._rests_until:
+        words, starts = history.words, list(islice(history.word_starts(), 2))
+        if self._broken_at is None or len(starts) < 2 or len(history) < self._rests_until:
             return set()
         if not 0 <= len(words) - self._broken_at < _STRICT_CHARACTERS:
             return set()
-        if trail.is_unspaced(starts[0]):  # Two characters are too little to tell a repeat by.
+        if history.is_unspaced(starts[0]):  # Two characters are too little to tell a repeat by.
             return set()
         context = re.compile(f"(?=({re.escape(words[starts[-1] :].rstrip())}) .)")
         found = context.finditer(words, max(0, len(words) - _SEARCHED_CHARACTERS))
-        tokens = {trail.tokens[trail.place_of(each.end(1))] for each in found}
-        ending = bytes(trail.written[-4:])
+        tokens = {history.tokens[history.place_of(each.end(1))] for each in found}
+        ending = bytes(history.written[-4:])
         return {token for token in tokens if not continues_word(ending, self._vocab.piece(token))}
 
-    def _is_unwanted(self, trail: Trail, start: int, since: int) -> bool:
-        run = trail.words[start:]
-        earlier = max(1, trail.words.count(run, since) - 1)
-        first = trail.words.find(run, since)
+    def _is_unwanted(self, history: WordHistory, start: int, since: int) -> bool:
+        run = history.words[start:]
+        earlier = max(1, history.words.count(run, since) - 1)
+        first = history.words.find(run, since)
         is_wanted = (
             self._is_asked_for
             or run in self._quoted_words
-            or _is_refrain(trail, start, since)
-            or _CODE_OR_TABLE.search(trail.text_around(first, first + len(run), _LINE_BYTES))
-            or (self._prompt_text.count("```") + trail.written.count(b"```")) % 2
+            or _is_refrain(history, start, since)
+            or _CODE_OR_TABLE.search(history.text_around(first, first + len(run), _LINE_BYTES))
+            or (self._prompt_text.count("```") + history.written.count(b"```")) % 2
         )
-        return earlier > (_MOST_WANTED_REPEATS if is_wanted else self._prompt_words.count(run))
+        return earlier > (_MAX_WANTED_REPEATS if is_wanted else self._prompt_words.count(run))
 
     @cached_property
     def _prompt_text(self) -> str:
@@ -126,12 +132,12 @@ class LoopGuard:
         return "|".join(map(plain_words, _QUOTATION.findall(request)))
 
 
-def _is_refrain(trail: Trail, start: int, since: int) -> bool:
+def _is_refrain(history: WordHistory, start: int, since: int) -> bool:
     """Whether the repeat at `start` is a few lines of verse that come back between new ones.
 
     It goes by the text's form, which is the same in every language.
     """
-    words, recent = trail.words, trail.written[-_VERSE_BYTES:].decode(errors="replace")
+    words, recent = history.words, history.written[-_VERSE_BYTES:].decode(errors="replace")
     lines = [line.strip() for line in recent.split("\n")]
     is_verse = sum(all(pair) for pair in pairwise(lines)) >= 2
     if not is_verse or sum(len(line) > _LONGEST_VERSE_LINE for line in lines) > len(lines) // 8:

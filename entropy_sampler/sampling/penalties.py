@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.sampling.pool import Pool
 from entropy_sampler.sampling.rows import Tokens
-from entropy_sampler.sampling.vocabulary import Vocabulary
-from entropy_sampler.settings import Settings
+from entropy_sampler.text.vocabulary import Vocabulary
 
 _BREAKER_BYTES = 40
 _BREAKER_TOKENS = 20

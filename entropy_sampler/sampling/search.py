@@ -5,16 +5,18 @@ form times T, which covers T = 0 too.) With H at the ceiling it is an upper boun
 decode, so candidates whose bound is already beaten are never measured.
 """
 
-import copy
 import math
-from typing import Self
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from entropy_sampler.config.settings import MAX_CANDIDATES, Settings
 from entropy_sampler.sampling.candidates import Candidates
+from entropy_sampler.sampling.fork_width import MAX_FORK_WIDTH, best_width
 from entropy_sampler.sampling.futures import FutureScore
 from entropy_sampler.sampling.noise import Noise
-from entropy_sampler.settings import MAX_CANDIDATES, Settings
+
+_USUAL_MAX_H = 0.8  # In stories, H is spread about evenly from 0 to this.
 
 
 def alpha_at(settings: Settings, position: int) -> float:
@@ -43,8 +45,7 @@ class Search:
         self.score = score
         self.measured: dict[int, float] = {}
         """H, for each candidate that has been reported."""
-        self.by_bound: list[int] = []
-        """The candidates, highest bound first. It is empty if the draw needs no H."""
+        self._waiting: list[int] = []  # The candidates not yet taken, highest bound first.
         self.is_exhaustive = settings.exhaustive and len(candidates) <= MAX_CANDIDATES
         confident = candidates.confident(settings.confidence_threshold) if alpha > -1 else None
         self.is_gated = confident is not None
@@ -62,34 +63,56 @@ class Search:
             self.winner = int(keys.argmax())
         if self.is_exhaustive or (self._future_weight > 0 and len(candidates) > 1):
             self._bases: list[float] = keys.tolist()
-            self.by_bound = np.argsort(-keys, kind="stable").tolist()
+            self._waiting = np.argsort(-keys, kind="stable").tolist()
             self._best = (-math.inf, -len(candidates))
 
     def is_needed(self, index: int) -> bool:
         """Whether this candidate could still win, and so has to be measured."""
-        return self.is_exhaustive or self.would_lead(index, self.score.bound)
+        return self.is_exhaustive or self._standing(index, self.score.bound) > self._best
 
-    def would_lead(self, index: int, measured: float) -> bool:
-        return self._standing(index, measured) > self._best
+    @property
+    def next_needed(self) -> int | None:
+        """The unmeasured candidate with the highest bound, if it could still win."""
+        return next(filter(self.is_needed, self._waiting), None)
+
+    def take_next(
+        self,
+        width: int,
+        costs: Sequence[float] = (),
+        first_cost: Callable[[int], float] | None = None,
+    ) -> list[int]:
+        """Up to `width` candidates to decode together. With each width's cost, only those that pay.
+
+        `first_cost` replaces `costs` for this decode, if it is to hold a draft too.
+        """
+        waiting = [index for index in self._waiting if self.is_needed(index)]
+        if costs and len(waiting) > 1:
+            chances = self._chances_needed(waiting[: 2 * MAX_FORK_WIDTH])
+            width = best_width(chances, costs[:width], first_cost)
+        self._waiting = waiting[width:]
+        return waiting[:width]
 
     def report(self, index: int, measured: float) -> bool:
-        """Records a candidate's H, and returns whether that candidate now leads."""
+        """Records a candidate's H, and returns whether that candidate is now the best."""
         self.measured[index] = measured
-        if not self.would_lead(index, measured):
+        if (standing := self._standing(index, measured)) <= self._best:
             return False
-        self._best, self.winner = self._standing(index, measured), index
+        self._best, self.winner = standing, index
         return True
 
-    def worth_to_rule_out(self, index: int, rival: int) -> float:
-        """The worth that the future of `index` needs for a later candidate to have no chance."""
-        gap = self._bases[rival] - self._bases[index]
-        return self.score.bound * math.exp(gap / self._future_weight)
+    def _chances_needed(self, waiting: list[int]) -> list[float]:
+        """For each waiting candidate, the chance that none before it will rule it out."""
+        if self.is_exhaustive:
+            return [1.0] * len(waiting)
 
-    def restarted(self) -> Self:
-        """The same draw, with nothing measured yet."""
-        other = copy.copy(self)
-        other.measured, other._best = {}, (-math.inf, -len(self.by_bound))
-        return other
+        def chance_to_survive(index: int, before: int) -> float:
+            gap = self._bases[index] - self._bases[before]
+            return min(1, self.score.bound * math.exp(gap / self._future_weight) / _USUAL_MAX_H)
+
+        return [
+            math.prod(chance_to_survive(index, before) for before in waiting[:place])
+            for place, index in enumerate(waiting)
+        ]
 
     def _standing(self, index: int, measured: float) -> tuple[float, int]:
         """Higher is better, and a tie goes to the likelier token."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from entropy_sampler.config.settings import BAN, MAX_CANDIDATES, Settings
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.events import Attention, Mode
 from entropy_sampler.sampling import entropix
@@ -18,8 +19,7 @@ from entropy_sampler.sampling.feedback import Feedback, start_feedback
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import Pool
 from entropy_sampler.sampling.rows import Floats, Row, log_probabilities
-from entropy_sampler.sampling.vocabulary import Vocabulary, text_of, tokenize_continuation
-from entropy_sampler.settings import BAN, MAX_CANDIDATES, Settings
+from entropy_sampler.text.vocabulary import Vocabulary, text_of, tokenize_continuation
 from entropy_sampler.text.words import splits_text
 
 
@@ -32,7 +32,7 @@ class State:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class Selection:
     candidates: Candidates
     state: State
     uncertainty: Uncertainty | None
@@ -100,7 +100,7 @@ class Selector:
         noise: Noise,
         heat: float = 0,
         attention: Attention | None = None,
-    ) -> Offer:
+    ) -> Selection:
         """Runs the chain. `heat` is added to the temperature of a token that is drawn again."""
         uncertainty, modes, chain = None, state.entropix, None
         if modes is not None:
@@ -115,7 +115,7 @@ class Selector:
             state = replace(state, entropix=replace(modes, inserting=modes.inserting[1:]))
             if modes.inserting:
                 pool.keep(np.array(modes.inserting[:1]))
-                return Offer(self._candidates(pool, pool.logits(), 1), state, uncertainty)
+                return Selection(self._candidates(pool, pool.logits(), 1), state, uncertainty)
         if heat:
             pool.set_row(pool.row + noise.normal(len(pool.row)) * np.float32(entropix.REDRAW_NOISE))
 
@@ -128,12 +128,12 @@ class Selector:
                 pool.keep_top(1)
             weights = state.feedback.shape(pool) if pool.temperature else np.zeros(1)
             candidates = self._candidates(pool, weights, 1)
-            return Offer(candidates, state, uncertainty, pool.log_probabilities())
+            return Selection(candidates, state, uncertainty, pool.log_probabilities())
         logits = pool.logits()
         if modes is not None and modes.mode == "adaptive":
             chances = entropix.likeliest_of_draws(pool.log_probabilities(), entropix.ADAPTIVE_DRAWS)
             logits = chances * pool.scale
-        return Offer(self._candidates(pool, logits, pool.temperature), state, uncertainty)
+        return Selection(self._candidates(pool, logits, pool.temperature), state, uncertainty)
 
     def _candidates(self, pool: Pool, logits: Floats, temperature: float) -> Candidates:
         log_p = None

@@ -1,1 +1,1 @@
-"""Text going in (files, chat templates) and coming out (streams, words)."""
+"""String helpers that need no model and no file."""

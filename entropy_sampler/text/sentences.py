@@ -13,7 +13,11 @@ SENTENCE_END = (
 _ENDS_SENTENCE = regex.compile(rf"(?V1){SENTENCE_END}\Z")
 # Single quotation marks cannot be told from apostrophes.
 _QUOTATION_MARK = regex.compile(r"(?V1)[\p{Quotation_Mark}--['\u2018-\u201b\uff07]]")
-_FIRST_LETTER = regex.compile(r"(?:[\p{Quotation_Mark}\p{Ps}*_\u00bf\u00a1]\p{Zs}?)*([\p{L}\p{N}])")
+# After an opening mark, which only French follows with a space. `'s` and `'ll` go on with a word.
+_FIRST_LETTER = regex.compile(
+    r"(?!['\u2019](?:[sdtm]|ll|re|ve)\b)"
+    r"(?:[\u00ab\u2039\u2014]\p{Zs}|[\p{Quotation_Mark}\p{Ps}\p{Sc}*_\u00bf\u00a1])*([\p{L}\p{N}])"
+)
 _GOES_ON = regex.compile(r" *[\p{Ll}\p{Terminal_Punctuation})\u2014]")
 
 

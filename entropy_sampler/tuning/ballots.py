@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from entropy_sampler.errors import TuningError
+from entropy_sampler.files.records import Columns, read_records
 from entropy_sampler.terminal import counted, notice
-from entropy_sampler.text.records import Columns, read_records
 from entropy_sampler.tuning import exports
 from entropy_sampler.tuning.findings import Findings, Row
 from entropy_sampler.tuning.options import BallotKind

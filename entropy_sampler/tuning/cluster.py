@@ -7,20 +7,21 @@ import queue
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import EntropySamplerError, TuningError, how_to_install
-from entropy_sampler.machine import user_path
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.files.paths import user_path
 from entropy_sampler.provision.identity import model_fingerprint
-from entropy_sampler.provision.models import portable_name, resolve_model
-from entropy_sampler.startup.loading import open_model
+from entropy_sampler.provision.models import portable_name
+from entropy_sampler.runtime.batches import batch_capacity
+from entropy_sampler.runtime.loader import Runtime
 from entropy_sampler.terminal import notice
-from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
+from entropy_sampler.tuning.batches import Outcome, Task, run_tasks
 from entropy_sampler.tuning.store import Key
 
 _CONNECT_SECONDS = 10
@@ -34,8 +35,7 @@ class Assignment:
     """What a worker has to load."""
 
     options: LoadOptions
-    fingerprints: tuple[str, ...]
-    """The model's, and the scout's if there is one."""
+    fingerprint: str
     parallel: int
 
 
@@ -45,19 +45,16 @@ def assign(options: LoadOptions, model: Path, parallel: int) -> Assignment:
     def absolute(path: str) -> str:
         return str(user_path(path))
 
-    scout, draft = options.scout_model, options.draft_model
     portable = replace(
         options,
         model=portable_name(options.model),
-        scout_model=scout and portable_name(scout),
-        draft_model=draft and portable_name(draft),
+        draft_model=options.draft_model and portable_name(options.draft_model),
         profile=options.profile and absolute(options.profile),
         lora=tuple(map(absolute, options.lora)),
         lora_scaled=tuple(map(absolute, options.lora_scaled)),
         reasoning=options.reasoning_in_force,
     )
-    paths = [model, resolve_model(scout)] if scout else [model]
-    return Assignment(portable, tuple(map(model_fingerprint, paths)), parallel)
+    return Assignment(portable, model_fingerprint(model), parallel)
 
 
 @contextmanager
@@ -154,15 +151,11 @@ def _engine_for(assignment: Assignment) -> Engine:
     if assignment not in _loaded:
         while _loaded:
             _loaded.popitem()[1].context.model.close()
-        model = open_model(assignment.options)
-        try:
-            engine = open_batch_engine(model, assignment.options, assignment.parallel)
-            lanes = filter(None, (engine.writer, engine.scout))  # A draft model changes no text.
-            for lane, fingerprint in zip(lanes, assignment.fingerprints, strict=True):
-                if model_fingerprint(path := lane.model.path) != fingerprint:
-                    raise TuningError(f"{path} is not the model that the sweep started with.")
-            _loaded[assignment] = engine
-        except BaseException:
-            model.close()
-            raise
+        with ExitStack() as on_failure:
+            capacity = batch_capacity(assignment.parallel)
+            runtime = on_failure.enter_context(Runtime(assignment.options, capacity))
+            if model_fingerprint(path := runtime.model.path) != assignment.fingerprint:
+                raise TuningError(f"{path} is not the model that the sweep started with.")
+            _loaded[assignment] = runtime.open_engine()
+            on_failure.pop_all()
     return _loaded[assignment]

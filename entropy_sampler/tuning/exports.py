@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from entropy_sampler.storage import write_atomically
+from entropy_sampler.files.writing import write_atomically
 from entropy_sampler.tuning.findings import Findings, Row
 from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.store import Key

@@ -10,7 +10,7 @@ from entropy_sampler.errors import TuningError
 from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.tuning import frontier
 from entropy_sampler.tuning.frontier import Estimate, estimate
-from entropy_sampler.tuning.grid import REFERENCE, Configuration
+from entropy_sampler.tuning.grid import GRID, REFERENCE, Configuration
 from entropy_sampler.tuning.measures import MEASURES, Tally
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.store import Key, Sample, Score
@@ -31,7 +31,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        return f"{self.configuration.heading} ({self.configuration.label})"
+        return f"{self.configuration.family} ({self.configuration.label})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,20 +111,20 @@ class Findings:
         return any(each.half == "choosing" for each in self.preferences)
 
     @property
-    def writer(self) -> str:
+    def written_by(self) -> str:
+        """The model. A stored run may also name a scout model, which changed its texts."""
         return f"{self.model} with {self.scout} as scout" if self.scout else self.model
 
     @property
     def family(self) -> str:
-        """The user's own."""
-        return self.rows[1].configuration.family
+        return self.plan.family
 
     @property
     def sections(self) -> dict[str, list[Row]]:
-        """The rows under each heading."""
+        """The rows of each family."""
         sections: dict[str, list[Row]] = {}
         for row in self.rows:
-            sections.setdefault(row.configuration.heading, []).append(row)
+            sections.setdefault(row.configuration.family, []).append(row)
         return sections
 
     @property
@@ -174,7 +174,7 @@ def find(
 
     families: dict[str, list[int]] = {}
     for index, configuration in enumerate(plan.configurations):
-        if configuration.stands_for_family:
+        if configuration.family != GRID or plan.family == GRID:
             families.setdefault(configuration.family, []).append(index)
     frontiers = {
         name: frontier.find_frontier(members, coherence, variety)
@@ -189,7 +189,7 @@ def find(
                 name: estimate(chosen_on[name][index : index + 1]).value for name in MEASURES
             },
             reporting={name: estimate(reported[name][:, index]) for name in MEASURES},
-            on_frontier=index in frontiers[configuration.family],
+            on_frontier=index in frontiers.get(configuration.family, ()),
             is_best=index in best,
             is_within_loss=merit(index)[0],
         )

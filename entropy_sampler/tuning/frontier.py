@@ -9,7 +9,7 @@ from entropy_sampler.sampling.rows import Floats
 
 RESAMPLINGS = 2000
 FEWEST_PROMPTS = 5
-_MOST_UNDEFINED = 0.1
+_MAX_UNDEFINED = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ def estimate(values: Floats) -> Estimate:
     if np.isnan(values[0]):
         return Estimate(None, None, None)
     defined = values[1:][~np.isnan(values[1:])]
-    if len(defined) < RESAMPLINGS * (1 - _MOST_UNDEFINED):
+    if len(defined) < RESAMPLINGS * (1 - _MAX_UNDEFINED):
         return Estimate(float(values[0]), None, None)
     return Estimate(float(values[0]), *np.percentile(defined, [2.5, 97.5]).tolist())
 

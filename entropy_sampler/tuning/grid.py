@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_origin
 
+from entropy_sampler.config.presets import BUILT_IN, build_settings
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.presets import BUILT_IN, build_settings
-from entropy_sampler.settings import Settings
 
 LOOK_AHEAD = "look-ahead"
 REFERENCE = "reference"
@@ -60,16 +60,6 @@ class Configuration:
     settings: Settings
 
     @property
-    def stands_for_family(self) -> bool:
-        """A grid may hold alpha -1 or a rival's preset, which must not count for look-ahead."""
-        return self.family != LOOK_AHEAD or self.settings.looks_ahead
-
-    @property
-    def heading(self) -> str:
-        """What a reader is told that it is. The files keep `family`, which programs group by."""
-        return self.family if self.stands_for_family else GRID
-
-    @property
     def label(self) -> str:
         return " ".join(f"{name}={show_value(value)}" for name, value in self.point.items())
 
@@ -88,10 +78,6 @@ def parse_axes(grids: Sequence[str]) -> Axes:
         name = name.strip().lstrip("-").lower().replace("-", "_")
         if name == "seed":
             raise SettingsError("seeds are not a grid. --seeds says how many each prompt gets.")
-        if name == "scout_model":
-            raise SettingsError(
-                "a run has one --scout-model. Sweep it by --grid use_scout=true,false."
-            )
         if name in axes:
             raise SettingsError(f"there are two grids for {name}. Give its values in one.")
         if not (values := _parse_values(name, listed)):
@@ -117,10 +103,9 @@ def plan_configurations(base: Settings, axes: Axes, rivals: Sequence[str]) -> li
     """The reference comes first: plain sampling, with the filters of `base`."""
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     grid = [(point, _settings_at(point, base)) for point in points]
-    family = LOOK_AHEAD if any(settings.looks_ahead for _, settings in grid) else GRID
     # A preset of the user's with the same name must not stand in for a built-in one.
     planned = [Configuration(REFERENCE, {"preset": "plain"}, base.updated(BUILT_IN["plain"]))]
-    planned += [Configuration(family, point, settings) for point, settings in grid]
+    planned += [Configuration(family_of(settings), point, settings) for point, settings in grid]
     for rival in rivals:
         start = base.updated(BUILT_IN[rival])
         for point, (_, ours) in zip(spread(RIVALS[rival], len(grid)), grid, strict=True):
@@ -129,6 +114,11 @@ def plan_configurations(base: Settings, axes: Axes, rivals: Sequence[str]) -> li
             settings = dataclasses.replace(start, **shared).updated(point)
             planned.append(Configuration(rival, point | swept, settings))
     return planned
+
+
+def family_of(settings: Settings) -> str:
+    """A grid may hold alpha -1 or a rival's preset, which must not count for look-ahead."""
+    return LOOK_AHEAD if settings.looks_ahead else GRID
 
 
 def spread(ranges: Mapping[str, tuple[float, float]], count: int) -> list[dict[str, float]]:

@@ -5,15 +5,15 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-import requests
-from requests.adapters import HTTPAdapter
-from urllib3 import Retry
+import httpx2
+import tenacity
 
 from entropy_sampler.errors import TuningError
 from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE
 
 RETRIES = 4
-_TIMEOUT_SECONDS = (10, 300)
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+_LONGEST_WAIT_SECONDS = 60
 _MAX_REPLY_BYTES = 1 << 20
 _BRIEF = {"temperature": 0, "max_tokens": 8}
 _ROOM_TO_REASON = {"max_completion_tokens": 4096}
@@ -31,7 +31,12 @@ class JudgeClient:
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._base = parts._replace(path=path)
         self._host = parts.netloc.rpartition("@")[2]  # Reports must not hold a password.
-        self._session = _open_session(key)
+        if not ((key := (key or "").strip()).isascii() and key.isprintable()):
+            raise TuningError(f"{JUDGE_KEY_VARIABLE} holds characters that no key has.")
+        self._client = httpx2.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx2.Timeout(300, connect=10),
+        )
         self._options: dict[str, Any] = dict(_BRIEF)
 
         status, listing = self._send("/models")
@@ -67,7 +72,7 @@ class JudgeClient:
         return self._text(reply)
 
     def close(self) -> None:
-        self._session.close()
+        self._client.close()
 
     def _text(self, reply: Any) -> str:
         try:
@@ -80,26 +85,30 @@ class JudgeClient:
 
     def _send(self, route: str, body: dict[str, Any] | None = None) -> tuple[int, Any]:
         url = self._base._replace(path=self._base.path + route).geturl()
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(httpx2.TransportError)
+            | tenacity.retry_if_result(lambda answer: answer[0].status_code in _BUSY_STATUSES),
+            stop=tenacity.stop_after_attempt(1 + RETRIES),
+            wait=_seconds_to_wait,
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
         try:
-            with self._session.request(
-                "GET" if body is None else "POST",
-                url,
-                json=body,
-                timeout=_TIMEOUT_SECONDS,
-                allow_redirects=False,
-                stream=True,
-            ) as response:
-                data = b""
-                for piece in response.iter_content(1 << 16):
-                    if len(data := data + piece) > _MAX_REPLY_BYTES * (1 if body else 16):
-                        raise TuningError(f"the judge at {self._host} sent too long a reply.")
-        except requests.RequestException as error:
+            response, data = retrying(self._request, url, body)
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             cause = re.findall(r"\[Errno -?\d+\] ([\w ]+)", str(error)) or [type(error).__name__]
             raise TuningError(f"cannot reach the judge at {self._host}: {cause[-1]}.") from error
         try:
             return response.status_code, json.loads(data)
         except (ValueError, RecursionError):
             return response.status_code, data.decode(errors="replace")
+
+    def _request(self, url: str, body: dict[str, Any] | None) -> tuple[httpx2.Response, bytes]:
+        data = b""
+        with self._client.stream("POST" if body else "GET", url, json=body) as response:
+            for piece in response.iter_bytes(1 << 16):
+                if len(data := data + piece) > _MAX_REPLY_BYTES * (1 if body else 16):
+                    raise TuningError(f"the judge at {self._host} sent too long a reply.")
+        return response, data
 
     def _refusal(self, status: int, reply: Any) -> TuningError:
         error = reply.get("error", reply) if isinstance(reply, dict) else reply
@@ -108,21 +117,9 @@ class JudgeClient:
         return TuningError(f"the judge at {self._host} answered {status}: {message!s:.200}{cure}")
 
 
-def _open_session(key: str | None) -> requests.Session:
-    retry = Retry(
-        total=RETRIES,
-        connect=2,
-        backoff_factor=0.5,
-        status_forcelist=(408, 429, 500, 502, 503, 504, 529),
-        allowed_methods=None,
-        raise_on_status=False,
-        retry_after_max=60,
-    )
-    session = requests.Session()
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, HTTPAdapter(max_retries=retry))
-    if key := (key or "").strip():
-        if not (key.isascii() and key.isprintable()):
-            raise TuningError(f"{JUDGE_KEY_VARIABLE} holds characters that no key has.")
-        session.headers["Authorization"] = f"Bearer {key}"
-    return session
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """What `Retry-After` asks for, or else twice as long as the last time."""
+    assert state.outcome is not None
+    asked = "" if state.outcome.failed else state.outcome.result()[0].headers.get("retry-after", "")
+    seconds = float(asked) if asked.isdecimal() else 2.0**state.attempt_number / 8
+    return min(seconds, _LONGEST_WAIT_SECONDS)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from entropy_sampler.profiles import Profile
 from entropy_sampler.sampling.loops import RUN_WORDS
 from entropy_sampler.sampling.rows import Floats
+from entropy_sampler.text.profile import Profile
 from entropy_sampler.tuning import texts
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import Prompt

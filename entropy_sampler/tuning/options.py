@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from entropy_sampler.declared import Declared, declare
+from entropy_sampler.config.declared import Declared, declare
 
 JUDGE_KEY_VARIABLE = "ENTROPY_SAMPLER_JUDGE_KEY"
 BallotKind = Literal["choosing", "reporting", "all", "first"]

@@ -11,7 +11,7 @@ import jinja2
 from entropy_sampler.terminal import printable
 from entropy_sampler.tuning import summary
 from entropy_sampler.tuning.findings import Findings, Row
-from entropy_sampler.tuning.grid import show_value
+from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, show_value
 from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.measures import MEASURES
 from entropy_sampler.tuning.plots import plot_frontiers
@@ -57,7 +57,7 @@ def render_page(findings: Findings, judgement: Judgement | None, preset_name: st
         summary=summary,
         measures=MEASURES,
         plots={name: base64.b64encode(svg.encode()).decode() for name, svg in plots.items()},
-        map=_map([row for row in findings.rows if row.configuration.family == findings.family]),
+        map=_map([row for row in findings.rows if row.configuration.family in (LOOK_AHEAD, GRID)]),
         shown=findings.reporting[:_SHOWN_PROMPTS],
         seeds=range(min(findings.plan.seeds, _SHOWN_SEEDS)),
         sample=lambda row, prompt, repeat: findings.samples[Key(row.number, prompt, repeat)],

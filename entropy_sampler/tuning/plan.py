@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import TuningError
-from entropy_sampler.profiles import Profile
-from entropy_sampler.settings import Settings
-from entropy_sampler.tuning.grid import Configuration
+from entropy_sampler.text.profile import Profile
+from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, Configuration, family_of
 from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import Key, Store
 
@@ -26,6 +27,12 @@ class Plan:
     slop_list: Profile | None = None
     is_slop_list_avoided: bool = False
     """Whether it is the very profile that `profile_strength` avoids."""
+
+    @property
+    def family(self) -> str:
+        """The user's family, which the rivals are compared with."""
+        families = {each.family for each in self.configurations}
+        return LOOK_AHEAD if LOOK_AHEAD in families else GRID
 
     def slop_list_for(self, settings: Settings) -> Profile | None:
         """Avoiding the list that scores a sampler would prove nothing."""
@@ -63,7 +70,7 @@ def load_plan(store: Store) -> Plan:
         raise TuningError(f"no sweep has started in {store.folder}.")
     listed, slop = saved["configurations"], saved.get("slop", {})
     return Plan(
-        [Configuration(c["family"], c["point"], store.settings(c["settings"])) for c in listed],
+        [_configuration(store, **each) for each in listed],
         [c["settings"] for c in listed],
         store.prompts(),
         store.halves(),
@@ -74,3 +81,11 @@ def load_plan(store: Store) -> Plan:
         Profile(phrases=tuple(slop["entries"])) if slop.get("entries") else None,
         slop.get("is_avoided", False),
     )
+
+
+def _configuration(
+    store: Store, family: str, point: dict[str, Any], settings: int
+) -> Configuration:
+    """Older runs stored a whole grid as `look-ahead`, if any of its points looked ahead."""
+    values = store.settings(settings)
+    return Configuration(family_of(values) if family == LOOK_AHEAD else family, point, values)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from entropy_sampler.tuning.findings import Findings, Preference, Row
 from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
+from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD
 from entropy_sampler.tuning.store import Store
 
 BALLOTS_FACT = "ballots"
@@ -58,7 +59,8 @@ def favourites(findings: Findings, store: Store) -> list[Row]:
 
     def favourite(best: Row) -> Row:
         family = best.configuration.family
-        rows = [r for r in findings.rows if r.configuration.family == family and r.number in shares]
+        kin = (LOOK_AHEAD, GRID) if family == findings.family else (family,)
+        rows = [r for r in findings.rows if r.configuration.family in kin and r.number in shares]
         return max(rows, key=lambda row: shares[row.number], default=best)
 
     return [favourite(best) for best in findings.best[1:]]

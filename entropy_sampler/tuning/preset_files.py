@@ -4,7 +4,7 @@ import hashlib
 from itertools import count
 from pathlib import Path
 
-from entropy_sampler.presets import dump_preset
+from entropy_sampler.config.presets import dump_preset
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.exports import write_file
 from entropy_sampler.tuning.findings import Findings, Row
@@ -47,7 +47,7 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
 
 def as_preset(findings: Findings, row: Row) -> str:
     chosen = row.configuration
-    description = f"Tuned for {findings.writer}: {chosen.heading}, {chosen.label}"
+    description = f"Tuned for {findings.written_by}: {chosen.family}, {chosen.label}"
     return dump_preset(chosen.settings, description, first=chosen.point)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.text.prompt_files import Prompt, read_prompt_file
+from entropy_sampler.files.prompts import Prompt, read_prompt_file
 
 __all__ = ["BUILT_IN_PROMPTS", "Prompt", "read_prompts", "split_halves"]
 

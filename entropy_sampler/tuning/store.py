@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+from entropy_sampler.config.presets import migrate_settings
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError, TuningError
-from entropy_sampler.presets import AS_IN_VERSION_1
-from entropy_sampler.settings import Settings
 from entropy_sampler.tuning.prompts import Prompt, split_halves
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.sqlite"
 _APPLICATION_ID = 0x456E5475
 _LOCK_NAME = ".lock"
+_FIRST_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_FIRST_DEFAULT_FILE = "SmolLM2-360M-Instruct-Q8_0.gguf"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -86,12 +88,11 @@ class Store:
         """The prompts to choose on and to report on. Older runs dealt them out in order."""
         return self.fact("halves") or split_halves(self.prompts(), shuffle=False)
 
-    def claim(self, model: Identity, scout: Identity | None, prompts: Sequence[Prompt]) -> None:
+    def claim(self, model: Identity, prompts: Sequence[Prompt]) -> None:
         """Refuses other models or prompts, once there is a sample to mix them with."""
-        earlier = self.fact("scout")
         if not self._database.execute("SELECT 1 FROM samples LIMIT 1").fetchone():
             self.set_fact("model", model)
-            self.set_fact("scout", scout)
+            self.set_fact("scout", None)
             self.set_fact("prompts", [dataclasses.asdict(prompt) for prompt in prompts])
             self.set_fact("halves", split_halves(prompts))
         elif (stored := self.fact("model"))["fingerprint"] != model["fingerprint"]:
@@ -99,10 +100,10 @@ class Store:
                 f"{self.folder} was made with another model ({stored['name']}). "
                 "Use that model, or another --out."
             )
-        elif (earlier and earlier["fingerprint"]) != (scout and scout["fingerprint"]):
-            made_with = f"--scout-model {earlier['name']}" if earlier else "no scout"
+        elif self.fact("scout"):
             raise TuningError(
-                f"{self.folder} was made with {made_with}. Keep to that, or use another --out."
+                f"{self.folder} was made with a scout model, which this release cannot run. "
+                "Read it with --report-only, and use another --out for new samples."
             )
         elif difference := set(self.prompts()) ^ set(prompts):
             raise TuningError(
@@ -119,10 +120,18 @@ class Store:
             )
         self.set_fact(name, value)
 
-    @property
-    def predates_loop_guard(self) -> bool:
+    def first_release_defaults(self) -> tuple[str | None, dict[str, bool]]:
+        """The model and the settings that a run keeps if it began with the first release's.
+
+        That release had another default model, and neither a loop guard nor plain reasoning.
+        """
         first = self._database.execute("SELECT json FROM settings ORDER BY id").fetchone()
-        return bool(first) and "loop_guard" not in json.loads(first[0])
+        is_old = first and "loop_guard" not in json.loads(first[0])
+        is_old_model = (self.fact("model") or {}).get("name") == _FIRST_DEFAULT_FILE
+        return (
+            _FIRST_DEFAULT_MODEL if is_old_model else None,
+            {"loop_guard": False, "plain_reasoning": False} if is_old else {},
+        )
 
     def number_settings(self, wanted: Sequence[Settings]) -> list[int]:
         """An id for each. Equal settings share one, in whichever grid or family they stand."""
@@ -145,7 +154,7 @@ class Store:
     def load_settings(self, values: dict[str, Any]) -> Settings:
         """A setting that is newer than the run is off."""
         try:
-            return Settings().updated({**AS_IN_VERSION_1, **values})
+            return Settings().updated(migrate_settings(values, 1))
         except SettingsError as error:
             raise TuningError(
                 f"{self.folder} holds settings that this release cannot read ({error}) "

@@ -3,6 +3,7 @@
 from entropy_sampler.terminal import counted
 from entropy_sampler.tuning.findings import Comparison, Findings, Preference
 from entropy_sampler.tuning.frontier import FEWEST_PROMPTS, Estimate
+from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD
 from entropy_sampler.tuning.judging import PASS_MARK, Judgement
 
 
@@ -16,9 +17,9 @@ def with_interval(found: Estimate, form: str = "{:+.3f}") -> str:
 
 def describe_run(findings: Findings) -> str:
     plan = findings.plan
-    size = sum(each.family == findings.family for each in plan.configurations)
+    size = sum(each.family in (LOOK_AHEAD, GRID) for each in plan.configurations)
     text = (
-        f"Written by {findings.writer}, and scored by {plan.scorer}. Settings were chosen on "
+        f"Written by {findings.written_by}, and scored by {plan.scorer}. Settings were chosen on "
         f"{counted(len(findings.choosing), 'prompt')}, and are reported on "
         f"{len(findings.reporting)} more, with {counted(plan.seeds, 'seed')} each. Each family has "
         f"{counted(size, 'configuration')}."
@@ -74,7 +75,7 @@ def describe_recommendation(findings: Findings) -> str:
     if not best.is_within_loss:
         reason = f"the most coherent, as none was {limit}"
     return (
-        f"Recommended: {best.configuration.heading}, {best.configuration.label}. "
+        f"Recommended: {best.configuration.family}, {best.configuration.label}. "
         f"On the choosing half it was {reason}."
     )
 

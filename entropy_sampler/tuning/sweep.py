@@ -5,50 +5,38 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from entropy_sampler.engine.request import Request, check_settings
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.presets import build_settings
+from entropy_sampler.config.profiles import find_profile, read_profile
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import PromptError, PromptTooLongError, SettingsError
-from entropy_sampler.machine import user_path
-from entropy_sampler.options import FIRST_DEFAULT_MODEL, LoadOptions
-from entropy_sampler.presets import build_settings, model_defaults
-from entropy_sampler.profiles import Profile, find_profile, read_profile
+from entropy_sampler.files.paths import user_path
+from entropy_sampler.prompt.encoder import EncodedPrompt
 from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
 from entropy_sampler.provision.models import resolve_model
-from entropy_sampler.sampling.vocabulary import tokenize_continuation
-from entropy_sampler.settings import Settings
-from entropy_sampler.startup.assembly import open_scout
-from entropy_sampler.startup.fitting import fit_to_gpus
-from entropy_sampler.startup.loading import max_length, model_name, open_model
-from entropy_sampler.startup.sizes import Load
-from entropy_sampler.terminal import counted, notice, progress
-from entropy_sampler.text.fitting import Fitted, PromptFitter
-from entropy_sampler.text.prompts import PromptEncoder
-from entropy_sampler.tuning.batches import Outcome, Task, open_batch_engine, run_tasks
+from entropy_sampler.runtime.batches import batch_capacity, score_request
+from entropy_sampler.runtime.loader import Runtime
+from entropy_sampler.runtime.models import model_name
+from entropy_sampler.terminal import counted, notice, with_progress
+from entropy_sampler.text.profile import Profile
+from entropy_sampler.text.vocabulary import tokenize_continuation
+from entropy_sampler.tuning.batches import Outcome, Task, run_tasks
 from entropy_sampler.tuning.cluster import assign, run_on_cluster
 from entropy_sampler.tuning.grid import Axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import Prompt
-from entropy_sampler.tuning.store import Identity, Key, Store
+from entropy_sampler.tuning.store import Key, Store
 from llama_capi import Model
 
 DEFAULT_TOKENS = 100
 MAX_SAMPLES = 1_000_000
 _SCORING_PARALLEL = 4
-_ON_BY_DEFAULT = {"loop_guard", "plain_reasoning"}  # The first release had neither.
-_FIRST_DEFAULT_FILE = "SmolLM2-360M-Instruct-Q8_0.gguf"
-
-
-class _PromptSettings(NamedTuple):
-    """The settings that change a sweep's prompts."""
-
-    style: str
-    negative_prompt: str
-
-    @classmethod
-    def of(cls, settings: Settings) -> "_PromptSettings":
-        return cls(settings.style, settings.negative_prompt if settings.has_negative else "")
+_Tasks = tuple[int, Iterable[Task]]
+"""How many there are, and the tasks, which are made only as they are needed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,55 +52,63 @@ class Sweep:
     """Dask's, to run on a cluster."""
 
     def run(self, store: Store) -> None:
-        """What the command leaves out stays as it was when the run began."""
-        options, began_on = self.options, (store.fact("model") or {}).get("name")
-        if began_on == _FIRST_DEFAULT_FILE and not options.names_model:
-            options = replace(options, model=FIRST_DEFAULT_MODEL)
-        options = replace(options, date=options.date or store.fact("date") or str(date.today()))
-        if self.client is None:  # The context stays as it is, since the samples may depend on it.
-            options = replace(options, fit="layers" if options.fit == "on" else options.fit)
-            options = fit_to_gpus(options, Load(self.tuning.parallel))
-        replace(self, options=options)._run_with(store)
-
-    def _run_with(self, store: Store) -> None:
-        if not self.options.scout_model and {"use_scout", "scout_veto"} & self.axes.keys():
-            raise SettingsError("the grid sweeps a scout, but there is none. Give --scout-model.")
-        scorer_name = self.tuning.scorer or self.options.model
-        scorer = self.options.for_other_model(scorer_name) if self.tuning.scorer else self.options
-        scorer = replace(scorer, scout_model=None, draft_model=None, attention=False)
+        """Begins or resumes a sweep. Options that are not given keep their stored values."""
+        options, (first_model, _) = self.options, store.first_release_defaults()
+        options = replace(
+            options,
+            model=options.model if options.names_model else first_model,
+            date=options.date or store.fact("date") or str(date.today()),
+            # The context stays as it is, since the samples may depend on it.
+            fit="layers" if options.fit == "on" else options.fit,
+        )
+        scorer = options.for_other_model(self.tuning.scorer) if self.tuning.scorer else options
+        scorer = replace(scorer, draft_model=None, attention=False)
         # A mistyped scorer is reported before hours pass.
         scorer_path = resolve_model(scorer.model, scorer.lib)
-        with self._open(self.options) as model:
-            store.claim(_identify(model), self._identify_scout(model), self.prompts)
-            store.keep_to("date", self.options.date or "", "--date")
-            store.keep_to("reasoning", self.options.reasoning_in_force, "--reasoning")
-            store.keep_to("adaptation", adaptation_fingerprint(self.options), "--lora or RoPE flag")
-            plan = self._plan(store, model, scorer_path.name, model_fingerprint(scorer_path))
-            self._write(store, plan, model)
-        with self._open(scorer) as model:
-            self._score(store, plan, model, scorer)
+        with self._open(options, self.tuning.parallel) as runtime:
+            path = runtime.model.path
+            store.claim({"name": path.name, "fingerprint": model_fingerprint(path)}, self.prompts)
+            store.keep_to("date", options.date or "", "--date")
+            store.keep_to("reasoning", options.reasoning_in_force, "--reasoning")
+            store.keep_to("adaptation", adaptation_fingerprint(options), "--lora or RoPE flag")
+            plan = self._plan(store, runtime, scorer_path.name, model_fingerprint(scorer_path))
+            tasks = _tasks_to_write(store, plan, runtime)
+            for outcome in self._run("Writing", runtime, options, self.tuning.parallel, tasks):
+                store.add_sample(outcome.sample)
+        with self._open(scorer, _SCORING_PARALLEL) as runtime:
+            tasks = _tasks_to_score(store, plan, runtime)
+            for outcome in self._run("Scoring", runtime, scorer, _SCORING_PARALLEL, tasks):
+                store.add_score(plan.scorer_fingerprint, outcome.sample.key, outcome.score)
 
-    def _open(self, options: LoadOptions) -> Model:
+    def _open(self, options: LoadOptions, parallel: int) -> Runtime:
         """With a cluster, the model here only tokenizes."""
-        return open_model(replace(options, n_gpu_layers=0) if self.client else options)
+        here = replace(options, n_gpu_layers=0, fit="off") if self.client else options
+        return Runtime(here, batch_capacity(parallel))
 
-    def _identify_scout(self, model: Model) -> Identity | None:
-        if (scout := open_scout(model, replace(self.options, n_gpu_layers=0))) is None:
-            return None
-        with scout:
-            return _identify(scout)
+    def _run(
+        self, verb: str, runtime: Runtime, options: LoadOptions, parallel: int, tasks: _Tasks
+    ) -> Iterator[Outcome]:
+        count, pending = tasks
+        if not count:
+            return
+        if self.client is None:
+            outcomes = run_tasks(runtime.open_engine(), pending)
+        else:
+            assignment = assign(options, runtime.model.path, parallel)
+            outcomes = run_on_cluster(self.client, assignment, pending)
+        yield from with_progress(f"{verb} {count:,} samples", outcomes, count)
 
-    def _plan(self, store: Store, model: Model, scorer: str, fingerprint: str) -> Plan:
+    def _plan(self, store: Store, runtime: Runtime, scorer: str, fingerprint: str) -> Plan:
         # The rivals have no loop guard, and look-ahead must not get the credit for one.
-        usual = {"max_tokens": DEFAULT_TOKENS, "seed": 0, **dict.fromkeys(_ON_BY_DEFAULT, False)}
-        start = model_defaults(model.metadata).updated(usual)
+        unguarded = {"loop_guard": False, "plain_reasoning": False}
+        start = runtime.settings.updated({"max_tokens": DEFAULT_TOKENS, "seed": 0, **unguarded})
         base = build_settings(self.preset, self.changes, start)
-        configurations = plan_configurations(base, self.axes, self.rivals)
-        if store.predates_loop_guard:
-            off = dict.fromkeys(_ON_BY_DEFAULT - {*self.changes, *self.axes}, False)
-            configurations = [
-                replace(each, settings=each.settings.updated(off)) for each in configurations
-            ]
+        _, stored = store.first_release_defaults()
+        kept = {name: stored[name] for name in stored.keys() - {*self.changes, *self.axes}}
+        configurations = [
+            replace(each, settings=each.settings.updated(kept))
+            for each in plan_configurations(base, self.axes, self.rivals)
+        ]
         if (size := len(configurations) * len(self.prompts) * self.tuning.seeds) > MAX_SAMPLES:
             raise SettingsError(f"the sweep has {size:,} samples; the limit is {MAX_SAMPLES:,}.")
         if any(configuration.settings.max_tokens < 1 for configuration in configurations):
@@ -123,7 +119,7 @@ class Sweep:
                 "`bench choices` measures it."
             )
         is_avoiding = any(each.settings.profile_strength for each in configurations)
-        slop_list, is_avoided = self._slop_list(store, model, is_avoiding)
+        slop_list, is_avoided = self._slop_list(store, runtime.model, is_avoiding)
         numbers = store.number_settings([each.settings for each in configurations])
         scored_seeds = min(self.tuning.scored_seeds or self.tuning.seeds, self.tuning.seeds)
         return Plan(
@@ -149,64 +145,6 @@ class Sweep:
             store.keep_to("profile", profile.fingerprint, "profile")
         return given or profile, given is None or given.entries == profile.entries
 
-    def _write(self, store: Store, plan: Plan, model: Model) -> None:
-        settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
-        longest = max(each.max_tokens for each in settings.values())
-        for each in settings.values():
-            check_settings(each, model.vocab)
-        fitted = cache(partial(_fit, model, self.options, plan.prompts, longest))
-        prompts = {n: fitted(_PromptSettings.of(each)) for n, each in settings.items()}
-        plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
-        stored, wanted = store.keys(), plan.keys_to_write()
-        missing = [key for key in wanted if key not in stored]
-        notice(
-            f"{len(plan.configurations)} configurations x {len(plan.prompts)} prompts x "
-            f"{counted(plan.seeds, 'seed')}: "
-            f"{len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
-        )
-
-        def task(key: Key) -> Task:
-            seed = sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
-            seeded = replace(settings[key.settings], seed=seed)
-            tokens, framing = prompts[key.settings][key.prompt]
-            return key, Request(tokens, seeded, lists_candidates=False, framing=framing)
-
-        outcomes = self._run(model, self.options, self.tuning.parallel, map(task, missing))
-        for outcome in _with_progress("Writing", outcomes, len(missing)):
-            store.add_sample(outcome.sample)
-
-    def _score(self, store: Store, plan: Plan, model: Model, options: LoadOptions) -> None:
-        scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
-        missing = [key for key in plan.keys_to_score() if key not in scored]
-        prompts = _fit(model, options, plan.prompts, 1, _PromptSettings.of(Settings()))
-        limit, no_text = max_length(model, options), Settings(alpha=-1, max_tokens=0, seed=0)
-        cut: list[Key] = []
-
-        def task(key: Key) -> Task:
-            prompt = prompts[key.prompt].tokens
-            tokens = prompt + tokenize_continuation(model.vocab, samples[key].text)
-            if len(tokens) > limit:
-                cut.append(key)
-            return key, Request(tokens[:limit], no_text, scores_from=len(prompt))
-
-        outcomes = self._run(model, options, _SCORING_PARALLEL, map(task, missing))
-        for outcome in _with_progress("Scoring", outcomes, len(missing)):
-            store.add_score(plan.scorer_fingerprint, outcome.sample.key, outcome.score)
-        if cut:
-            notice(f"warning: {len(cut):,} samples were scored only up to the context's end.")
-
-    def _run(
-        self, model: Model, options: LoadOptions, parallel: int, tasks: Iterable[Task]
-    ) -> Iterator[Outcome]:
-        if self.client is None:
-            yield from run_tasks(open_batch_engine(model, options, parallel), tasks)
-        else:
-            yield from run_on_cluster(self.client, assign(options, model.path, parallel), tasks)
-
-
-def _identify(model: Model) -> Identity:
-    return {"name": model.path.name, "fingerprint": model_fingerprint(model.path)}
-
 
 def sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
     """Configurations share it, which pairs their texts. Prompts do not, or their draws would."""
@@ -214,32 +152,62 @@ def sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
     return int.from_bytes(digest[:4]) >> 1
 
 
-def _fit(
-    model: Model, options: LoadOptions, prompts: Sequence[Prompt], room: int, given: _PromptSettings
-) -> list[Fitted]:
+def _tasks_to_write(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
+    settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
+    longest = max(each.max_tokens for each in settings.values())
+    encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest)), {}
+    for number, each in settings.items():
+        runtime.check_settings(each)
+        prompts[number] = encode(each.style, each.negative_prompt if each.has_negative else "")
+    plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
+    stored, wanted = store.keys(), plan.keys_to_write()
+    missing = [key for key in wanted if key not in stored]
+    notice(
+        f"{len(plan.configurations)} configurations x {len(plan.prompts)} prompts x "
+        f"{counted(plan.seeds, 'seed')}: "
+        f"{len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
+    )
+
+    def task(key: Key) -> Task:
+        seed = sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
+        seeded = replace(settings[key.settings], seed=seed)
+        tokens, layout = prompts[key.settings][key.prompt]
+        return key, Request(tokens, seeded, lists_candidates=False, layout=layout)
+
+    return len(missing), map(task, missing)
+
+
+def _tasks_to_score(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
+    scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
+    missing = [key for key in plan.keys_to_score() if key not in scored]
+    prompts, warn_once = _encode(runtime, plan.prompts, 1, "", ""), cache(notice)
+
+    def task(key: Key) -> Task:
+        prompt = prompts[key.prompt].tokens
+        completion = tokenize_continuation(runtime.model.vocab, samples[key].text)
+        if len(completion) > (room := runtime.encoder.limit - len(prompt)):
+            warn_once("warning: some samples are scored only up to the context's end.")
+        return key, score_request(prompt, completion[:room])
+
+    return len(missing), map(task, missing)
+
+
+def _encode(
+    runtime: Runtime, prompts: Sequence[Prompt], room: int, style: str, negative_prompt: str
+) -> list[EncodedPrompt]:
     """Prompts are never cut or healed, so that every configuration continues the same text."""
-    limit = max_length(model, options)
-    encoder = PromptEncoder(model, limit, options=options)
-    fitter = PromptFitter(encoder, Settings(token_healing="off").updated(given._asdict()))
-    fitted = []
+    settings = Settings(token_healing="off", style=style, negative_prompt=negative_prompt)
+    encoder, encoded = runtime.encoder, []
     for prompt in prompts:
-        needs = f"needs {room} more, but the context of {model.path.name} holds {limit}"
-        cure = "Shorten it, lower --max-tokens, or raise --ctx-size."
         try:
-            fitted.append(fitter.listed(prompt))
-            length: int | str = len(fitted[-1].tokens)
+            encoded.append(encoder.encode(encoder.from_text(prompt.text, raw=prompt.raw), settings))
+            length: int | str = len(encoded[-1].tokens)
         except PromptTooLongError as error:
             length = error.args[0]
-        if isinstance(length, str) or length + room > limit:
+        if isinstance(length, str) or length + room > encoder.limit:
             raise PromptError(
-                f"the prompt {prompt.text[:40]!r} has {length} tokens and {needs}. {cure}"
+                f"the prompt {prompt.text[:40]!r} has {length} tokens and needs {room} more, but "
+                f"the context of {runtime.model.path.name} holds {encoder.limit}. "
+                "Shorten it, lower --max-tokens, or raise --ctx-size."
             )
-    return fitted
-
-
-def _with_progress(verb: str, outcomes: Iterator[Outcome], count: int) -> Iterator[Outcome]:
-    if count:
-        with progress(f"{verb} {count:,} samples", time_left=True) as show:
-            for done, outcome in enumerate(outcomes, 1):
-                yield outcome
-                show(done / count)
+    return encoded

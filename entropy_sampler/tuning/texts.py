@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import regex
 
-from entropy_sampler.profiles import Profile
-from entropy_sampler.text.trail import LETTER, UNSPACED, plain_words
+from entropy_sampler.text.profile import Profile
+from entropy_sampler.text.word_history import LETTER, UNSPACED, plain_words
 
 Words = Sequence[str]
 
 _WORD = regex.compile(rf"[{UNSPACED}]|{LETTER}+(?:'{LETTER}+)*", regex.V1)
 _NUMBER = regex.compile(r"(?<![\d.,])\d+(?:[.,]\d+|[ ']\d{3}(?!\d))*")
+_POWER = regex.compile(r"(?<=\d)(?=\p{Decomposition_Type=Super})")  # NFKC would make it a digit.
 _LOOP_WORDS, _LOOP_TIMES = 4, 3
 _NAME = regex.compile(r"(?<=[\p{Ll},] )\p{Lu}[\p{Ll}\p{M}]+")
 _BRITISH = (
@@ -76,7 +77,7 @@ def has_loop(words: Words, size: int = _LOOP_WORDS) -> bool:
 def count_listed(text: str, prompt: str, profile: Profile) -> int:
     """How often the profile's entries stand in the text, but for those that the prompt has."""
     words, given = plain_words(text).split(), plain_words(prompt)
-    sizes = range(1, profile.most_words + 1)
+    sizes = range(1, profile.max_words + 1)
     grams = (f" {' '.join(words[at : at + n])} " for n in sizes for at in range(len(words) - n + 1))
     return sum(profile.holds(gram) and gram not in given for gram in grams)
 
@@ -134,7 +135,7 @@ def holds_answer(text: str, answers: Sequence[str]) -> bool:
 
 
 def _fold(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text)
+    text = unicodedata.normalize("NFKC", _POWER.sub("^", text))
     text = _NUMBER.sub(lambda number: _plain_number(number[0]), text.replace("\u2019", "'"))
     return " ".join(text.replace("\u0130", "i").replace("\u0131", "i").casefold().split())
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from entropy_sampler import EntropySampler, Token
-from entropy_sampler.options import LoadOptions
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.provision.libraries import open_library
+from entropy_sampler.runtime.models import open_context, open_model
 from entropy_sampler.sampling.rows import Row
-from entropy_sampler.startup.loading import open_context, open_model
 from llama_capi import Batch
 
 _PROMPT = [1, *range(260, 300)]

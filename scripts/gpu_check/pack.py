@@ -14,7 +14,7 @@ from scripts.gpu_check import PACK, ROOT
 
 _MAX_BYTES = 64 << 20
 _NEEDED = {
-    "filelock", "gguf", "jinja2", "ninja", "numpy", "platformdirs", "psutil", "pydantic", "regex",
+    "filelock", "gguf", "jinja2", "loky", "ninja", "numpy", "platformdirs", "pydantic", "regex",
     "rich", "typer",
 }  # fmt: skip
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014")

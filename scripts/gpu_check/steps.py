@@ -7,9 +7,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from entropy_sampler import machine
 from entropy_sampler.bench.random_models import LLAMA_8B, SMALL, write_random_model
-from entropy_sampler.provision import native
+from entropy_sampler.provision import machine, native
 from entropy_sampler.provision.backends import Backend, best_backend, find_nvcc
 from scripts.gpu_check import PACK, WORK
 from scripts.gpu_check.checks import check_models

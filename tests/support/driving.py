@@ -10,11 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from entropy_sampler import Finished, Token
+from entropy_sampler.config.presets import build_settings
 from entropy_sampler.engine.request import Request
-from entropy_sampler.presets import build_settings
-from entropy_sampler.text.framing import Framing
+from entropy_sampler.prompt.layout import PromptLayout
+from entropy_sampler.sampling.fork_width import DecodeCosts
 from llama_capi import Batch
 
+CHEAP_ROWS = DecodeCosts((1, 8, 64), (1.0, 1.2, 9.0))
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct:F32"
 
@@ -44,11 +46,11 @@ class Run:
     """A request in an engine, with everything that its listener got."""
 
     def __init__(self, engine, prompt, preset=None, *, choice=0, expendable=False, **settings):
-        self.events, framing = [], settings.pop("framing", Framing())
+        self.events, layout = [], settings.pop("layout", PromptLayout())
         owner = settings.pop("owner", None)
         chosen = build_settings(preset, {"seed": 1, **settings})
         request = Request(
-            list(prompt), chosen, choice=choice, expendable=expendable, framing=framing, owner=owner
+            list(prompt), chosen, choice=choice, expendable=expendable, layout=layout, owner=owner
         )
         self.job = engine.submit(engine.prepare(request, self.events.append))
 
@@ -77,12 +79,12 @@ def alone(engine, *arguments, **settings):
 
 
 def assert_nothing_held(engine):
-    for lane in engine.lanes:
-        lane.prefixes.clear()
-        sequences = list(range(lane.context.n_seq_max))
-        assert sorted(lane.cache.free_ids) == sequences
-        assert lane.cache.used_cells == 0
-        assert [s for s in sequences if lane.context.positions(s)] == []
+    for runner in engine.runners:
+        runner.prefixes.clear()
+        sequences = list(range(runner.context.n_seq_max))
+        assert sorted(runner.cache.free_ids) == sequences
+        assert runner.cache.used_cells == 0
+        assert [s for s in sequences if runner.context.positions(s)] == []
 
 
 def start_cli(*arguments, env=None, **options):

@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from entropy_sampler.settings import Settings
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.tuning.findings import find
 from entropy_sampler.tuning.grid import parse_axes, plan_configurations
 from entropy_sampler.tuning.plan import Plan, load_plan
@@ -23,7 +23,7 @@ def fill(store, write, *, grid="alpha=0,0.5,1", rivals=("min-p",), prompts=12, s
     if isinstance(prompts, int):
         prompts = [Prompt(f"Tell story {number}.") for number in range(prompts)]
     configurations = plan_configurations(Settings(), parse_axes(grid.split()), rivals)
-    store.claim({"name": "made up", "fingerprint": ""}, None, prompts)
+    store.claim({"name": "made up", "fingerprint": ""}, prompts)
     numbers = store.number_settings([each.settings for each in configurations])
     plan = Plan(configurations, numbers, prompts, store.halves(), seeds, seeds, "made up", "")
     plan.save(store)

@@ -1,0 +1,190 @@
+"""Renders a chat template in a sandbox, with what Transformers gives templates."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from entropy_sampler.chat.repair import AFTER_PROMPT, Message, repaired
+from entropy_sampler.chat.tools import call_format_of
+from entropy_sampler.chat.tools.calls import CallFormat
+from entropy_sampler.chat.tools.hermes import Hermes
+from entropy_sampler.chat.variables import Ending, tool_variables
+from entropy_sampler.errors import PromptError
+
+_END_OF_CONTENT = "\ufdd2"  # A noncharacter, which no template holds.
+_MARK = re.compile(r"Zq\d+qZ")
+_GREETING = [{"role": "user", "content": "Hello."}]
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_LANGUAGES = ("source_lang_code", "target_lang_code")
+
+
+class ChatTemplate:
+    """`date`, in ISO's form, stands in for the present. The source may call `functions`."""
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        bos_token: str = "",
+        eos_token: str = "",
+        date: str | None = None,
+        functions: Mapping[str, Callable[..., str]] | None = None,
+    ) -> None:
+        self.source = source
+        self._date = datetime.fromisoformat(date) if date else None
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            raise_exception=_refuse,
+            strftime_now=self._now,
+            bos_token=bos_token,
+            eos_token=eos_token,
+            tools=None,
+            documents=None,
+            **(functions or {}),
+        )
+        if date:  # Llama 3's templates take the date only under this name.
+            environment.globals["date_string"] = self._now("%d %b %Y")
+        try:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            raise PromptError(
+                f"the chat template is not valid Jinja (line {getattr(error, 'lineno', '?')}): "
+                f"{error}. Give another with --chat-template, or use --raw."
+            ) from error
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        ending: Ending = "reply",
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text that leads up to the reply. Messages that it would refuse or drop are mended."""
+        lay_out = partial(self._lay_out, ending, {**self._needed_variables, **(variables or {})})
+        is_shown = partial(_is_shown, lay_out)
+        if is_shown(messages):
+            return lay_out(messages)
+        if better := repaired(messages, is_shown, call_format_of(self.source) or Hermes()):
+            return lay_out(better)
+        lay_out(messages)  # The template's own refusal says more than ours.
+        raise PromptError(
+            "the chat template would leave some of the messages out of the prompt. "
+            "Give another with --chat-template, or use a raw prompt."
+        )
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """How it teaches the model to call tools, if it shows them and we can read the calls."""
+        function = {"name": "Zq0qZ", "description": "A tool.", "parameters": _NO_PARAMETERS}
+        tools = [{"type": "function", "function": function}]
+        with suppress(PromptError):
+            if not _MARK.search(self.render(_GREETING, "new", tool_variables(tools))):
+                return None
+        return call_format_of(self.source)
+
+    def _now(self, pattern: str) -> str:
+        return (self._date or datetime.now()).strftime(pattern)
+
+    @cached_property
+    def _needed_variables(self) -> dict[str, Any]:
+        """Some templates that were made for tools fail unless they are told that there are none."""
+        without_tools = {"tools": [], "functions": "[]", "datetime": self._now("%b %d %Y")}
+        for variables in ({}, without_tools):
+            with suppress(PromptError):
+                self._lay_out("new", variables, _GREETING)
+                return variables
+        return {}
+
+    def _lay_out(
+        self, ending: Ending, variables: Mapping[str, Any], messages: Sequence[Message]
+    ) -> str:
+        *earlier, last = messages
+        if last["role"] != "assistant" or ending != "reply":
+            return self._render(messages, variables, opens_reply=ending != "none")
+        if last.get(AFTER_PROMPT):
+            return self._render(earlier, variables, opens_reply=True) + str(last["content"])
+        # The mark also keeps a template from trimming the whitespace that the text ends in.
+        marked = {**last, "content": last["content"] + _END_OF_CONTENT}
+        whole = self._render([*earlier, marked], variables, opens_reply=False)
+        text, mark, _ = whole.rpartition(_END_OF_CONTENT)
+        if not mark:
+            raise PromptError(
+                "the chat template drops the last message, so it cannot be continued."
+            )
+        return text
+
+    def _render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, opens_reply: bool
+    ) -> str:
+        if f"[{_LANGUAGES[0]}]" in self.source.replace('"', ""):
+            messages = [_for_translation(message, variables) for message in messages]
+        try:
+            given = {"messages": messages, "add_generation_prompt": opens_reply}
+            return self._template.render({**variables, **given})
+        except PromptError:
+            raise
+        except Exception as error:  # A template can raise anything that Python can.
+            raise PromptError(
+                f"the chat template failed ({type(error).__name__}: {error}). "
+                "Give another with --chat-template, or use --raw."
+            ) from error
+
+
+def _is_shown(lay_out: Callable[[list[Message]], str], messages: Sequence[Message]) -> bool:
+    """Whether the template shows every message, name and call of a conversation of this shape."""
+    marks: set[str] = set()
+
+    def mark() -> str:
+        marks.add(text := f"Zq{len(marks)}qZ")
+        return text
+
+    def marked(message: Message) -> Message:
+        if message.get("name") and message["role"] != "tool":
+            message = {**message, "name": mark()}
+        if not (calls := message.get("tool_calls")):
+            return {**message, "content": message["content"] and mark()}
+        named = [{**call, "function": {**call["function"], "name": mark()}} for call in calls]
+        return {**message, "tool_calls": named}
+
+    try:
+        return set(_MARK.findall(lay_out(list(map(marked, messages))))) >= marks
+    except PromptError:
+        return False
+
+
+def _for_translation(message: Message, variables: Mapping[str, Any]) -> Message:
+    """TranslateGemma wants the languages in each of the user's messages."""
+    languages = {name: variables.get(name, "en") for name in _LANGUAGES}
+    content = [{"type": "text", "text": message["content"], **languages}]
+    return {**message, "content": content} if message["role"] == "user" else message
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise PromptError(f"the chat template refused the messages: {message}")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which models were not trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,0 +1,190 @@
+"""Sequence ids as leases, and an exact count of the cache cells that they hold."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from entropy_sampler.events import Attention
+from llama_capi import Context, StateError
+
+_REWIND_TOKENS = 64  # More than are ever held or decoded ahead.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Cell:
+    """One decoded token. Cells form a tree, as forks share them in libllama's cache."""
+
+    token: int
+    parent: "_Cell | None"
+    holders: int = 1
+    attention: Attention | None = None
+
+
+class KvCache:
+    """Our record of a context's cache: the sequence ids on lease, and the cells in use."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.used_cells = 0
+        self.free_ids = list(reversed(range(context.n_seq_max)))
+        self.leased: set[KvSequence] = set()
+
+    @property
+    def free_cells(self) -> int:
+        return self.context.n_ctx - self.used_cells
+
+    def trim_windows(self) -> bool:
+        """Frees the cells that sliding windows have passed, and returns whether there were any."""
+        trimmed = [self.context.trim_window(each.seq_id, _REWIND_TOKENS) for each in self.leased]
+        return any(trimmed)
+
+    def lease(self) -> "KvSequence":
+        sequence = KvSequence(self, self.free_ids.pop())
+        self.leased.add(sequence)
+        return sequence
+
+
+class KvSequence:
+    """One sequence in the cache. `release` returns its id, and the cells that only it holds."""
+
+    def __init__(self, cache: KvCache, seq_id: int) -> None:
+        self.seq_id = seq_id
+        self.length = 0
+        self.cache = cache
+        self.shifted_from: int | None = None
+        """From this position on, its cells still carry the influence of text that was dropped."""
+        self._tip: _Cell | None = None
+
+    def append(self, token: int, attention: Attention | None = None) -> None:
+        """Records that `token` was decoded into this sequence."""
+        self._tip = _Cell(token, self._tip, attention=attention)
+        self.length += 1
+        self.cache.used_cells += 1
+
+    def restore(self, tokens: list[int], state: memoryview) -> None:
+        """Fills an empty branch with the saved state of `tokens`."""
+        self.cache.context.restore_sequence(self.seq_id, state)
+        if self.cache.context.positions(self.seq_id).stop != len(tokens):
+            raise StateError("the state is not that of its tokens")
+        for token in tokens:
+            self.append(token)
+
+    def tokens(self, start: int = 0) -> list[int]:
+        """Its tokens from position `start` on."""
+        return [cell.token for cell in self._cells_back_to(start)][::-1]
+
+    def attention_at(self, position: int) -> Attention | None:
+        """What was measured when the token there was decoded, if anything was."""
+        cell = self._cell_at(position)
+        return cell.attention if cell else None
+
+    def fork(self) -> "KvSequence":
+        fork = self.cache.lease()
+        self.cache.context.copy_sequence(self.seq_id, fork.seq_id)
+        fork.length, fork._tip, fork.shifted_from = self.length, self._tip, self.shifted_from
+        if self._tip is not None:
+            self._tip.holders += 1
+        return fork
+
+    def can_keep(self, length: int) -> bool:
+        """Whether decoding can go on from the first `length` tokens."""
+        if length == self.length:
+            return True
+        # A recurrent state holds only its last position, and a sliding-window cache may have
+        # recycled cells that the shorter text would look at.
+        context = self.cache.context
+        oldest = context.positions(self.seq_id).start
+        return oldest == 0 or 0 < context.model.sliding_window <= length - oldest
+
+    def truncate(self, length: int) -> bool:
+        """Keeps the first `length` tokens. False, with no change, if the model cannot."""
+        if length == self.length:
+            return True
+        if not (self.can_keep(length) and self.cache.context.remove_sequence(self.seq_id, length)):
+            return False
+        self._move_tip(self._cell_at(length - 1), length)
+        return True
+
+    def cut(self, count: int) -> None:
+        """Drops its last `count` tokens, where the caller knows that the model can."""
+        if not self.truncate(self.length - count):
+            self.release()
+            raise StateError("the cache could not drop tokens that were decoded in advance")
+
+    def shares_cell(self, other: "KvSequence", position: int) -> bool:
+        return position < other.length and self._cell_at(position) is other._cell_at(position)
+
+    def can_shift(self, stop: int) -> bool:
+        """Whether the model could go on from the cells from `stop` on, if they were shifted."""
+        context = self.cache.context
+        if not context.can_shift or stop >= self.length:
+            return False
+        oldest = context.positions(self.seq_id).start
+        return oldest == 0 or 0 < context.model.sliding_window < self.length - max(oldest, stop)
+
+    def remove_span(self, start: int, stop: int) -> bool:
+        """Drops the tokens from `start` up to `stop`, and shifts the rest down.
+
+        It returns False, with no change, if the model cannot, or another branch shares the rest.
+        """
+        moving = list(self._cells_back_to(stop))
+        if not self.can_shift(stop) or any(cell.holders > 1 for cell in moving):
+            return False
+        self.cache.context.remove_span(self.seq_id, start, stop)
+        dropped, moving[-1].parent = moving[-1].parent, self._cell_at(start - 1)
+        self._hand_over(dropped, moving[-1].parent)
+        self.length -= stop - start
+        self.shifted_from = start if self.shifted_from is None else min(start, self.shifted_from)
+        return True
+
+    def release(self) -> None:
+        if self not in self.cache.leased:
+            return
+        self.cache.leased.remove(self)
+        self.clear()
+        self.cache.free_ids.append(self.seq_id)
+
+    def clear(self) -> None:
+        if not self.cache.context.closed:
+            self.cache.context.remove_sequence(self.seq_id)
+        self._move_tip(None, 0)
+
+    def _cells_back_to(self, start: int) -> Iterator[_Cell]:
+        cell = self._tip
+        for _ in range(self.length - max(0, start)):
+            assert cell is not None
+            yield cell
+            cell = cell.parent
+
+    def _cell_at(self, position: int) -> _Cell | None:
+        cell = self._tip
+        for _ in range(self.length - 1 - position):
+            cell = cell and cell.parent
+        return cell
+
+    def _move_tip(self, tip: _Cell | None, length: int) -> None:
+        self._hand_over(self._tip, tip)
+        self._tip, self.length = tip, length
+        if length <= (self.shifted_from or 0):
+            self.shifted_from = None
+
+    def _hand_over(self, old: _Cell | None, new: _Cell | None) -> None:
+        """Holds `new` in place of `old`, and counts the cells that nobody holds any more."""
+        if new is not None:
+            new.holders += 1
+        while old is not None:
+            old.holders -= 1
+            if old.holders:
+                break
+            self.cache.used_cells -= 1
+            old = old.parent
+
+
+def count_cells(sequences: Iterable[KvSequence]) -> int:
+    """The cells that these branches hold, each counted once."""
+    seen: set[_Cell] = set()
+    for sequence in sequences:
+        cell = sequence._tip
+        while cell is not None and cell not in seen:
+            seen.add(cell)
+            cell = cell.parent
+    return len(seen)

@@ -1,0 +1,206 @@
+"""Idle sequences, kept so that a prompt which starts the same way is not read again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from entropy_sampler.engine.cache_reuse import plan_removals, shared_length
+from entropy_sampler.engine.kv_cache import KvCache, KvSequence, count_cells
+from entropy_sampler.sampling.rows import Row
+
+
+@dataclass(slots=True, eq=False)
+class _Prefix:
+    sequence: KvSequence
+    tokens: NDArray[np.int32]
+    row: Row | None
+    """The logits after its last token, if they are known."""
+    expendable: bool
+    salt: str
+
+    @property
+    def is_exact(self) -> bool:
+        return self.sequence.shifted_from is None
+
+
+class PrefixCache:
+    """Holds at most `capacity` sequence ids. The least recently used gives way first.
+
+    A prefix is found only under the `salt` that it was kept with.
+    """
+
+    def __init__(self, cache: KvCache, capacity: int) -> None:
+        self.capacity = capacity
+        self._cache = cache
+        self._prefixes: list[_Prefix] = []  # The next to give way is first.
+
+    def __len__(self) -> int:
+        return len(self._prefixes)
+
+    @property
+    def cells(self) -> int:
+        """The cells that the prefixes hold. Any thread may read it."""
+        return count_cells([prefix.sequence for prefix in list(self._prefixes)])
+
+    def resize(self, capacity: int) -> None:
+        while len(self._prefixes) > capacity:
+            self._drop(self._least_valuable(for_expendable=False) or self._prefixes[0])
+        self.capacity = capacity
+
+    def insert(
+        self, sequence: KvSequence, row: Row | None, salt: str = "", *, expendable: bool = False
+    ) -> None:
+        """Keeps a fork of `sequence`. An expendable one is the first to give way."""
+        if not self.capacity or not sequence.length:
+            return
+        tokens = np.array(sequence.tokens(), dtype=np.int32)
+        for prefix in self._with_salt(salt):
+            if np.array_equal(prefix.tokens, tokens):
+                is_less_exact = prefix.is_exact and sequence.shifted_from is not None
+                if is_less_exact or (expendable and not prefix.expendable):
+                    return
+                row = prefix.row if row is None and prefix.is_exact else row
+                self._drop(prefix)
+        if len(self._prefixes) == self.capacity:
+            victim = self._least_valuable(for_expendable=expendable)
+            if victim is None:
+                return
+            self._drop(victim)
+        row = None if row is None else row.copy()
+        self._add(_Prefix(sequence.fork(), tokens, row, expendable, salt))
+
+    def match_prefix(
+        self, tokens: Sequence[int], salt: str = "", *, min_cache_reuse: int = 0
+    ) -> tuple[KvSequence, Row | None]:
+        """A new branch with as much of `tokens` as is cached, and their row if that is all.
+
+        With `min_cache_reuse`, cached runs of that many tokens are shifted into place. Without it,
+        no shifted cell is used, so the result is that of a fresh prefill.
+        """
+        wanted = np.array(tokens, dtype=np.int32)
+        if min_cache_reuse and self._cache.context.can_shift:
+            self._shift_runs_into_place(wanted, salt, min_cache_reuse)
+        usable = [
+            (self._usable_length(p, wanted, is_exact=not min_cache_reuse), p)
+            for p in self._with_salt(salt)
+        ]
+        length, prefix = max(reversed(usable), key=lambda pair: pair[0], default=(0, None))
+        if prefix is None or length == 0:
+            return self._cache.lease(), None
+        sequence = prefix.sequence.fork()
+        if not sequence.truncate(length):
+            sequence.release()
+            return self._cache.lease(), None
+        # Sharing only an opening, such as a system prompt, is no sign that the rest is wanted.
+        if 2 * length > len(prefix.tokens):
+            self._prefixes.remove(prefix)
+            self._add(prefix)
+        return sequence, prefix.row if length == len(tokens) == len(prefix.tokens) else None
+
+    def matched_length(self, tokens: Sequence[int], salt: str = "") -> int:
+        """How many of these `match_prefix` would reuse."""
+        wanted = np.array(tokens, dtype=np.int32)
+        return max((self._usable_length(p, wanted) for p in self._with_salt(salt)), default=0)
+
+    def find(self, tokens: Sequence[int]) -> tuple[KvSequence, Row] | None:
+        """The cache's own branch for just these tokens, with their row. It is only to be read."""
+        for prefix in self._with_salt(""):
+            if prefix.row is not None and prefix.is_exact and np.array_equal(prefix.tokens, tokens):
+                return prefix.sequence, prefix.row
+        return None
+
+    def can_free(self, count: int) -> bool:
+        """Whether giving way would leave `count` free cells."""
+        if self._cache.free_cells >= count:
+            return True
+        in_use = self._cache.leased - {prefix.sequence for prefix in self._prefixes}
+        return self._cache.context.n_ctx - count_cells(in_use) >= count
+
+    def make_room(self, count: int) -> bool:
+        """Gives way until the cache has `count` free cells, trimming ends where it can."""
+        while self._prefixes and (shortfall := count - self._cache.free_cells) > 0:
+            prefix, before = self._prefixes[0], self._cache.free_cells
+            length = prefix.sequence.length - shortfall
+            if not (length > 0 and self._trim(prefix, length) and self._cache.free_cells > before):
+                self._drop(prefix)
+        return self._cache.free_cells >= count
+
+    def remove_span(self, sequence: KvSequence, start: int, stop: int) -> bool:
+        """`KvSequence.remove_span`, after the prefixes have let go of the cells that are to move."""
+        if not sequence.can_shift(stop):
+            return False
+        for prefix in list(self._prefixes):
+            is_sharing = prefix.sequence is not sequence and sequence.shares_cell(
+                prefix.sequence, stop
+            )
+            if is_sharing and not self._trim(prefix, stop):
+                self._drop(prefix)
+        return sequence.remove_span(start, stop)
+
+    def evict(self) -> bool:
+        """Drops the next prefix to go, and returns whether there was one."""
+        if self._prefixes:
+            self._drop(self._prefixes[0])
+            return True
+        return False
+
+    def clear(self) -> None:
+        for prefix in list(self._prefixes):
+            self._drop(prefix)
+
+    def _with_salt(self, salt: str) -> list[_Prefix]:
+        return [prefix for prefix in self._prefixes if prefix.salt == salt]
+
+    def _shift_runs_into_place(self, wanted: NDArray[np.int32], salt: str, shortest: int) -> None:
+        """Removes from the most promising prefix the spans that `wanted` lacks."""
+        newest_first = reversed(self._with_salt(salt))
+        plans = [(plan_removals(p.tokens, wanted, shortest), p) for p in newest_first]
+        if not plans:
+            return
+        # Among equals, the one that needs the fewest shifts.
+        plan, prefix = max(plans, key=lambda pair: (pair[0].matched, -len(pair[0].spans)))
+        for start, stop in plan.spans:
+            if not self.remove_span(prefix.sequence, start, stop):
+                return
+            prefix.tokens, prefix.row = np.delete(prefix.tokens, slice(start, stop)), None
+
+    def _trim(self, prefix: _Prefix, length: int) -> bool:
+        if is_trimmed := prefix.sequence.truncate(length):
+            prefix.tokens, prefix.row = prefix.tokens[:length], None
+        return is_trimmed
+
+    def _add(self, prefix: _Prefix) -> None:
+        """As the most recently used of its kind."""
+        self._prefixes.append(prefix)
+        self._prefixes.sort(key=lambda other: not other.expendable)
+
+    def _least_valuable(self, *, for_expendable: bool) -> _Prefix | None:
+        """The prefix to drop for its id: an expendable one, one within another, or the oldest."""
+        if self._prefixes[0].expendable:
+            return self._prefixes[0]
+        for prefix in self._prefixes[:-1]:
+            size = len(prefix.tokens)
+            if any(
+                len(other.tokens) > size
+                and np.array_equal(other.tokens[:size], prefix.tokens)
+                and other.sequence.can_keep(size)
+                for other in self._with_salt(prefix.salt)
+            ):
+                return prefix
+        return None if for_expendable else self._prefixes[0]
+
+    def _usable_length(
+        self, prefix: _Prefix, wanted: NDArray[np.int32], *, is_exact: bool = True
+    ) -> int:
+        usable = prefix.tokens[: prefix.sequence.shifted_from] if is_exact else prefix.tokens
+        length = shared_length(usable, wanted)
+        has_row = prefix.row is not None and length == len(prefix.tokens)
+        if 0 < length == len(wanted) and not has_row:
+            length -= 1  # The last token is decoded again for its logits.
+        return length if prefix.sequence.can_keep(length) else 0
+
+    def _drop(self, prefix: _Prefix) -> None:
+        self._prefixes.remove(prefix)
+        prefix.sequence.release()

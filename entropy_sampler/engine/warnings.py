@@ -1,0 +1,61 @@
+"""Finds the sampling settings that a request turns on, but that another setting overrules.
+
+It is the part of `plan` that needs to know nothing of the engine.
+"""
+
+from entropy_sampler.config.settings import MAX_CANDIDATES, STAGE_SETTINGS, Settings, UnsetAlpha
+from entropy_sampler.engine.request import Request
+from entropy_sampler.sampling.chain import stage_order
+
+_DEFAULTS = Settings()
+_SET_BY_ENTROPIX = ("temperature", "top_k", "top_p", "min_p")
+
+
+def unused_settings(request: Request) -> list[str]:
+    """A warning for each. A setting that has its default value was not asked for."""
+    settings, layout = request.settings, request.layout
+    reasons = _unused_stages(settings)
+
+    def unused(name: str, is_overruled: object, reason: str) -> None:
+        if is_overruled and getattr(settings, name) != getattr(_DEFAULTS, name):
+            reasons[name] = reason
+
+    rival = "Mirostat" if settings.mirostat else "adaptive-p"
+    if settings.draws_itself and settings.alpha > -1 and not isinstance(settings.alpha, UnsetAlpha):
+        reasons["alpha"] = f"{rival} replaces look-ahead"
+    unused("wave_period", settings.draws_itself, f"{rival} replaces look-ahead")
+    unused("adaptive_target", settings.mirostat, "Mirostat replaces it")
+    if settings.confidence_threshold < 1:
+        unused("confidence_threshold", not settings.looks_ahead, "look-ahead is off")
+    if request.future_score and not settings.forks:
+        reasons["future_score"] = "look-ahead is off"
+    unused("think_text", settings.strategy == "standard", "entropix is off")
+    unused("earlier_texts", not settings.divergence, "divergence is 0")
+    unused("style", not layout.is_chat, "a raw prompt has no system prompt to hold it")
+    unused("reasoning_budget", not layout.is_chat, "a raw prompt has no reasoning")
+
+    warnings = [f"{name} is not used, since {reason}." for name, reason in reasons.items()]
+    if settings.looks_ahead and settings.top_k > MAX_CANDIDATES:
+        warnings.append(f"top_k is {MAX_CANDIDATES}, which is the most that look-ahead takes.")
+    if settings.token_healing == "any" and settings.has_grammar:
+        warnings.append("token_healing covers only whitespace, since there is a grammar.")
+    return warnings
+
+
+def _unused_stages(settings: Settings) -> dict[str, str]:
+    """The reason for each setting that turns on a stage which will not run."""
+    reasons, order = {}, stage_order(settings)
+    for stage, off_values in STAGE_SETTINGS.items():
+        for name, off in off_values.items():
+            value = getattr(settings, name)
+            if value in (off, getattr(_DEFAULTS, name)) or (
+                name in ("top_k", "top_n_sigma") and value <= 0
+            ):
+                continue
+            if settings.mirostat and name != "temperature":
+                reasons[name] = "Mirostat replaces every stage but the temperature"
+            elif settings.strategy == "entropix" and name in _SET_BY_ENTROPIX:
+                reasons[name] = "entropix sets it for each token"
+            elif stage not in order:
+                reasons[name] = f"samplers leaves out the stage {stage}"
+    return reasons

@@ -1,0 +1,131 @@
+"""Reads lists of phrases, for bans and profiles, in the forms that writers keep and share them."""
+
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from entropy_sampler.errors import SettingsError
+from entropy_sampler.files.reading import without_fence
+
+_KEYS_OF_LISTS = ("banned_strings", "banned_tokens", "global_banned_tokens")
+_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\u201c[^\u201c\u201d]*+\u201d"""
+_QUOTED_ITEMS = re.compile(
+    rf"(?:\w++\s*+[=:]\s*+(?=\[))?[\[({{\s]*+"
+    rf"(?:(?:{_QUOTED})(?:[\])}}\s]*+$|\s*+[\]),;:\t][\[\](){{}},;:\s\d.eE+-]*+))++(?:#.*)?"
+)
+_IN_QUOTES = re.compile(r'["\u201c](.*)["\u201d],?')
+_OPENS_LIST = re.compile(r"(?:\w++\s*+[=:]\s*+)?[\[{]")
+_BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.):])\s++(?=.*\w)|^\d++(?:[.)]|\t)(?=[^\W\d])")
+_WEIGHT = re.compile(r"(?<=[^\d\s])(?:(?:[,;\t] ?|: | {2,8})-?\d[\d.eE+-]{0,30}){1,8}$")
+_LAST_SEPARATOR = re.compile(r"(?<=[^,;\s])[,;\uff0c\u3001]+$")
+_SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a |"}
+_TOKEN_IDS = re.compile(r"\[\s*+\d{1,10}(?:\s*+,\s*+\d{1,10})*+\s*+\]")
+_DOUBTS = {
+    "a regular expression": re.compile(r"\\[bsw]|\(\?[:i]|\.\*\??\s?\w|\w\|\w.{0,200}\)"),
+    "a macro": re.compile(r"\{\{\w+\}\}"),
+    "several phrases, which need a line each": re.compile(r"^(?:[^,;\t]++[,;\t]){2,}+[^,;\t]"),
+    "two columns": re.compile(r"[^\d\s][,;\uff0c][^\W_]|\t"),
+    "a broken piece of JSON": re.compile(r'^[\[{]++\s*+"|^"[^"]*+$(?<=,)'),
+}
+
+
+class PhraseList(NamedTuple):
+    phrases: list[str]
+    token_ids: list[int]
+
+
+def parse_phrase_list(text: str, source: str) -> PhraseList:
+    """Reads a JSON list, or lines. `[655, 12]` is token ids. Weights are ignored."""
+    if text.count("```") == 2 and text.lstrip().startswith("```"):  # One alone is a phrase.
+        text = without_fence(text)
+    try:
+        is_json = text.lstrip().startswith(("[", "{")) and not _TOKEN_IDS.fullmatch(text.strip())
+        value = json.loads(text) if is_json else None
+    except (ValueError, RecursionError):
+        value = None
+    if isinstance(value, dict) and value.keys() & _KEYS_OF_LISTS:
+        lists = [value[key] for key in _KEYS_OF_LISTS if key in value]
+    else:
+        lists = [text if value is None else value]
+    groups = (
+        _of_lines(each, source) if isinstance(each, str) else _of_json(each, source)
+        for each in lists
+    )
+    return split_token_ids([entry for group in groups for entry in group if entry])
+
+
+def split_token_ids(entries: Sequence[str]) -> PhraseList:
+    """An entry such as `[655, 12]` is token ids, and any other is a phrase."""
+    ids = " ".join(filter(_TOKEN_IDS.fullmatch, entries))
+    phrases = [entry for entry in entries if not _TOKEN_IDS.fullmatch(entry)]
+    return PhraseList(phrases, [int(digits) for digits in re.findall(r"\d+", ids)])
+
+
+def doubts_about(phrases: Sequence[str], source: str) -> Iterator[str]:
+    """Warnings of phrases that were probably meant otherwise, and so will ban nothing."""
+    for kind, pattern in _DOUBTS.items():
+        if found := next(filter(pattern.search, phrases), None):
+            yield (
+                f"warning: in {source}, {found[:60]!r} looks like {kind}. "
+                "It matches only that very text."
+            )
+
+
+def _of_json(value: Any, source: str) -> list[str]:
+    if isinstance(value, dict):
+        value = [list(pair) for pair in value.items()]
+    phrases = []
+    for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+        match item:
+            case str(phrase) | [str(phrase)] | [str(phrase), int() | float()]:
+                phrases.append(phrase)
+            case _:
+                raise SettingsError(
+                    f"{source} is JSON, but item {number}, {reprlib.repr(item)}, is not a phrase. "
+                    'Give a list such as ["one phrase", "another"], or one phrase to a line.'
+                )
+    return phrases
+
+
+def _of_lines(text: str, source: str) -> list[str]:
+    lines = [line for each in text.split("\n") if (line := each.strip())]
+    if len(lines) > 2 and _OPENS_LIST.fullmatch(lines[0]) and lines[-1] in ("]", "}"):
+        lines = lines[1:-1]
+    for layout in (_BULLET, _WEIGHT):  # On a few lines only, it is part of their phrases.
+        if 2 * sum(1 for line in lines if layout.search(line)) >= len(lines):
+            lines = [layout.sub("", line) for line in lines]
+    if len(lines) > 1 and all(line.startswith(f"{n} ") for n, line in enumerate(lines, 1)):
+        lines = [line.partition(" ")[2].strip() for line in lines]
+    if 2 * sum(1 for line in lines if _LAST_SEPARATOR.search(line)) >= len(lines):
+        lines = [_LAST_SEPARATOR.sub("", line) for line in lines]
+    _check_one_column(lines, source)
+    return [phrase for line in lines for phrase in _of_line(line)]
+
+
+def _check_one_column(lines: list[str], source: str) -> None:
+    bare = [line for line in lines if _of_line(line) == [line] and not _TOKEN_IDS.fullmatch(line)]
+    for separator, name in _SEPARATORS.items():
+        found = [line for line in bare if separator in line]
+        if len(found) > 1 and len(found) >= len(lines) - 1 and 2 * len(found) > len(lines):
+            raise SettingsError(
+                f"{source} seems to have two columns, since its lines hold {name}, as "
+                f"{found[0][:60]!r} does. Keep one column, or put each phrase in quotes."
+            )
+
+
+def _of_line(line: str) -> list[str]:
+    if _QUOTED_ITEMS.fullmatch(line):
+        items = re.findall(f"({_QUOTED})|({_TOKEN_IDS.pattern})|#.*", line)
+        return [ids or _unescaped(quoted[1:-1]) for quoted, ids in items]
+    # SillyTavern escapes nothing, so its phrases may have quotes within their quotes.
+    quoted = _IN_QUOTES.fullmatch(line)
+    return [quoted[1] if quoted else line]
+
+
+def _unescaped(text: str) -> str:
+    try:
+        return str(json.loads('"' + text.replace("\\'", "'") + '"'))
+    except ValueError:
+        return text

@@ -1,0 +1,75 @@
+"""Reads a file of prompts: plain text, CSV, JSON or JSON Lines."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from entropy_sampler.errors import PromptError
+from entropy_sampler.files.records import Columns, Place, read_records
+from entropy_sampler.terminal import notice
+
+MAX_PROMPTS = 10_000
+
+_COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question": "prompt"}
+_COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
+_AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Prompt:
+    text: str
+    kind: str = ""
+    raw: bool = False
+    """Continued as it is, with no chat template."""
+    answers: tuple[str, ...] = ()
+    """With any, the prompt is checkable, and counts towards accuracy alone."""
+
+    @property
+    def task(self) -> str:
+        """As a judge is told it."""
+        return f"Continue this text: {self.text}" if self.raw else self.text
+
+
+def read_prompt_file(path: Path, *, raw: bool = False) -> dict[Place, Prompt]:
+    """`raw` is for the prompts that do not say."""
+    prompts: dict[Place, Prompt] = {}
+    for place, record in read_records(path, Columns("prompt", _COLUMNS)):
+        try:
+            prompts[place] = _to_prompt(record, raw)
+        except ValueError as error:
+            raise PromptError(f"{path}, {place.name}: {error}.") from None
+        if answer := next(filter(_AMBIGUOUS_NUMBER.fullmatch, prompts[place].answers), None):
+            reading = "thousands" if "," in answer else "decimals"
+            notice(
+                f"warning: {path}, {place.name}: {answer} is ambiguous, and is read as {reading}."
+            )
+        if len(prompts) > MAX_PROMPTS:
+            raise PromptError(f"{path} has more prompts than the limit of {MAX_PROMPTS:,}.")
+    if not prompts:
+        raise PromptError(f"{path} holds no prompts.")
+    return prompts
+
+
+def _to_prompt(record: Mapping[str, Any], raw: bool) -> Prompt:
+    text = record.get("prompt")
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError("there is no `prompt`, or it is not text")
+    given = record.get("raw")
+    said = "" if given is None else re.sub(r"[.,]0+$", "", str(given).strip().lower())
+    if said and said not in _TRUTHS:
+        raise ValueError(f"`raw` must be true or false, not {said[:40]!r}")
+    answers = record.get("answer")
+    if not isinstance(answers, list):
+        answers = answers.split("|") if isinstance(answers, str) else [answers]
+    if any(isinstance(answer, dict | list) for answer in answers):
+        raise ValueError("`answer` must be a text, or a list of texts")
+    # pandas writes 4 as 4.0 in a column that has an empty cell.
+    answers = [int(a) if isinstance(a, float) and a.is_integer() else a for a in answers]
+    texts = tuple(t for answer in answers if answer is not None and (t := str(answer).strip()))
+    kind = str(record.get("kind") or "").strip().lower()
+    if re.search("[\ud800-\udfff]", "".join([text, kind, *texts])):
+        raise ValueError("it is not valid Unicode")
+    return Prompt(text.strip(), kind, _TRUTHS.get(said, raw), texts)

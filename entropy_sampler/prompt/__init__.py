@@ -1,0 +1,1 @@
+"""Turning a prompt into tokens."""

@@ -1,0 +1,167 @@
+"""Turns a prompt into the tokens that the engine starts from, in one pass."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from entropy_sampler.chat.renderer import ChatRenderer
+from entropy_sampler.chat.replies import Reply
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.errors import PromptError
+from entropy_sampler.prompt import truncation
+from entropy_sampler.prompt.healing import Healing, Scope, heal
+from entropy_sampler.prompt.infill import tokenize_infill
+from entropy_sampler.prompt.inputs import ChatPrompt, Prompt, RawPrompt
+from entropy_sampler.prompt.layout import PromptLayout
+from entropy_sampler.prompt.tokenizer import PromptTokenizer, check_prompt_tokens
+from entropy_sampler.text.sentences import needs_space_before
+from llama_capi import Model
+
+_SUFFIX_CHARACTERS = 512
+_NEGATIVE_CONTEXT_TOKENS = 128
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    layout: PromptLayout
+
+
+class PromptEncoder:
+    """`limit` is the most tokens in a request.
+
+    `chat_template` replaces the model's own: Jinja source, or the name of one of libllama's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        limit: int,
+        chat_template: str | None = None,
+        options: LoadOptions | None = None,
+    ) -> None:
+        self.limit = limit
+        self.tokenizer = PromptTokenizer(model.vocab, limit)
+        self.chat = ChatRenderer(model, chat_template, options, self.tokenizer.escape)
+
+    def encode(self, prompt: Prompt, settings: Settings) -> EncodedPrompt:
+        """Renders a chat, tokenizes, heals the end, adds the negative prompt, and truncates."""
+        may_truncate = settings.context_shift and not prompt.is_scored
+        if isinstance(prompt, ChatPrompt):
+            tokens, layout = self._tokenize_chat(prompt, settings, may_truncate)
+        else:
+            tokens, layout = self._tokenize_raw(prompt, may_truncate)
+        check_prompt_tokens(tokens, self.tokenizer.vocab)
+
+        suffix = prompt.suffix[:_SUFFIX_CHARACTERS]
+        self.tokenizer.tokenize(suffix)  # It raises for what is not Unicode.
+        layout = replace(layout, is_before_word=needs_space_before(suffix))
+        if not layout.is_infill:
+            scope = _healing_scope(prompt, settings, layout, self.tokenizer.vocab.piece(tokens[-1]))
+            tokens, healing = heal(tokens, self.tokenizer.vocab, scope)
+            negative = self._negative(prompt, settings, tokens, healing, scope)
+            layout = replace(layout, suffix=suffix, healing=healing, negative=negative)
+
+        kept, dropped = truncation.truncate(
+            tokens, layout, settings, self.tokenizer, prompt.is_scored
+        )
+        return EncodedPrompt(kept, replace(layout, dropped=layout.dropped + dropped))
+
+    def tokenize(self, prompt: Prompt, style: str = "") -> list[int]:
+        """The whole prompt, neither healed nor truncated."""
+        if isinstance(prompt, ChatPrompt):
+            return self._tokenize_chat(prompt, Settings(style=style), may_truncate=False)[0]
+        return self._tokenize_raw(prompt, may_truncate=False)[0]
+
+    def from_text(self, text: str, *, raw: bool) -> Prompt:
+        """A user's message, unless it is to be `raw` or the model has no chat template."""
+        if raw or self.chat.source is None:
+            return RawPrompt([text])
+        return ChatPrompt([{"role": "user", "content": text}])
+
+    def _tokenize_chat(
+        self, prompt: ChatPrompt, settings: Settings, may_truncate: bool
+    ) -> EncodedPrompt:
+        tokenizer = self.tokenizer
+        text, reply = self.chat.render(prompt.messages, prompt.options, settings.style)
+        tokens, skipped = tokenizer.tokenize_long(text, tokenizer.tokenize_rendered, may_truncate)
+        tokens = tokenizer.with_one_bos(tokens)
+        layout = PromptLayout(is_chat=True, reply=_under_grammar(reply, settings), dropped=skipped)
+        if may_truncate:
+            opening, turn_break = truncation.find_turns(self.chat, prompt, settings.style, text)
+            opening_tokens = tokenizer.with_one_bos(
+                tokenizer.tokenize_rendered(opening[: self.limit * 32])
+            )
+            pairs = enumerate(zip(opening_tokens, tokens, strict=False))
+            shared = next((at for at, (one, other) in pairs if one != other), len(opening_tokens))
+            turn_break = turn_break or truncation.end_of_turn(tokenizer.vocab)
+            layout = replace(layout, opening=shared, turn_break=turn_break)
+        return EncodedPrompt(tokens, layout)
+
+    def _tokenize_raw(self, prompt: RawPrompt, may_truncate: bool) -> EncodedPrompt:
+        tokenizer, pieces = self.tokenizer, prompt.pieces
+        layout = PromptLayout(
+            turn_break=truncation.end_of_turn(tokenizer.vocab) if may_truncate else b""
+        )
+        if len(pieces) != 1 or not isinstance(text := pieces[0], str):
+            return EncodedPrompt(tokenizer.tokenize_pieces(pieces), layout)
+        is_gap = prompt.suffix or prompt.files is not None
+        if is_gap and tokenizer.vocab.fim_tokens and not prompt.is_scored:
+            return EncodedPrompt(*tokenize_infill(tokenizer, text, prompt, may_truncate))
+        text = "".join(f"{other}\n\n" for _, other in prompt.files or ()) + text
+        if not text:
+            raise PromptError("the prompt is empty. Give some text to continue.")
+        tokens, skipped = tokenizer.tokenize_long(text, tokenizer.tokenize_raw, may_truncate)
+        return EncodedPrompt(tokenizer.with_one_bos(tokens), replace(layout, dropped=skipped))
+
+    def _negative(
+        self, prompt: Prompt, settings: Settings, tokens: list[int], healing: Healing, scope: Scope
+    ) -> tuple[int, ...]:
+        """The negative prompt, followed by the end of the real one."""
+        if not settings.has_negative:
+            return ()
+        tokenizer, share = self.tokenizer, self.limit // 8 + 1
+        if isinstance(prompt, ChatPrompt):
+            last = prompt.messages[-2 if prompt.messages[-1]["role"] == "assistant" else -1 :]
+            size = min(_NEGATIVE_CONTEXT_TOKENS * 4, share)  # In characters.
+            turn = [{**m, "content": m["content"][-size:]} for m in last if m["role"] != "system"]
+            system = {"role": "system", "content": settings.negative_prompt}
+            text = self.chat.render([system, *turn], replace(prompt.options, tools=None)).text
+            negative = tokenizer.tokenize_rendered(text)
+            negative = heal(negative, tokenizer.vocab, scope)[0] if healing.text else negative
+        else:
+            ending = tokens[-min(_NEGATIVE_CONTEXT_TOKENS, share) :]
+            negative = tokenizer.tokenize(f"{settings.negative_prompt}\n\n")
+            negative += [token for token in ending if token != tokenizer.vocab.bos]
+        if len(negative) > self.limit // 2:
+            raise PromptError(
+                f"the negative prompt comes to {len(negative)} tokens, and may take half of the "
+                f"context, which is {self.limit // 2}. Shorten it, or raise --ctx-size."
+            )
+        return tuple(tokenizer.with_one_bos(negative))
+
+
+def _healing_scope(prompt: Prompt, settings: Settings, layout: PromptLayout, last: bytes) -> Scope:
+    mode = settings.token_healing
+    if mode == "off" or prompt.is_scored or settings.max_tokens == 0:
+        return "off"
+    if mode == "any" and not settings.has_grammar:
+        return "any"
+    # A caller who sends token ids has chosen them. One who favours a token, such as `Yes` after
+    # `Answer: `, would find it masked, since it does not start with the space.
+    ends_in_id = isinstance(prompt, RawPrompt) and not isinstance(prompt.pieces[-1], str)
+    has_favourite = max(settings.logit_bias.values(), default=0) > 0 and last.endswith(b" ")
+    if mode == "space" and (ends_in_id or has_favourite):
+        return "off"
+    # The line break that ends a template's header is where the model was trained to start.
+    return "space" if layout.is_chat and not layout.reply.has_begun else "whitespace"
+
+
+def _under_grammar(reply: Reply, settings: Settings) -> Reply:
+    """A grammar starts at the first token, if it is meant for the reasoning too."""
+    tags = reply.reasoning
+    if not (settings.has_grammar or reply.must_call):
+        return reply
+    if tags and settings.plain_reasoning and tags.closing not in settings.grammar:
+        return reply
+    has_header = tags and tags.answer_header and reply.starts_in == "start"
+    return replace(reply, starts_in="header" if has_header else "answer", is_constrained=True)

@@ -1,0 +1,101 @@
+"""Truncates a prompt that is too long: its start stays, and the oldest of the rest goes."""
+
+import bisect
+import math
+import os
+import re
+from collections.abc import Callable
+from itertools import takewhile
+
+from entropy_sampler.chat.renderer import ChatRenderer
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.errors import PromptError, PromptTooLongError
+from entropy_sampler.prompt.breaks import next_break
+from entropy_sampler.prompt.inputs import ChatPrompt
+from entropy_sampler.prompt.layout import MIN_SHIFT_ROOM, PromptLayout
+from entropy_sampler.prompt.tokenizer import PromptTokenizer
+from llama_capi import Vocab
+
+_MARKS = ("\ufdd3", "\ufdd4", "\ufdd5")  # Noncharacters, to find messages in a template's text.
+
+
+def truncate(
+    tokens: list[int],
+    layout: PromptLayout,
+    settings: Settings,
+    tokenizer: PromptTokenizer,
+    is_scored: bool,
+) -> tuple[list[int], int]:
+    """The tokens that stay, and how many were dropped. Without `context_shift` it raises instead."""
+    limit, vocab, length = tokenizer.limit, tokenizer.vocab, len(tokens) + layout.dropped
+    if len(tokens) <= limit:
+        return tokens, 0
+    if is_scored:
+        cure = "A prompt that is scored is never cut. Shorten it, or raise --ctx-size."
+        raise PromptTooLongError(length, limit, cure)
+    if not settings.context_shift:
+        raise PromptTooLongError(length, limit)
+    keep = layout.kept_tokens(settings, length, vocab.adds_bos)
+    if (room := limit - keep) < MIN_SHIFT_ROOM:
+        cure = (
+            f"It cannot be cut, because its first {keep} tokens have to stay. "
+            "Give a lower --keep (n_keep in a request), or raise --ctx-size."
+        )
+        raise PromptTooLongError(length, limit, cure)
+    # The cut moves in steps, so that a prompt which has grown a little still finds its cache.
+    step, excess = room // 4, len(tokens) - limit + room // 16
+    first = keep + math.ceil(excess / step) * step
+    stop = next_break(tokens, range(first, first + room // 6), vocab, layout.turn_break)
+    return tokens[:keep] + tokens[stop:], stop - keep
+
+
+def end_of_turn(vocab: Vocab) -> bytes:
+    """A pattern for any end token, after which a turn begins in a chat that a client formatted."""
+    pieces = filter(None, (vocab.piece(token, special=True) for token in vocab.end_tokens))
+    pattern = b"|".join(map(re.escape, pieces))
+    return pattern and b"(?:" + pattern + rb")\s*"
+
+
+def find_turns(
+    renderer: ChatRenderer, prompt: ChatPrompt, style: str, rendered: str
+) -> tuple[str, bytes]:
+    """The text before the first turn's own words, and a pattern for the break between two turns.
+
+    Templates do not say where their turns begin, so a short marked chat is rendered to see.
+    """
+    system = takewhile(lambda message: message["role"] == "system", prompt.messages)
+    roles = ("user", "assistant", "user")
+    marked = [{"role": role, "content": mark} for role, mark in zip(roles, _MARKS, strict=True)]
+    try:
+        probe = renderer.render([*system, *marked], prompt.options, style).text
+    except PromptError:
+        return "", b""
+    header = probe.partition(_MARKS[0])[0]
+    opening = os.path.commonprefix([header, rendered])  # noqa: RUF071 - these are not paths
+    between = probe.partition(_MARKS[1])[2].partition(_MARKS[2])[0].rstrip(" ")
+    # What the opening lacks of a turn's header has to stay with the turn.
+    lacking = header[len(opening) :].rstrip(" ")
+    before = re.escape(between.removesuffix(lacking).encode())
+    ahead = re.escape(lacking.encode()) if between.endswith(lacking) else b""
+    return opening, before and before + b"(?=" + ahead + b")"
+
+
+def first_turn_to_keep(
+    length_from: Callable[[int], int], first: int, last: int, *, limit: int, max_tokens: int
+) -> int:
+    """`length_from(turn)` is the prompt's length from that turn on. `first` is the oldest so far.
+
+    The turn at `last` always stays.
+    """
+
+    def length(turn: int) -> float:
+        try:
+            return length_from(turn)
+        except PromptTooLongError:
+            return math.inf
+
+    first, reply = min(first, last), min(max_tokens if max_tokens >= 0 else limit, limit // 4)
+    if length(first) <= limit - reply:
+        return first
+    # Any cut means reading the rest again, so it is a deep one, and comes seldom.
+    return bisect.bisect_left(range(last), True, first, key=lambda turn: length(turn) <= limit // 2)

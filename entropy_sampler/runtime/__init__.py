@@ -1,0 +1,1 @@
+"""Loading a model: GPU placement, cache sizes and decode timings."""

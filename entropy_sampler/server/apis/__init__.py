@@ -1,0 +1,1 @@
+"""One module for each HTTP API that generates text: its request parser and its response formatter."""

@@ -1,0 +1,208 @@
+"""A chat request's messages, tools and switches, as the chat template needs them."""
+
+import hashlib
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from entropy_sampler.chat.renderer import ChatRenderer
+from entropy_sampler.chat.tools.calls import Tools, read_json
+from entropy_sampler.chat.tools.hermes import Hermes
+from entropy_sampler.chat.variables import ChatOptions, Ending
+from entropy_sampler.prompt.inputs import ChatPrompt
+from entropy_sampler.server.bodies import Body
+from entropy_sampler.server.errors import ApiError, unsupported
+from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOLS
+
+CALL_ID_LENGTH = 9  # Mistral's templates take no other.
+_OUR_VARIABLES = {"messages", "add_generation_prompt", "tools", "bos_token", "eos_token"}
+
+
+class Part(Body):
+    type: str = Field(max_length=100)
+    text: str | None = None
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Body):
+    id: str | None = None
+    function: CalledFunction
+
+    def for_template(self) -> dict[str, Any]:
+        arguments = self.function.arguments or {}
+        if isinstance(arguments, str):
+            value, rest = read_json(arguments)
+            # Templates need an object, and a model's faulty call must not end the conversation.
+            arguments = value if isinstance(value, dict) and not rest else {"text": arguments}
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": _short_id(self.id), "type": "function", "function": function}
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+    function_call: Any = None
+
+    def for_template(self) -> dict[str, Any]:
+        if self.role == "function" or self.function_call:
+            message = "`function_call` is not supported by this server. Send `tool_calls`."
+            raise ApiError(400, message, param="messages")
+        parts = self.content if isinstance(self.content, list) else []
+        for part in parts:
+            if part.type != "text" or part.text is None:
+                message = (
+                    f"only text is supported by this server, not a part of type {part.type!r}."
+                )
+                raise ApiError(400, message, param="messages")
+        text = (
+            self.content if isinstance(self.content, str) else "".join(p.text or "" for p in parts)
+        )
+        extras = self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
+        if isinstance(self.reasoning, str):
+            extras.setdefault("reasoning_content", self.reasoning)
+        if self.tool_calls and self.role == "assistant":
+            extras["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        if self.role == "tool":
+            extras["tool_call_id"] = _short_id(self.tool_call_id)
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": text,
+            **extras,
+        }
+
+
+class Function(Body):
+    name: str = Field(pattern=r'^[^\s<>\[\]"\\]{1,128}$')
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": {}, **(self.parameters or {})}
+        function = {"name": self.name, "description": self.description or ""}
+        return {"type": "function", "function": {**function, "parameters": parameters}}
+
+    def schema_of_arguments(self) -> dict[str, Any]:
+        """Unless it says otherwise, a tool takes only the parameters that it lists."""
+        schema = {**(self.parameters or {"properties": {}}), "type": "object"}
+        is_listed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf"}
+        return {"additionalProperties": False, **schema} if is_listed else schema
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedFunction(Body):
+    name: str
+
+
+class NamedTool(Body):
+    function: NamedFunction
+
+
+class ConversationFields(Body):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required", "any"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    functions: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    # Each client has its own way to say whether the model should think.
+    enable_thinking: Any = None
+    reasoning_effort: Any = None
+    think: Any = None
+    thinking: Any = None
+    reasoning: Any = None
+
+    def _conversation(self) -> list[dict[str, Any]]:
+        messages = [message.for_template() for message in self.messages]
+        names: dict[str, str] = {}
+        for message in messages:  # Some templates name the tool that a result is from.
+            names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
+            if name := names.get(message.get("tool_call_id", "")):
+                message.setdefault("name", name)
+        return messages
+
+    def prompt(self, renderer: ChatRenderer) -> ChatPrompt:
+        options = ChatOptions(self._variables(), self._offered_tools(renderer), self._ending())
+        return ChatPrompt(self._conversation(), options)
+
+    def _variables(self) -> dict[str, Any]:
+        given = (self.chat_template_kwargs or {}).items()
+        variables = {k: v for k, v in given if k not in _OUR_VARIABLES and v is not None}
+        nested = self.reasoning if isinstance(self.reasoning, dict) else {}
+        efforts = (self.reasoning_effort, nested.get("effort"), self.think)
+        effort = next((each for each in efforts if each in _EFFORTS), None)
+        kind = self.thinking.get("type") if isinstance(self.thinking, dict) else self.thinking
+        wishes = (
+            variables.pop("enable_thinking", None),
+            variables.get("thinking"),
+            self.enable_thinking,
+            self.think,
+            kind,
+            nested.get("enabled"),
+            effort and effort != "none",
+        )
+        switches = (_SWITCHES.get(str(wish).lower()) for wish in wishes)
+        if (thinks := next((each for each in switches if each is not None), None)) is not None:
+            variables["enable_thinking"] = thinks
+        if effort not in (None, "none"):
+            variables.setdefault("reasoning_effort", effort)
+        return variables
+
+    def _offered_tools(self, renderer: ChatRenderer) -> Tools | None:
+        choice, functions = self.tool_choice, [tool.function for tool in self.tools or ()]
+        if self.functions and choice != "none":
+            raise unsupported("functions", "that older form of `tools` is")
+        schemas = {function.name: function.schema_of_arguments() for function in functions}
+        is_required = choice not in (None, "none", "auto")
+        if isinstance(choice, NamedTool):
+            schemas = {name: each for name, each in schemas.items() if name == choice.function.name}
+        if is_required and not schemas:
+            message = "tool_choice asks for a tool that `tools` does not list."
+            raise ApiError(400, message, param="tool_choice")
+        if choice == "none" or not schemas:
+            return None
+        return Tools(
+            [function.for_template() for function in functions],
+            schemas,
+            renderer.call_format or Hermes(),
+            is_required,
+            self.parallel_tool_calls is not False and not isinstance(choice, NamedTool),
+        )
+
+    def _ending(self) -> Ending:
+        if self.add_generation_prompt and self.continue_final_message:
+            message = "add_generation_prompt and continue_final_message are both true. Give one."
+            raise ApiError(400, message, param="continue_final_message")
+        is_assistants = self.messages[-1].role == "assistant"
+        if is_assistants and self.continue_final_message is not False:
+            return "reply"
+        return "none" if self.add_generation_prompt is False else "new"
+
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SWITCHES = {
+    **dict.fromkeys(("true", "1", "on", "yes", "enabled"), True),
+    **dict.fromkeys(("false", "0", "off", "no", "disabled"), False),
+}
+
+
+def _short_id(given: str | None) -> str:
+    if re.fullmatch(f"[a-zA-Z0-9]{{{CALL_ID_LENGTH}}}", given or ""):
+        return str(given)
+    return hashlib.sha256((given or "").encode()).hexdigest()[:CALL_ID_LENGTH]

@@ -1,0 +1,58 @@
+"""The server's own options and limits."""
+
+from dataclasses import dataclass
+
+from entropy_sampler.config.declared import Declared, declare
+
+API_KEY_VARIABLE = "ENTROPY_SAMPLER_API_KEY"
+
+MAX_BODY_BYTES = 8 * 1024 * 1024
+MAX_JSON_DEPTH = 200  # The parser's own limit.
+MAX_JSON_ITEMS = 400_000
+"""Strings, arrays and objects. Numbers cost far less, and the body's size bounds them."""
+MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 20
+MAX_N_PROBS = 100
+MAX_ROLLING_TOKENS = 32_768
+MAX_INFILL_FILES = 1024
+MAX_BIASED_CHARACTERS = 100_000
+MAX_BREAKERS = 256
+MAX_LISTED_TOKENS = 1_000_000
+"""Candidates and log-probabilities that are held for one request."""
+CACHED_PREFIXES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Declared):
+    host: str = declare("127.0.0.1", "The address to listen on. Default: loopback only.")
+    port: int = declare(8080, "The port; 0 takes a free one.", ge=0, le=65535)
+    parallel: int = declare(
+        8, "Texts written at once; the rest wait.", ge=1, le=64, flags=("--parallel", "-np")
+    )
+    max_queue: int = declare(256, "Texts that may wait; more get a 429.", ge=0, le=100_000)
+    repeatable: bool = declare(
+        False, "A seed always repeats its text: one text at a time, and no cached prompts."
+    )
+    alias: str | None = declare(
+        None, "The model's name in replies. Default: its file's.", flags=("--alias", "-a")
+    )
+    whole_presets: bool = declare(
+        False, "Ignore requests' sampling fields, for clients that send them all every time."
+    )
+    slots: bool = declare(True, "Serve /slots, which tells how busy the server is.")
+    ui: bool = declare(True, "Serve the playground.")
+    api_key: tuple[str, ...] = declare(
+        (),
+        "A key that clients may send. Only those with the same key share cached prompts. "
+        f"Default: each line of ${API_KEY_VARIABLE}, else none.",
+    )
+    cors_origin: tuple[str, ...] = declare(
+        (), "A web page's origin that may call the server; null is a local file, * is any."
+    )
+    allow_host: tuple[str, ...] = declare(
+        (), "A host name by which clients reach the server; * is any."
+    )

@@ -1,0 +1,107 @@
+"""The playground: its files, and the routes that only it uses."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from fastapi import APIRouter, Request, Response
+
+from entropy_sampler.config.presets import dump_preset
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.server.bodies import off_the_loop, read_body
+from entropy_sampler.server.context_usage import StoryFields, TurnFields, chat_window, story_window
+from entropy_sampler.server.encoding import Json
+from entropy_sampler.server.fields import GenerationFields
+from entropy_sampler.server.responses import backend_of
+
+router = APIRouter(include_in_schema=False)
+
+_FOLDER = Path(__file__).with_name("static")
+# Not from `mimetypes`: on Windows that reads the registry, where .js is often plain text.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+FILES = {"/": _FOLDER / "index.html"} | {
+    f"/static/{path.name}": path
+    for path in _FOLDER.iterdir()
+    if path.suffix in _TYPES.keys() - {".html"}
+}
+"""By route. They hold nothing of the server's, so they need no key."""
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+_KINDS = {bool: "switch", int: "integer", float: "number", str: "text", tuple: "list"}
+
+
+def _serve_file(route: str, path: Path) -> None:
+    @router.api_route(route, methods=["GET", "HEAD"])
+    def file() -> Response:
+        return Response(path.read_bytes(), media_type=_TYPES[path.suffix], headers=_HEADERS)
+
+
+for _route, _path in FILES.items():
+    _serve_file(_route, _path)
+
+
+@router.get("/playground/setup")
+async def setup(request: Request) -> Json:
+    backend = backend_of(request)
+    return {
+        "model": backend.model_name,
+        "context": backend.encoder.limit,
+        "has_chat": backend.encoder.chat.source is not None,
+        "declarations": [_declaration(field) for field in dataclasses.fields(Settings)],
+        "defaults": vars(backend.defaults),
+        "presets": {name: vars(settings) for name, settings in backend.presets.items()},
+    }
+
+
+@router.post("/playground/preset")
+async def preset(request: Request) -> Response:
+    """The settings that a request with this body would have, as a preset file."""
+    backend, fields = backend_of(request), await read_body(request, GenerationFields)
+    settings = await off_the_loop(request, lambda: backend.settings_for(fields))
+    text = dump_preset(settings, f"From the playground, with {backend.model_name}", ["alpha"])
+    return Response(text, media_type="application/toml")
+
+
+@router.get("/playground/profile")
+async def profile(request: Request) -> list[str]:
+    """The worn words and phrases, in lower case and with single spaces."""
+    backend = backend_of(request)
+    found = await backend.threads.run(backend.engine.profile)
+    return [entry.strip() for entry in found.entries]
+
+
+@router.post("/playground/window")
+async def window(request: Request) -> Json:
+    fields = await read_body(request, StoryFields)
+    return await off_the_loop(request, lambda: story_window(backend_of(request), fields))
+
+
+@router.post("/playground/turns")
+async def turns(request: Request) -> Json:
+    fields = await read_body(request, TurnFields)
+    return await off_the_loop(request, lambda: chat_window(backend_of(request), fields))
+
+
+def _declaration(field: "dataclasses.Field[Any]") -> Json:
+    origin: Any = get_origin(field.type) or field.type
+    return {
+        "name": field.name,
+        "kind": "choice" if origin is Literal else _KINDS.get(origin, "map"),
+        "choices": get_args(field.type) if origin is Literal else None,
+        "low": field.metadata.get("ge"),
+        "high": field.metadata.get("le"),
+        "description": field.metadata["description"],
+    }

@@ -1,0 +1,18 @@
+"""The one request type that every generating API is parsed into."""
+
+from dataclasses import dataclass
+
+from entropy_sampler.prompt.inputs import Prompt
+from entropy_sampler.server.fields import GenerationFields
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionRequest:
+    fields: GenerationFields
+    """What all APIs have in common: the preset, the settings, `n` and the use of the cache."""
+    prompts: list[Prompt]
+    top_logprobs: int | None = None
+    lists_candidates: bool = False
+    """Whether the formatter needs each step's candidates, even without `return_steps`."""
+    expendable: bool = False
+    """Whether its prompt is unlikely to be continued, and so is not worth caching."""

@@ -1,0 +1,43 @@
+"""Answers every request with a 503 while the model loads."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import Receive, Scope, Send
+
+from entropy_sampler.server.errors import ApiError
+
+# A browser that opened the playground early loads it again by itself.
+_HEADERS = {"Retry-After": "2", "Refresh": "2", "Connection": "close"}
+
+
+async def _loading(scope: Scope, receive: Receive, send: Send) -> None:
+    while (await receive()).get("more_body"):  # A client that is still sending would see a reset.
+        pass
+    error = ApiError(503, "Loading model. Try again shortly.", headers=_HEADERS)
+    await error.response()(scope, receive, send)
+
+
+@contextmanager
+def answering_while_loading(listener: socket.socket) -> Iterator[None]:
+    config = uvicorn.Config(
+        _loading,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=1,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+        listener.setblocking(True)

@@ -1,0 +1,102 @@
+"""The one thread that owns the engine, and the way to it from the event loop."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.output import Listener
+from entropy_sampler.engine.scheduler import Engine
+from entropy_sampler.errors import GenerationError
+from entropy_sampler.provision import machine
+from entropy_sampler.server.errors import ApiError, ShuttingDownError
+
+_logger = logging.getLogger(__name__)
+
+
+class Worker:
+    """While `is_core_wanted`, it decodes with one thread fewer, if its threads fill the machine.
+
+    ggml's threads wait for each other, so one that has to share its core holds up all of them.
+    """
+
+    def __init__(self, engine: Engine, max_queue: int, is_core_wanted: Callable[[], bool]) -> None:
+        self.engine = engine
+        self.capacity = engine.capabilities.parallel + max_queue
+        self.unfinished = 0
+        """The completions that are running or waiting. Only the event loop changes it."""
+        self._is_core_wanted = is_core_wanted
+        self._threads = engine.context.n_threads
+        self._can_spare_core = self._threads >= max(2, machine.usable_cores())
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._outbox: list[Callable[[], None]] = []
+        self._thread: threading.Thread | None = None
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._thread = threading.Thread(target=self._run, args=(loop,), name="engine", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once the decode in progress is over."""
+        self._commands.put(None)
+        if self._thread is not None:
+            self._thread.join()
+
+    def check_room(self, completions: int = 1) -> None:
+        if self.unfinished + completions > self.capacity:
+            message = f"the queue is full ({self.unfinished} of {self.capacity}). Try again."
+            raise ApiError(429, message, headers={"Retry-After": "5"})
+
+    def on_loop(self, listener: Listener) -> Listener:
+        """A listener for the engine that calls `listener` on the event loop."""
+        return lambda event: self._outbox.append(partial(listener, event))
+
+    def submit(self, jobs: list[Job]) -> None:
+        self.check_room(len(jobs))
+        self.unfinished += len(jobs)
+        self._commands.put(lambda: [self.engine.submit(job) for job in jobs])
+
+    def cancel(self, jobs: list[Job], then: Callable[[], None]) -> None:
+        """`then` runs on the event loop once the engine has let go of the jobs."""
+
+        def cancel_all() -> None:
+            for job in jobs:
+                self.engine.cancel(job)
+            self._outbox.append(then)
+
+        self._commands.put(cancel_all)
+
+    def abort_all(self) -> None:
+        error: GenerationError = ShuttingDownError("the server is shutting down. Try again.")
+        self._commands.put(partial(self.engine.fail_all, error))
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            try:
+                if not self._commands.empty() or not self.engine.has_work:
+                    if (command := self._commands.get()) is None:
+                        return
+                    command()
+                else:
+                    self._choose_threads()
+                    self.engine.step()
+            except Exception:
+                _logger.exception("the engine failed, and its requests with it")
+            # One wake-up a step: each would take the GIL, and a core, from this thread.
+            if self._outbox and not loop.is_closed():
+                deliveries, self._outbox = self._outbox, []
+                loop.call_soon_threadsafe(_deliver, deliveries)
+
+    def _choose_threads(self) -> None:
+        count = self._threads - (self._can_spare_core and self._is_core_wanted())
+        for runner in self.engine.runners:
+            if runner.context.n_threads != count:
+                runner.context.set_threads(count)
+
+
+def _deliver(deliveries: list[Callable[[], None]]) -> None:
+    for deliver in deliveries:
+        deliver()

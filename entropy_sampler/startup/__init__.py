@@ -1,1 +1,0 @@
-"""What happens once, before any text: opening a model, and sizing and timing an engine for it."""

@@ -1,0 +1,103 @@
+"""A text as plain lower-case words, kept in step with its tokens."""
+
+import codecs
+import copy
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Self
+
+import regex
+
+# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a character counts as a word.
+UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}\p{{Variation_Selector}}]]"
+"""A part of a word in any other script, for `regex.V1`."""
+_UNSPACED_CHARACTER = regex.compile(f"[{UNSPACED}]")
+_BETWEEN_WORDS = regex.compile(rf"[^\p{{L}}\p{{N}}{LETTER}]+", regex.V1)
+
+
+def plain_words(text: str) -> str:
+    """The words in lower case, with one space before, between and after them."""
+    return _fold(f" {text} ")
+
+
+def _fold(text: str) -> str:
+    words = _BETWEEN_WORDS.sub(" ", _UNSPACED_CHARACTER.sub(r" \g<0> ", text))
+    return words.replace("\u0130", "i").replace("\u0131", "i").casefold()  # Turkish has four i's.
+
+
+class WordHistory:
+    """`words` is as `plain_words` gives it, but has no last space while a word may go on.
+
+    A place is the index of a token, and an offset is an index into `words`.
+    """
+
+    def __init__(self) -> None:
+        self.words = " "
+        self.tokens: list[int] = []
+        self.written = bytearray()
+        """The text itself."""
+        self._after: list[tuple[int, int, bytes]] = []  # Both lengths, and part of a character.
+
+    def __len__(self) -> int:
+        return len(self._after)
+
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork.tokens, fork.written, fork._after = self.tokens[:], self.written[:], self._after[:]
+        return fork
+
+    def push(self, token: int, piece: bytes) -> None:
+        data = (self._after[-1][2] if self._after else b"") + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        folded = _fold(text)
+        self.words += folded.removeprefix(" ") if self.words.endswith(" ") else folded
+        self.written += piece
+        self.tokens.append(token)
+        self._after.append((len(self.words), len(self.written), data[used:]))
+
+    def take_back(self, count: int) -> None:
+        del self._after[len(self) - count :]
+        del self.tokens[len(self) :]
+        self.words = self.words[: self.offset_of(len(self))]
+        del self.written[self._byte_of(len(self)) :]
+
+    def offset_of(self, place: int) -> int:
+        return self._after[place - 1][0] if place else 1
+
+    def end_of_word_before(self, place: int) -> int:
+        """An offset that stays the same while only spaces and punctuation are written."""
+        offset = self.offset_of(place)
+        return offset - (self.words[offset - 1] == " ")
+
+    def place_of(self, offset: int) -> int:
+        """The token in which the word after the space at `offset` begins."""
+        return self.start_of_character(
+            bisect_right(self._after, offset + 1, key=lambda after: after[0])
+        )
+
+    def start_of_character(self, place: int) -> int:
+        """`place`, or an earlier one if a character that spans tokens is under way there."""
+        while place and self._after[place - 1][2]:
+            place -= 1
+        return place
+
+    def word_starts(self, end: int | None = None) -> Iterator[int]:
+        """The offsets of the spaces before the words up to `end`, nearest first."""
+        offset = (len(self.words) if end is None else end) - 1
+        while offset > 0:
+            yield (offset := self.words.rfind(" ", 0, offset))
+
+    def is_unspaced(self, start: int) -> bool:
+        """Whether the word after `start` is one character of a script without spaces."""
+        return bool(_UNSPACED_CHARACTER.match(self.words, start + 1))
+
+    def text_around(self, start: int, end: int, margin: int) -> str:
+        """The text of the words between two offsets, and up to `margin` more bytes of its lines."""
+        first, last = (self._byte_of(self.place_of(offset)) for offset in (start, end))
+        before = self.written[max(0, first - margin) : first].rpartition(b"\n")[2]
+        after = self.written[last : last + margin].partition(b"\n")[0]
+        return (before + self.written[first:last] + after).decode(errors="replace")
+
+    def _byte_of(self, place: int) -> int:
+        return self._after[place - 1][1] if place else 0

@@ -1,0 +1,247 @@
+"""Tool calls: each format, a required call's schema, and the server's shapes."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.driving import Run, drain
+from support.scripted import write_speaker
+from support.serving import assert_error, serving
+from support.templates import CALL_FORMATS, PLAIN, WITH_TOOLS
+
+from entropy_sampler.chat.reasoning import HARMONY
+from entropy_sampler.chat.replies import Reply, reader_for
+from entropy_sampler.chat.tools import call_format_of
+from entropy_sampler.chat.tools.calls import Call, Tools
+from entropy_sampler.config.presets import build_settings
+from entropy_sampler.grammar.lark import LarkWriter
+from entropy_sampler.prompt.encoder import PromptEncoder
+from entropy_sampler.server.apis.messages import ConversationFields
+from llama_capi import Model
+
+CHAT = "/v1/chat/completions"
+USER = [{"role": "user", "content": "?"}]
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "enum": ["Oslo", "12"]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "units": {"$ref": "#/$defs/Units"},
+    },
+    "required": ["city", "days"],
+    "$defs": {"Units": {"enum": [["C"], None]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "time"}},
+]
+OSLO = Call("weather", {"city": "Oslo", "days": 2})
+ARGUMENTS = '{"city": "Oslo", "days": 2}'
+XML = (
+    "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+    "<parameter=days>2</parameter>\n</function>"
+)
+HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+
+
+def read(name, pieces):
+    tools = Tools([], {"weather": PARAMETERS}, call_format_of(CALL_FORMATS[name]), False, True)
+    reader = reader_for(Reply(HARMONY if name == "harmony" else None, "start", tools=tools))
+    deltas = [*map(reader.push, pieces), reader.push("", final=True)]
+    return "".join(d.content for d in deltas), [call for d in deltas for call in d.calls]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "count"),
+    [
+        ("hermes", f"Let me look.\n{HERMES}\n{HERMES}\n", "Let me look.", 2),
+        ("hermes", HERMES.removesuffix("</tool_call>"), "", 1),
+        ("hermes", f"<think>Not {HERMES}</think>No <tool", "No <tool", 0),
+        ("hermes", '<tool_call>{"name": "wea', None, 0),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, 0),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1e999}}</tool_call>', None, 0),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "\\ud83d"}}</tool_call>', None, 0),
+        ("qwen xml", f"<tool_call>\n{XML}\n</tool_call>", "", 1),
+        ("qwen xml", f"{HERMES} Done.", "Done.", 1),
+        ("qwen xml", "<tool_call><function=f><parameter=a>1</function></tool_call>", None, 0),
+        ("seed", f"So\n<seed:tool_call>\n{XML}\n</seed:tool_call>", "So", 1),
+        ("llama 3", f'{{"name": "weather", "parameters": {ARGUMENTS}}}', "", 1),
+        ("llama 3", f'<|python_tag|>{{"name": "weather", "parameters": {ARGUMENTS}}}', "", 1),
+        ("llama 3", '{"name": "Ada", "born": 1815}', None, 0),
+        ("llama 3", f'Write {{"name": "weather", "parameters": {ARGUMENTS}}}', None, 0),
+        ("mistral list", f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}}}]', "", 1),
+        ("mistral", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}" * 2, "", 2),
+        ("mistral", f"So[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "So", 1),
+        ("mistral", '[TOOL_CALLS]weather[ARGS]{"city"', None, 0),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary "
+            f"to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
+            "So",
+            1,
+        ),
+        ("harmony", f" to=functions.weather<|channel|>commentary<|message|>{ARGUMENTS}", "", 1),
+        ("harmony", "No channel at all", None, 0),
+    ],
+)
+def test_a_reply_is_read_the_same_however_it_arrives(name, text, content, count):
+    expected = (text if content is None else content, [OSLO] * count)
+    assert read(name, [text]) == read(name, text) == expected
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(sorted(CALL_FORMATS.keys() - {"harmony"})),
+    st.lists(st.sampled_from([*'1 \n"\\<é', "</tool_call>", "[ARGS]", "true"])).map("".join),
+)
+def test_what_a_format_writes_it_reads(name, city):
+    call = Call("weather", {"city": city, "days": 3, "units": ["C"]})
+    assert read(name, call_format_of(CALL_FORMATS[name]).write(call)) == ("", [call])
+
+
+def test_a_call_may_hold_its_closing_tag_any_number_of_times():
+    call = Call("weather", {"city": "</tool_call>" * 200})
+    assert read("hermes", call_format_of(CALL_FORMATS["hermes"]).write(call)) == ("", [call])
+
+
+def test_definitions_too_long_to_copy_for_each_parameter_make_a_call_json(tiny):
+    def rule(count):
+        schema = {"$defs": {"long": {"const": ["a" * 5000]}}, "additionalProperties": False}
+        schema["properties"] = {f"p{n}": {"$ref": "#/$defs/long"} for n in range(count)}
+        return call_format_of(CALL_FORMATS["qwen xml"]).rule("f", schema, LarkWriter(tiny.vocab))
+
+    assert ["<parameter=" in rule(count) for count in (10, 100)] == [True, False]
+
+
+@pytest.fixture(scope="module")
+def babbler(library, tmp_path_factory):
+    """It never means to call a tool, and has Mistral's markers as control tokens."""
+    folder, control = tmp_path_factory.mktemp("babbler"), ["[TOOL_CALLS]", "[ARGS]", "<tool_call>"]
+    with Model(library, write_speaker(folder, PLAIN, [["?", "Yes"]], control)) as model:
+        yield model
+
+
+def call_for(engine, template, seed, **fields):
+    asked = ConversationFields(messages=USER, **{"tools": TOOLS, **fields})
+    encoder = PromptEncoder(engine.context.model, engine.capabilities.max_length, template)
+    tokens, layout = encoder.encode(asked.prompt(encoder.chat), build_settings(None, {}))
+    run = Run(engine, tokens, layout=layout, seed=seed, reasoning_budget=3, max_tokens=600)
+    drain(engine)
+    return reader_for(layout.reply).push(run.result.text, final=True), encoder.tokenizer.decode(
+        tokens
+    )
+
+
+@pytest.mark.parametrize("name", [*WITH_TOOLS, "none"])
+def test_a_required_or_named_call_fits_its_schema(babbler, tiny, make_engine, name):
+    template, seen = WITH_TOOLS.get(name, PLAIN), set()
+    named = {"type": "function", "function": {"name": "weather"}}
+    for engine in (make_engine(babbler, 2048), make_engine(tiny, 2048)):
+        for seed in range(6):
+            choice = {"tool_choice": named if seed % 2 else "required"}
+            reply, prompt = call_for(engine, template, seed, parallel_tool_calls=False, **choice)
+            ((tool, arguments),) = reply.calls
+            assert (reply.content, "weather" in prompt) == ("", True)
+            seen.add(tool)
+            if tool == "time":
+                assert (arguments, seed % 2) == ({}, 0)
+                continue
+            assert arguments.pop("city") in ("Oslo", "12")
+            assert arguments.pop("days") in range(1, 10)
+            assert arguments in ({}, {"units": ["C"]}, {"units": None})
+    assert seen == {"weather", "time"}
+
+
+def test_a_schema_that_xml_cannot_express_is_still_held(tiny, make_engine):
+    code = {"type": "string", "pattern": "^[A-C]{3}$"}
+    parameters = {"properties": {"code": code}, "required": ["code"]}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    fields = {"tools": tools, "tool_choice": {"function": {"name": "f"}}}
+    reply, _ = call_for(make_engine(tiny, 2048), WITH_TOOLS["qwen xml"], 1, **fields)
+    assert len(reply.calls[0].arguments["code"]) == 3
+    assert {*reply.calls[0].arguments["code"]} <= {*"ABC"}
+
+
+def test_with_auto_a_model_that_knows_no_tools_is_told_and_may_answer(babbler, make_engine):
+    reply, prompt = call_for(make_engine(babbler, 2048), PLAIN, 1)
+    assert (reply.content, reply.calls, "weather" in prompt) == ("Yes", [], True)
+
+
+@pytest.fixture(scope="module")
+def server(library, tmp_path_factory):
+    body = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+    scripts = [["?", "<tool_call>", body, "</tool_call>"], ["!", "It rains."]]
+    folder = tmp_path_factory.mktemp("caller")
+    with serving(write_speaker(folder, WITH_TOOLS["hermes"], scripts, ["<tool_call>"])) as server:
+        yield server
+
+
+def test_openais_client_goes_through_a_call_and_its_result(server):
+    create = server.client.chat.completions.create
+    choice = create(model="x", messages=USER, tools=TOOLS).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert (call.function.name, json.loads(call.function.arguments)) == OSLO
+    messages = [*USER, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "wet!"}]
+    last = create(model="x", messages=messages, tools=TOOLS).choices[0]
+    assert (last.finish_reason, last.message.content, last.message.tool_calls) == (
+        "stop",
+        "It rains.",
+        None,
+    )
+
+
+def test_a_streamed_call_adds_up_in_openais_client(server):
+    with server.client.chat.completions.stream(model="x", messages=USER, tools=TOOLS) as stream:
+        choice = stream.get_final_completion().choices[0]
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == OSLO
+    assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", None)
+
+
+def test_bans_leave_a_call_alone_and_a_schema_leaves_room_for_one(server):
+    banned, shaped = (
+        server.post(CHAT, messages=USER, tools=TOOLS, **fields)["choices"][0]
+        for fields in ({"banned_strings": ["Oslo"]}, {"json_schema": {"const": 1}})
+    )
+    assert banned["message"]["tool_calls"][0]["function"]["arguments"] == ARGUMENTS
+    assert shaped["finish_reason"] == "tool_calls"  # The grammar takes the model off its script.
+
+
+def test_with_the_choice_none_the_model_is_not_told_of_tools(server):
+    for choice, is_told in (("auto", True), ("none", False)):
+        prompt = server.post("/apply-template", messages=USER, tools=TOOLS, tool_choice=choice)
+        assert ("weather" in prompt["prompt"]) == is_told
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tool_choice": "required"}, "does not list"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "tide"}}}, "does not list"),
+        ({"tools": [{"function": {"name": "a>b"}}]}, "tools.0"),
+        ({"tools": TOOLS * 300}, "512"),
+        ({"functions": [{"name": "f"}]}, "`tools`"),
+        (
+            {
+                "tools": [{"function": {"name": "f", "parameters": {"properties": {"a": 3}}}}],
+                "tool_choice": "required",
+            },
+            "a tool's parameters",
+        ),
+    ],
+)
+def test_faulty_tools_are_refused(server, fields, cause):
+    assert_error(server.send(CHAT, {"messages": USER, **fields}), 400, cause)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#/$defs/Title"}, {"allOf": [{"$ref": "#/$defs/Title"}]}, {"enum": ["1984", "Emma"]}],
+)
+def test_an_xml_parameter_has_the_type_that_its_schema_refers_to(schema):
+    parameters = {"properties": {"title": schema}, "$defs": {"Title": {"type": "string"}}}
+    text = "<tool_call><function=f><parameter=title>\n1984\n</parameter></function></tool_call>"
+    calls = call_format_of(CALL_FORMATS["qwen xml"]).read(text, {"f": parameters})
+    assert calls == [Call("f", {"title": "1984"})]

@@ -1,0 +1,55 @@
+"""The choice of a build for the machine's GPU. The toolkits here are scripts of our own."""
+
+import pytest
+
+from entropy_sampler import LibraryError
+from entropy_sampler.provision import backends, libraries, machine, native, prebuilt
+
+
+@pytest.fixture
+def equip(tmp_path, monkeypatch):
+    def with_tools(capability=None, nvcc=None, glslc=False, vendors=()):
+        listing = f'[ "$1" = -L ] && echo "GPU 0" || echo {capability}'
+        scripts = {"nvidia-smi": capability and listing, "glslc": glslc and ":"}
+        scripts["nvcc"] = nvcc and f"echo Cuda compilation tools, release {nvcc}"
+        for name, script in scripts.items():
+            if script:
+                (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+                (tmp_path / name).chmod(0o755)
+        monkeypatch.setattr(machine, "gpu_vendors", lambda: set(vendors))
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_PATH", str(tmp_path))
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setattr(backends.sys, "platform", "linux")
+    return with_tools
+
+
+@pytest.mark.parametrize(
+    ("tools", "backend", "build"),
+    [
+        ({"glslc": True, "nvcc": "13.0"}, "cpu", "cuda*"),
+        ({"capability": "8.6", "nvcc": "13.0"}, "cuda", "cuda*"),
+        ({"capability": "6.1", "nvcc": "13.0"}, "cpu", "cuda12*"),
+        ({"capability": "7.0", "nvcc": "12.9"}, "cuda", "cuda12*"),
+        ({"vendors": ["AMD"], "glslc": True}, "vulkan", "cuda*"),
+        ({"vendors": ["Intel"]}, "cpu", "cuda*"),
+    ],
+)
+def test_the_build_suits_the_gpu_and_the_toolkit(equip, tools, backend, build):
+    equip(**tools)
+    assert backends.best_backend() == backend
+    assert prebuilt.package_spec(cuda=True).endswith(f" {build}")
+
+
+def test_a_gpu_that_goes_unused_gets_a_hint(library, equip):
+    if library.has_gpu:
+        pytest.skip("this library uses a GPU")
+    equip(vendors=["AMD"])
+    assert "AMD GPU. With the Vulkan SDK" in libraries.idle_gpu_advice(library)[0]
+
+
+def test_a_missing_toolkit_is_named(equip, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "find_compiler", lambda: "c++")
+    with pytest.raises(LibraryError, match="needs the CUDA toolkit"):
+        native.build(tmp_path / "prefix", tmp_path, backend="cuda")

@@ -1,0 +1,142 @@
+"""The binding on each supported build, and the layouts that it must refuse."""
+
+import json
+import os
+import platform
+import shutil
+import struct
+import subprocess
+import sys
+
+import pytest
+from support.driving import ROOT
+
+from entropy_sampler.provision import machine, prebuilt
+from entropy_sampler.provision.cache import cache_home, make_once
+from entropy_sampler.provision.libraries import install_library
+from llama_capi import LibraryError
+from llama_capi.declarations import (
+    FILE_TYPES,
+    GGML_TYPES,
+    LOAD_MODES,
+    ROPE_SCALINGS,
+    SPLIT_MODES,
+    RawBatch,
+    TensorHead,
+)
+from llama_capi.layout import locate_context_fields, locate_model_fields
+
+LAYOUTS = """
+import dataclasses, json, sys, llama_capi
+library = llama_capi.load_library(sys.argv[1])
+print(json.dumps({"llama_context_params": dataclasses.asdict(library.context_layout),
+                  "llama_model_params": dataclasses.asdict(library.model_layout)}))
+"""
+
+
+@pytest.fixture(scope="module", params=["f5e6915", "7880", "8646", "9222"])
+def prefix(request, library):
+    if request.param == "f5e6915":
+        if machine.find_compiler() is None:
+            pytest.skip("the native build needs a C++ compiler")
+        return install_library("native").path.parents[1]
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("conda-forge's builds are checked on x86-64 Linux")
+    target, spec = cache_home() / "test-builds" / request.param, f"llama.cpp =={request.param} cpu*"
+    make_once(target, lambda draft, scratch: prebuilt.install(spec, draft, scratch, target))
+    return target
+
+
+def test_our_offsets_are_the_headers(prefix, tmp_path):
+    compiler = shutil.which("cc")
+    if compiler is None:
+        pytest.skip("needs a C compiler")
+    layouts = json.loads(subprocess.check_output([sys.executable, "-c", LAYOUTS, prefix]))
+    context, model = layouts["llama_context_params"], layouts["llama_model_params"]
+    assert [name for name, at in context.items() if at is None] in ([], ["n_outputs_max"])
+    assert [name for name, at in model.items() if at is None] in (
+        ["load_mode"],
+        ["use_mmap", "use_mlock"],
+    )
+    layouts["ggml_tensor"] = {n: getattr(TensorHead, n).offset for n, _ in TensorHead._fields_}
+    layouts["llama_batch"] = {name: getattr(RawBatch, name).offset for name, _ in RawBatch._fields_}
+    checks = [
+        f"offsetof(struct {name}, {field}) == {offset}"
+        for name, fields in layouts.items()
+        for field, offset in fields.items()
+        if offset is not None
+    ]
+    checks += [f"sizeof(struct {name}) <= 512" for name in layouts]
+    checks += [
+        "sizeof(struct llama_batch) == 56",
+        *(f"GGML_TYPE_{name.upper()} == {value}" for name, value in GGML_TYPES.items()),
+        *(f"LLAMA_SPLIT_MODE_{name.upper()} == {value}" for name, value in SPLIT_MODES.items()),
+        *(f"LLAMA_FTYPE_MOSTLY_{name} == {value}" for name, value in FILE_TYPES.items()),
+        *(f"LLAMA_ROPE_SCALING_TYPE_{n.upper()} == {v}" for n, v in ROPE_SCALINGS.items()),
+        *(
+            f"LLAMA_LOAD_MODE_{n.upper()} == {v}"
+            for n, v in LOAD_MODES.items()
+            if model["load_mode"]
+        ),
+        "LLAMA_STATE_SEQ_FLAGS_SWA_ONLY == 1 && LLAMA_ROPE_TYPE_NONE == -1",
+        "offsetof(struct llama_model_quantize_params, ftype) == 4",
+        "sizeof(struct llama_model_quantize_params) <= 512",
+        "LLAMA_ROPE_TYPE_NORM == 0 && LLAMA_ROPE_TYPE_NEOX == 2",
+        "GGML_LOG_LEVEL_ERROR == 4 && GGML_LOG_LEVEL_CONT == 5",
+        "GGML_BACKEND_DEVICE_TYPE_GPU == 1 && GGML_BACKEND_DEVICE_TYPE_IGPU == 2",
+        "LLAMA_VOCAB_TYPE_NONE == 0 && LLAMA_VOCAB_TYPE_BPE == 2",
+        "LLAMA_TOKEN_ATTR_UNKNOWN == 1 && LLAMA_TOKEN_ATTR_CONTROL == 8",
+        "LLAMA_FLASH_ATTN_TYPE_DISABLED == 0 && LLAMA_FLASH_ATTN_TYPE_ENABLED == 1",
+    ]
+    lines = ["#include <llama.h>", *(f'_Static_assert({check}, "{check}");' for check in checks)]
+    (tmp_path / "check.c").write_text("\n".join(lines))
+    command = [compiler, "-std=c11", "-fsyntax-only", "-I", prefix / "include", "check.c"]
+    outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert outcome.returncode == 0, outcome.stderr
+
+
+def test_the_bindings_tests_pass(prefix):
+    outcome = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/test_binding.py"],
+        cwd=ROOT,
+        env={**os.environ, "LLAMA_CPP_LIB": str(prefix)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+
+
+@pytest.fixture
+def defaults(library):
+    return bytes(library.api.llama_context_default_params())
+
+
+def test_a_newer_layout_is_followed(library, defaults):
+    known = library.context_layout
+    grown = defaults[:16] + bytes(8) + defaults[16 : known.type_k] + bytes(8)
+    found = locate_context_fields(grown + defaults[known.type_k :])
+    assert (found.n_threads, found.kv_unified) == (known.n_threads + 8, known.kv_unified + 16)
+
+
+@pytest.mark.parametrize(
+    ("field", "shift", "value"),
+    [
+        ("n_batch", 0, 1024),
+        ("n_threads", 0, 8),
+        ("n_threads_batch", 4, 4),
+        ("flash_attn_type", 4, -1),
+        ("type_v", 4, 1),
+        ("kv_unified", 0, 1),
+    ],
+)
+def test_an_unknown_or_ambiguous_layout_is_refused(library, defaults, field, shift, value):
+    changed = bytearray(defaults)
+    struct.pack_into("=i", changed, getattr(library.context_layout, field) + shift, value)
+    with pytest.raises(LibraryError, match="cannot identify"):
+        locate_context_fields(bytes(changed))
+
+
+def test_an_unknown_model_layout_is_refused(library):
+    with pytest.raises(LibraryError, match="n_gpu_layers"):
+        locate_model_fields(bytes(8) + bytes(library.api.llama_model_default_params()))
