@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user: it names the cause and the cure."""
+"""Errors whose message is meant for the user: it gives the cause and what to do."""
 
 import re
 import shlex
@@ -18,14 +18,14 @@ class PromptError(EntropySamplerError, ValueError):
 
 
 class PromptTooLongError(PromptError):
-    def __init__(self, tokens: int | str, limit: int, cure: str = "") -> None:
-        super().__init__(tokens, limit, cure)
+    def __init__(self, tokens: int | str, limit: int, advice: str = "") -> None:
+        super().__init__(tokens, limit, advice)
 
     def __str__(self) -> str:
-        tokens, limit, cure = self.args
+        tokens, limit, advice = self.args
         return f"the prompt has {tokens} tokens, but the context holds {limit}. " + (
-            cure
-            or "Shorten it, raise --ctx-size if the model allows, or have it cut to fit with "
+            advice
+            or "Shorten it, raise --ctx-size if the model allows, or truncate it with "
             "--context-shift (context_shift in a request)."
         )
 
@@ -55,7 +55,7 @@ class TuningError(EntropySamplerError):
 
 
 def how_to_install(extra: str) -> str:
-    """It names this very Python, since another environment's pip would not help."""
+    """The pip command for an extra. It names this Python, since another's pip would not help."""
     from importlib.metadata import requires
 
     # The packages are named, since the project may have come from a wheel, git or a folder.

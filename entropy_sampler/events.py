@@ -1,4 +1,4 @@
-"""What a generation reports. Every event has `text`; joined, these are the whole text."""
+"""What a generation reports. Every event has `text`, and those join into the whole completion."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,14 +17,14 @@ class Candidate:
     p: float
     """Its probability before the filters."""
     future_entropy: float | None
-    """H itself, not capped by the ceiling. None where the search did not need it."""
+    """Not capped by `entropy_ceiling`. None if the search did not need to measure it."""
     post_sampling_p: float = 0.0
     """Its probability after the filters, the temperature and any steering, without look-ahead."""
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """The last layer's attention for the newest token, over its own text."""
+    """Statistics of the last layer's attention weights for the newest token."""
 
     entropy: float
     """The mean over heads of each head's entropy, in bits."""
@@ -43,15 +43,15 @@ class Step:
     candidates: tuple[Candidate, ...]
     """Likeliest first. The chosen token is always among them."""
     entropy: float | None = None
-    """This and the next two are entropix's: of the whole row, in bits."""
+    """Of the whole distribution, in bits. This and the next two are set only by entropix."""
     varentropy: float | None = None
     mode: Mode | None = None
     plain_token_id: int | None = None
     """What the same noise would have drawn here without look-ahead."""
     is_gated: bool = False
-    """The confidence threshold settled it."""
+    """Whether the top token reached `confidence_threshold`, and was taken without look-ahead."""
     preceding_entropy: float | None = None
-    """H of the token before, with no word followed. None if candidates are not listed."""
+    """The previous token's future entropy, at word depth 0. None if candidates are not listed."""
     attention: Attention | None = None
     """Only with the strategy `entropix-attention`."""
 
@@ -67,13 +67,13 @@ class Stats:
     cached_tokens: int = 0
     prefill_seconds: float = 0.0
     gated_steps: int = 0
-    """Draws that the confidence threshold settled."""
+    """The steps in which the top token reached `confidence_threshold`."""
     dropped_tokens: int = 0
-    """The tokens that `context_shift` cut from the prompt, or dropped as the text went on."""
+    """The tokens that `context_shift` truncated from the prompt, or dropped while generating."""
     drafted_tokens: int = 0
-    """The guesses that the writer checked. Each is one of `rows`."""
+    """The draft tokens that the target model verified. Each counts in `rows`."""
     kept_draft_tokens: int = 0
-    """Of those, the ones that it then drew."""
+    """The draft tokens that were accepted."""
     draft_rows: int = 0
     """The rows that a draft model decoded."""
 
@@ -84,11 +84,11 @@ class Result:
     token_ids: list[int]
     """Without the end token, and with the tokens that made up a stop string."""
     prompt_token_ids: list[int]
-    """As the model read it: after any cut, and after token healing."""
+    """As the model saw it, after truncation and token healing."""
     finish_reason: FinishReason
     stop_string: str | None
     is_stuck: bool
-    """It stopped because bans or a grammar left no way on."""
+    """Whether generation stopped because bans or a grammar allowed no continuation."""
     seed: int
     settings: Settings
     stats: Stats
@@ -100,7 +100,7 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class PromptProgress:
-    """`read` of a long prompt's `total` tokens are decoded. Each model that reads it counts."""
+    """`read` of a long prompt's `total` tokens are prefilled. A draft model doubles `total`."""
 
     read: int
     total: int

@@ -20,7 +20,7 @@ from entropy_sampler.events import Event, Finished, Result, Token
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
 from entropy_sampler.runtime.loader import Runtime
-from entropy_sampler.runtime.prompt_cache import PromptCache, check_is_ours
+from entropy_sampler.runtime.prompt_cache import PromptCache, check_cache_path
 from entropy_sampler.runtime.sizes import Capacity
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.terminal import notice
@@ -33,16 +33,16 @@ _Inbox = deque[tuple[int, Event | GenerationError]]
 
 
 class EntropySampler:
-    """A loaded model that writes with look-ahead.
+    """A loaded model that generates text with look-ahead.
 
-    `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`; what is
-    missing is fetched.
-    `chat_template` is Jinja source, or a name such as `chatml`. `preset` and any setting, such
-    as `top_k=12`, become this sampler's defaults. The loading options, such as `n_ctx`, `threads`
-    and `draft_model`, are keywords too. Calls from several threads take turns.
+    `model` is a GGUF file, a folder of safetensors, `owner/repo` or `owner/repo:QUANT`. It is
+    downloaded if necessary. `chat_template` is Jinja source, or a name such as `chatml`. `preset`
+    and any setting, such as `top_k=12`, become this sampler's defaults. The loading options, such
+    as `n_ctx`, `threads` and `draft_model`, are keywords too. Calls from several threads take
+    turns.
 
-    With `prompt_cache=True`, what a prompt shares with the last text is not read again. With a
-    path, the last prompt's state is also kept in that file, for the next sampler.
+    With `prompt_cache=True`, a prefix that a prompt shares with the last request is not prefilled
+    again. With a path, the last prompt's KV state is also saved there, for the next sampler.
     """
 
     def __init__(
@@ -59,13 +59,12 @@ class EntropySampler:
         if adapters := loading.get("lora"):
             listed = adapters if isinstance(adapters, list | tuple) else [adapters]
             loading["lora"] = [_as_text("lora", path) for path in listed]
-        named = {"model": model, "lib": lib} | {
-            n: loading.get(n) for n in ("profile", "draft_model")
-        }
-        loading |= {name: _as_text(name, path) for name, path in named.items() if path is not None}
+        paths = {"model": model, "lib": lib}
+        paths |= {name: loading.get(name) for name in ("profile", "draft_model")}
+        loading |= {name: _as_text(name, path) for name, path in paths.items() if path is not None}
         cache_file = None
         if prompt_cache and prompt_cache is not True:
-            check_is_ours(cache_file := user_path(_as_text("prompt_cache", prompt_cache)))
+            check_cache_path(cache_file := user_path(_as_text("prompt_cache", prompt_cache)))
         self._lock = threading.RLock()
         self._abandoned: deque[Job] = deque()
         self._last_prompt: list[int] = []
@@ -91,7 +90,7 @@ class EntropySampler:
             raise
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> str:
-        """The whole text. It takes the arguments of `stream`."""
+        """Returns the whole completion. The arguments are those of `stream`."""
         options["candidates"] = False
         with closing(self.stream(prompt, max_new_tokens, **options)) as events:
             return "".join(event.text for event in events)
@@ -109,15 +108,15 @@ class EntropySampler:
         preset: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> Generator[Event, None, None]:
-        """Events as the text is written, ending with `Finished`. Close it to cancel.
+        """Yields events as text is generated, ending with `Finished`. Close it to cancel.
 
         A string goes through the chat template, unless `raw` is set or the model has none.
         `prompt` may also be a list of messages, or of token ids. Without `candidates`, steps list
         none, which is a little faster. Bad input raises here and not on the first event.
 
-        `suffix` is what follows the text to write, and makes a string raw unless there is a
-        `system`. `future_score` takes the place of H: it maps the logits after a candidate to a
-        number from 0 to 1.
+        `suffix` is the text after the completion, and makes a string raw unless there is a
+        `system`. `future_score` replaces the future entropy: it maps the logits after a candidate
+        to a number from 0 to 1.
         """
         chosen = self._settings_for(max_new_tokens, preset, settings, future_score)
         inbox: _Inbox = deque()
@@ -148,11 +147,11 @@ class EntropySampler:
         preset: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> Generator[tuple[int, Result], None, None]:
-        """Writes a text for each prompt, and yields its index and result as each one finishes.
+        """Completes each prompt, and yields its index and result as each one finishes.
 
-        Up to `parallel` texts share each decode. `raw` is for all prompts, or has one value for
-        each. A prompt that is given twice gets two different texts. Every prompt is checked
-        here, before any text is written. The other arguments are those of `stream`.
+        Up to `parallel` requests share each batch. `raw` is for all prompts, or has one value for
+        each. A prompt that is given twice gets two different completions. Every prompt is checked
+        here, before generation starts. The other arguments are those of `stream`.
         """
         if isinstance(prompts, str | bytes | Mapping):
             raise PromptError("generate_many takes a list of prompts. For one, use generate.")
@@ -180,7 +179,7 @@ class EntropySampler:
         return self._results_of(number_choices(requests), parallel)
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
-        """The prompt's tokens, before any cut or healing."""
+        """The prompt's tokens, before any truncation or token healing."""
         with self._lock:
             self._check_open()
             return self._runtime.encoder.tokenize(self._parse_prompt(prompt, system, raw))
@@ -226,7 +225,7 @@ class EntropySampler:
                 raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
             changes["max_tokens"] = max_new_tokens
         settings = build_settings(preset, changes, self.settings)
-        if future_score and isinstance(settings.alpha, UnsetAlpha):  # It asks for look-ahead.
+        if future_score and isinstance(settings.alpha, UnsetAlpha):  # It implies look-ahead.
             return replace(settings, alpha=DEFAULT_ALPHA)
         return settings
 
@@ -254,12 +253,12 @@ class EntropySampler:
         return RawPrompt(pieces, suffix or "")
 
     def _events_of(self, job: Job, inbox: _Inbox) -> Generator[Event, None, None]:
-        # Once the window has moved, the prompt's state is no longer there to save.
-        is_to_save = job.request.settings.context_shift
+        # A context shift destroys the prompt's KV state, so save that at the first token.
+        must_save = job.request.settings.context_shift
         with closing(self._run(iter([job]), 1, inbox, 1)) as events:
             for _, event in events:
-                if is_to_save and isinstance(event, Token):
-                    is_to_save = False
+                if must_save and isinstance(event, Token):
+                    must_save = False
                     self.save_prompt_cache()
                 yield event
 
@@ -281,14 +280,14 @@ class EntropySampler:
         self, jobs: Iterator[Job], count: int, inbox: _Inbox, parallel: int
     ) -> Generator[tuple[int, Event], None, None]:
         """Keeps `parallel` of `count` jobs in the engine, and yields what they put in `inbox`."""
-        going: dict[int, Job] = {}
+        running: dict[int, Job] = {}
         waiting = deque(range(count))
         try:
-            while going or waiting:
-                while waiting and len(going) < parallel:
+            while running or waiting:
+                while waiting and len(running) < parallel:
                     with self._lock:
                         self._check_open()
-                        going[waiting.popleft()] = job = self._engine.submit(next(jobs))
+                        running[waiting.popleft()] = job = self._engine.submit(next(jobs))
                         self._last_prompt = job.request.prompt
                         for warning in job.plan.warnings:
                             self._warn_once(f"warning: {warning}")
@@ -298,11 +297,11 @@ class EntropySampler:
                 if isinstance(event, GenerationError):
                     raise event
                 if isinstance(event, Finished):
-                    del going[index]
+                    del running[index]
                 yield index, event
         finally:
             # The garbage collector may close a stream in the middle of a step.
-            self._abandoned.extend(going.values())
+            self._abandoned.extend(running.values())
 
     def _step(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Notices and progress on stderr, and keeping foreign text from driving the terminal."""
+"""Notices and progress on stderr, with control characters escaped."""
 
 import re
 import sys
@@ -21,7 +21,7 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Such as "1 prompt" or "1,200 prompts"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def notice(message: str) -> None:
@@ -30,7 +30,7 @@ def notice(message: str) -> None:
 
 @contextmanager
 def progress(label: str, *, time_left: bool = False) -> Iterator[ShowProgress]:
-    """Yields a function to call with the share done: a bar on a terminal, else a few lines."""
+    """Yields a function to call with the fraction done. Shows a bar on a terminal, else lines."""
     started = time.monotonic()
 
     def remark(share: float) -> str:

@@ -1,1 +1,1 @@
-"""The one generation loop, for any number of requests at once."""
+"""Continuous batching: one generation loop for any number of concurrent requests."""

@@ -13,7 +13,7 @@ from entropy_sampler.engine.work import Decoding, Work
 
 @dataclass(slots=True)
 class Running:
-    """A job's loop, and the work that it last asked for."""
+    """A job's generator, and the work that it is waiting for."""
 
     loop: Decoding[None]
     work: Work
@@ -32,7 +32,7 @@ class Admission:
         self.running: dict[Job, Running] = {}  # Oldest first.
         self._runners = runners
         self._target = runners[0]
-        self._can = can
+        self._capabilities = can
         self._throttle = throttle
         self._min_prefixes, self._max_prefixes = self._target.prefixes.capacity, max_prefixes
         self._is_cache_full = False
@@ -42,9 +42,10 @@ class Admission:
         prefixes = self._target.prefixes
         sharing: set[Job] = set()
         while job := self._next_in_line(sharing | self._throttled()):
-            free_ids = self._can.seq_ids - sum(each.plan.seq_ids for each in (*self.running, job))
-            is_full = len(self.running) >= self._can.max_running(job.request) or free_ids < 0
-            if is_full or self._is_cache_full:
+            used_ids = sum(each.plan.seq_ids for each in (*self.running, job))
+            free_ids = self._capabilities.seq_ids - used_ids
+            is_full = len(self.running) >= self._capabilities.max_running(job.request)
+            if is_full or free_ids < 0 or self._is_cache_full:
                 if self._preempt_for(job):
                     continue
                 return
@@ -65,7 +66,7 @@ class Admission:
             yield job
 
     def remove(self, job: Job) -> None:
-        """Takes the job out of the queue, or closes its loop, which frees what it holds."""
+        """Takes the job out of the queue, or closes its generator, which frees its KV cache."""
         if running := self.running.pop(job, None):
             running.loop.close()
             self._is_cache_full = False
@@ -92,9 +93,9 @@ class Admission:
     def _running_by_owner(self) -> Counter[object]:
         return Counter(job.request.owner for job in self.running)
 
-    def _next_in_line(self, passed_over: set[Job]) -> Job | None:
+    def _next_in_line(self, skipped: set[Job]) -> Job | None:
         """The oldest waiting job of the owner that has the fewest running."""
-        counts, jobs = self._running_by_owner(), (j for j in self.waiting if j not in passed_over)
+        counts, jobs = self._running_by_owner(), (j for j in self.waiting if j not in skipped)
         if not any(counts):  # No running job has an owner, so the queue need not be searched.
             return next(jobs, None)
         return min(jobs, key=lambda job: counts[job.request.owner], default=None)
@@ -119,11 +120,11 @@ class Admission:
                 runner.prefixes.resize(min(self._max_prefixes, self._min_prefixes + free_ids))
 
     def _can_share_prefill(self, job: Job) -> bool:
-        """Whether to wait for a running job that is prefilling what this one may reuse."""
+        """Whether to wait for a running job that is prefilling the same prompt."""
         wanted, salt, prefixes = job.cursor.reusable, job.cursor.salt, self._target.prefixes
         others = (other.cursor for other in self.running if not other.is_prefilled)
         if not (prefixes.capacity and any(o.salt == salt and o.reusable == wanted for o in others)):
             return False
-        # Prompts that are scored share only their opening, so they wait for it just once.
-        is_whole = len(wanted) == len(job.transcript.tokens)
-        return is_whole or prefixes.matched_length(wanted, salt) < len(wanted) - 1
+        # Prompts that are scored share only their start, so they wait for it just once.
+        is_all_reusable = len(wanted) == len(job.transcript.tokens)
+        return is_all_reusable or prefixes.matched_length(wanted, salt) < len(wanted) - 1

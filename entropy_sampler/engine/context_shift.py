@@ -33,7 +33,7 @@ class ContextShift:
         if len(tokens) < self._max_length or self._kept is None:
             return 0
         room, last = self._max_length - self._kept, self._transcript.committed - 1
-        # A model that cannot shift its cache must prefill again, so it drops more, and less often.
+        # A model that cannot shift its cache must prefill again, so it drops more at a time.
         dropped = room // (4 if target.context.can_shift else 2)
         first = min(len(tokens) - room + dropped, last)
         nearby = range(first, min(first + room // 6, last))

@@ -1,6 +1,6 @@
-"""A second sequence that follows the generated tokens after another prompt, or after none.
+"""A second sequence that has the generated tokens after another prompt, or after none.
 
-A candidate gains by how much likelier it is in the real context than there. Others call this
+A candidate gains by how much likelier it is after the real prompt. This is also known as
 classifier-free guidance, or contrastive decoding.
 """
 
@@ -28,18 +28,18 @@ class Contrast:
         self._plan = plan
         self._main = main
         self._transcript = transcript
-        self._opening = list(plan.opening) or blank
-        self._view = TokenView(self._opening, len(self._opening))
+        self._prompt = list(plan.prompt) or blank
+        self._view = TokenView(self._prompt, len(self._prompt))
         self._cursor = Cursor(main.runner, self._view, reusable=0, runs_ahead=main.runs_ahead)
         self._skipped = 0
-        # A negative prompt starts as the real one does, with the chat template's own words.
-        self._shared = shared_length(np.array(self._opening), np.array(transcript.tokens))
+        # A negative prompt shares the chat template's header with the real one.
+        self._shared = shared_length(np.array(self._prompt), np.array(transcript.tokens))
         self._fork: tuple[KvSequence, list[Ahead]] | None = None
 
     def sync(self, draft: Sequence[int]) -> Decoding[None]:
         """Catches up with the transcript, and decodes the draft tokens after it."""
         tokens = self._transcript.tokens
-        wanted = self._opening + tokens[max(0, len(tokens) - self._visible_tokens()) :].tolist()
+        wanted = self._prompt + tokens[max(0, len(tokens) - self._visible_tokens()) :].tolist()
         if self._fork:
             fork, (first, *ahead) = self._fork
             if wanted == [*self._view.tokens, first.token]:
@@ -53,7 +53,7 @@ class Contrast:
         yield from self._cursor.sync(draft)
 
     def decode_ahead(self, tokens: Sequence[int]) -> Decoding[None]:
-        """Decodes the likeliest candidate and its draft in a fork, to have ready if it wins."""
+        """Decodes the top candidate and its draft in a fork, to be adopted if it wins."""
         self._release_fork()
         yield from self._cursor.prepare_to_fork()
         self._fork = fork, ahead = self._cursor.fork(), list[Ahead]()
@@ -70,8 +70,8 @@ class Contrast:
 
     def _visible_tokens(self) -> int:
         """How many of the transcript's last tokens it sees. When full, it drops the older half."""
-        if self._transcript.generated - self._skipped > self._plan.span:
-            start, half = len(self._opening), self._plan.span // 2
+        if self._transcript.generated - self._skipped > self._plan.max_generated:
+            start, half = len(self._prompt), self._plan.max_generated // 2
             self._release_fork()
             self._cursor.drop(start, start + half)
             self._skipped += half

@@ -1,4 +1,4 @@
-"""Keeps one sequence in a model's KV cache in step with a transcript."""
+"""Keeps one sequence in a model's KV cache in sync with a transcript."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -91,7 +91,7 @@ class Cursor:
 
     @property
     def length(self) -> int:
-        """The sequence's tokens, less those that are ahead."""
+        """The sequence's length, less the tokens that were decoded ahead."""
         return self._sequence.length - len(self.ahead) if self._sequence else 0
 
     @property
@@ -102,7 +102,7 @@ class Cursor:
 
     @property
     def attention(self) -> Attention | None:
-        """The attention that gave `row`, if this cursor reads it."""
+        """The attention statistics for `row`, if the request uses them."""
         return self.sequence.attention_at(self.length - 1) if self.reads_attention else None
 
     @property
@@ -116,7 +116,7 @@ class Cursor:
             self.reusable, self.salt, min_cache_reuse=self._min_cache_reuse
         )
         if self.reads_attention and self._row is not None and self.attention is None:
-            self._row = None  # It was cached by a request that did not read attention.
+            self._row = None  # It was cached by a request that did not use attention weights.
             if not self._sequence.truncate(self._sequence.length - 1):
                 self._sequence.clear()
         self.cached_tokens = self._sequence.length
@@ -152,8 +152,8 @@ class Cursor:
         self._reusable = None
 
     def align(self) -> int:
-        """Drops what the transcript no longer has, and returns how many tokens are left to decode."""
-        if self._sequence is not None and not self._cut_back():
+        """Removes the tokens that were rewound, and returns how many are left to decode."""
+        if self._sequence is not None and not self._remove_rewound():
             self._sequence.release()
             self._sequence, self._row = self._checkpoint or (None, None)
             self._checkpoint, self.ahead = None, []
@@ -163,16 +163,9 @@ class Cursor:
 
     def sync(self, draft: Sequence[int] = ()) -> Decoding[None]:
         """Catches up with the transcript. If that takes one token, `draft` is decoded with it."""
-        missing, tokens, committed = (
-            self.align(),
-            self._transcript.tokens,
-            self._transcript.committed,
-        )
-        if (
-            self._takes_checkpoints
-            and self._checkpoint is None
-            and self.sequence.length <= committed
-        ):
+        missing = self.align()
+        tokens, committed = self._transcript.tokens, self._transcript.committed
+        if self._takes_checkpoints and not self._checkpoint and self.sequence.length <= committed:
             yield from self._decode_to(committed)
             self._checkpoint = (self.sequence.fork(), self._row)
         if draft and missing == 1:
@@ -207,7 +200,9 @@ class Cursor:
         if self._sequence is None:
             return
         sequence = self._sequence
-        has_shifted = self._cut_back() and self.runner.prefixes.remove_span(sequence, start, stop)
+        has_shifted = self._remove_rewound() and self.runner.prefixes.remove_span(
+            sequence, start, stop
+        )
         if self._checkpoint or not (has_shifted or sequence.truncate(min(start, sequence.length))):
             self.close()
         self._verified = min(self._verified, start)
@@ -226,8 +221,8 @@ class Cursor:
         self._sequence = self._row = self._checkpoint = None
         self.ahead = []
 
-    def _cut_back(self) -> bool:
-        """Drops the tokens that were taken back. Returns False if the model cannot do that."""
+    def _remove_rewound(self) -> bool:
+        """Removes the tokens that were rewound. Returns False if the model cannot do that."""
         tokens, shared = self._transcript.tokens, min(self._verified, self.sequence.length)
         cached = self.sequence.tokens(shared)
         wanted = self._in_vocabulary(tokens[shared : self.sequence.length])
@@ -249,21 +244,17 @@ class Cursor:
         on_row: Callable[[int, Row], None] | None = None,
     ) -> Decoding[None]:
         """Decodes the transcript up to `length` tokens."""
-        tokens, missing = self._transcript.tokens, length - self.length
-        if missing == 1:
-            (row,) = yield Decode(
-                [(self.sequence, self._in_vocabulary(tokens[length - 1 : length]))]
-            )
-        elif missing > 1:
-            (row,) = yield Prefill(
-                self.sequence, self._in_vocabulary(tokens[:length]), on_chunk, on_row
-            )
-        else:
-            return
-        self._row = row.copy()
+        if length == self.length + 1:
+            last = self._in_vocabulary(self._transcript.tokens[length - 1 : length])
+            (row,) = yield Decode([(self.sequence, last)])
+            self._row = row.copy()
+        elif length > self.length:
+            tokens = self._in_vocabulary(self._transcript.tokens[:length])
+            (row,) = yield Prefill(self.sequence, tokens, on_chunk, on_row)
+            self._row = row.copy()
 
     def _in_vocabulary(self, tokens: Sequence[int]) -> Sequence[int]:
-        """A draft model gets its own last id in place of those that pad the target's vocabulary."""
+        """For a draft model, replaces the ids that pad the target's vocabulary with its last id."""
         last = len(self.runner.model.vocab) - 1
         return np.minimum(tokens, last).tolist() if self._is_draft else tokens
 

@@ -1,4 +1,4 @@
-"""Sources of guesses at the next tokens: the text itself, and a draft model."""
+"""The sources of draft tokens: n-gram lookup in the context, and a draft model."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ MAX_NGRAM = 6
 
 
 def look_up(tokens: Sequence[int], count: int) -> tuple[list[int], int]:
-    """What followed the longest and latest earlier match of the end, and that match's length."""
+    """N-gram lookup: what followed the longest, latest match of the end, and the match's length."""
     text = np.asarray(tokens)
     ends, length = np.arange(0), 0
     while length < min(MAX_NGRAM, len(text) - 1):
@@ -40,9 +40,9 @@ def look_up(tokens: Sequence[int], count: int) -> tuple[list[int], int]:
 
 
 class DraftModel:
-    """It draws from a small model's rows with the noise that the writer's draws will have.
+    """Samples from a small model, with the same noise that the target model's draws will have.
 
-    It does not look ahead, so its guess is the candidate that the writer measures first.
+    It does no look-ahead, so each draft token is the candidate that the target measures first.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class DraftModel:
 
     @property
     def backlog(self) -> int:
-        """The text's tokens that it has neither read nor cached."""
+        """How many of the transcript's tokens the draft model still has to prefill."""
         held = self.cursor.length or self.cursor.runner.prefixes.matched_length(
             self.cursor.reusable, self.cursor.salt
         )
@@ -90,7 +90,7 @@ class DraftModel:
                 chain.append(token)
                 tokens.append(token)
         finally:
-            self._view.tokens = transcript.tokens  # The window moves the cursor by the real text.
+            self._view.tokens = transcript.tokens  # A context shift must see the real tokens.
         return chain[len(pending) :]
 
     def _draw(self, row: Row, chain: list[int]) -> int | None:
@@ -102,13 +102,12 @@ class DraftModel:
         try:
             pool = selector.prepare(row, allowed)
             offer = selector.offer(pool, self._view.tokens, transcript.state, noise)
-        except (DeadEndError, FloatingPointError):  # A poor draft model must not end the text.
+        except (DeadEndError, FloatingPointError):  # A bad draft must not fail the request.
             return None
         candidates = offer.candidates.unless_stopping(selector.is_end, noise.stop_uniform)
         if candidates is None:
             return None
         settings = settings.without_look_ahead() if transcript.is_plain else settings
         alpha = alpha_at(settings, transcript.generated + len(chain))
-        return candidates.tokens.item(
-            Search(candidates, noise, settings, alpha, self._score).winner
-        )
+        search = Search(candidates, noise, settings, alpha, self._score)
+        return candidates.tokens.item(search.winner)

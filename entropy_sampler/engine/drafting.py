@@ -17,8 +17,8 @@ from entropy_sampler.events import Stats
 from entropy_sampler.sampling.draft_length import AcceptanceRate, DraftCosts, DraftLength
 
 _FIRST_CANDIDATE_WINS = 0.9
-_SAMPLING_SECONDS = 0.0005  # What our own code takes for each token of a draft model's.
-_HORIZON = 256  # The tokens over which a draft model may earn back its prefill.
+_SAMPLING_SECONDS = 0.0005  # The time in Python for each token that a draft model samples.
+_HORIZON = 256  # The tokens over which the cost of a draft model's prefill is spread.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class DraftSource:
 
 
 class Drafter:
-    """Chooses among a grammar's forced text, n-gram lookup and a draft model, by their record."""
+    """Drafts from a grammar's forced text, n-gram lookup or a draft model, whichever is fastest."""
 
     def __init__(
         self,
@@ -71,9 +71,8 @@ class Drafter:
         context.extend(pending)
         copied, length = look_up(context, count)
         matched = self._long_match if length == MAX_NGRAM else self._short_match
-        forced = (
-            transcript.constraint.forced_after(pending)[:count] if transcript.constraint else []
-        )
+        constraint = transcript.constraint
+        forced = constraint.forced_after(pending)[:count] if constraint else []
         sources = [
             self._source(rate, pending, len(tokens), tokens)
             for rate, tokens in ((self._forced, forced), (matched, copied))
@@ -86,7 +85,7 @@ class Drafter:
         return self._model_source((), self._plan.max_draft_tokens) is not None
 
     def propose(self, source: DraftSource | None, fork_width: int) -> Decoding[list[int]]:
-        """As many draft tokens as pay, in a decode that has `fork_width` candidates."""
+        """As many draft tokens as save time, in a decode that has `fork_width` candidates."""
         if source is None:
             return []
         count = source.best_length(fork_width).tokens
@@ -101,7 +100,7 @@ class Drafter:
     def observe(self, token: int, *, is_kept: bool) -> None:
         """Records whether the token that was just drawn is the one that was drafted."""
         for each in (self._forced, self._by_model, self._short_match, self._long_match):
-            each.fade()
+            each.decay()
         if not self._expected:
             return
         drafted, rate = self._expected.pop(0)

@@ -31,10 +31,10 @@ from llama_capi import Vocab
 
 
 class Job:
-    """A request that is being run, with the parts that its plan calls for.
+    """A request in progress, with the components that its plan needs.
 
-    Its tokens outlive `run()`, so the scheduler can free its KV cache and resume it later.
-    `profile` is called only if the settings use it.
+    Its tokens outlive `run()`, so the scheduler can preempt it and resume it later. `profile` is
+    called only if the settings use it.
     """
 
     def __init__(
@@ -73,9 +73,9 @@ class Job:
         )
         contrasts = [Contrast(each, cursor, transcript) for each in plan.contrasts]
         self._steering = Steering(request, vocab, transcript, contrasts)
-        self._joins = (
-            Joins(request, transcript, cursor, plan.suffix_tokens) if plan.suffix_tokens else None
-        )
+        self._joins = None
+        if plan.suffix_tokens:
+            self._joins = Joins(request, transcript, cursor, plan.suffix_tokens)
         self._drafter = None
         self._cursors = [cursor]
         if plan.max_draft_tokens:
@@ -93,7 +93,7 @@ class Job:
         return self.stats.seconds or (time.perf_counter() - self._clock if self.is_prefilled else 0)
 
     def run(self) -> Decoding[None]:
-        """Generates from where it stands. It may be closed at any yield, and run again."""
+        """Generates from the current position. It may be closed at any yield, and run again."""
         try:
             if not self.is_prefilled:
                 yield from self._prefill()
@@ -104,9 +104,8 @@ class Job:
                     break
                 self.stats.dropped_tokens += self._context_shift.make_room()
                 yield from self._decode_new_tokens()
-                self._apply(
-                    (yield from self._decoder.propose(self.cursor.row, self.cursor.attention))
-                )
+                proposal = yield from self._decoder.propose(self.cursor.row, self.cursor.attention)
+                self._apply(proposal)
             # At most one of a prompt's choices is likely to be continued.
             for cursor in self._cursors:
                 cursor.cache_prefix(expendable=self.request.expendable or self.request.choice > 0)
@@ -121,7 +120,7 @@ class Job:
         started, request, cached = time.perf_counter(), self.request, self.cursor.cached_tokens
         score_prompt = None if request.scores_from is None else self.output.score_prompt
         uses_draft_model = self._drafter and self._drafter.is_model_worth_prefilling()
-        cursors = self._cursors if uses_draft_model and not self._cause_to_end() else [self.cursor]
+        cursors = self._cursors if uses_draft_model and not self._finish_cause() else [self.cursor]
         for number, cursor in enumerate(cursors):
             yield from cursor.prefill(
                 partial(self._report_progress, number, len(cursors)),
@@ -165,8 +164,8 @@ class Job:
                 self.transcript.back_out()
 
     def _commit(self) -> FinishCause | None:
-        """Sends the tokens that can no longer be taken back. Returns why it is over, if it is."""
-        cause, joins = self._cause_to_end(), self._joins
+        """Sends the tokens that can no longer be rewound. Returns the finish cause, if any."""
+        cause, joins = self._finish_cause(), self._joins
         has_join = joins is not None and joins.has_join
         if cause in ("end", "max_tokens") and not has_join and self.transcript.revise_ending():
             cause = self._end = None
@@ -182,7 +181,7 @@ class Job:
                 return "stop_string"
         return cause
 
-    def _cause_to_end(self) -> FinishCause | None:
+    def _finish_cause(self) -> FinishCause | None:
         transcript = self.transcript
         if transcript.is_stuck:
             return "stuck"
@@ -199,9 +198,9 @@ class Job:
         self.stats.rewinds = self.transcript.rewinds
         self.stats.seconds = time.perf_counter() - self._clock
         # A client takes `stop` to mean that the text fits the grammar.
-        is_unfit = cause == "stuck" and constraint and not constraint.is_satisfied
+        breaks_grammar = cause == "stuck" and constraint and not constraint.is_satisfied
         self.output.finish(
-            "length" if is_unfit or cause in ("max_tokens", "context") else "stop",
+            "length" if breaks_grammar or cause in ("max_tokens", "context") else "stop",
             cause,
             self.stats,
             self._end.scored if self._end else None,

@@ -1,4 +1,4 @@
-"""Ends a text where a suffix follows it best, for models without fill-in-the-middle tokens."""
+"""Infill without fill-in-the-middle tokens: ends the completion where the suffix is likeliest."""
 
 import math
 from typing import NamedTuple
@@ -22,9 +22,10 @@ class _Join(NamedTuple):
 
 
 class Joins:
-    """At each sentence end, a fork reads the suffix's first tokens and so scores that join.
+    """Scores joins: the positions, usually sentence ends, at which the suffix could follow.
 
-    The job holds back what follows the best join so far, and in the end takes it back.
+    A join's score is the mean log-probability of the suffix's first tokens, decoded in a fork. The
+    job holds back the tokens after the best join so far, and removes them when it finishes.
     """
 
     def __init__(
@@ -32,12 +33,13 @@ class Joins:
     ) -> None:
         suffix = request.layout.suffix
         self._stops = [stop.encode(errors="replace") for stop in request.settings.stop if stop]
-        self._has_met_stop = False
+        self._found_stop = False
         self._transcript = transcript
         self._cursor = cursor
         self._vocab = vocab = cursor.runner.model.vocab
-        self._openings = {
-            glue: tokenize_continuation(vocab, glue + suffix)[:suffix_tokens] for glue in ("", " ")
+        self._suffix_tokens = {
+            space: tokenize_continuation(vocab, space + suffix)[:suffix_tokens]
+            for space in ("", " ")
         }
         self._is_in_sentence = starts_in_sentence(suffix)
         self._follows_space = not suffix[0].isspace()
@@ -58,34 +60,34 @@ class Joins:
     def has_waited_enough(self) -> bool:
         """Whether a better join has become unlikely, or lies beyond a stop string."""
         patience = _PATIENCE_TOKENS_IN_A_SENTENCE if self._is_in_sentence else _PATIENCE_TOKENS
-        return self.tokens_since_best >= patience or (self.has_join and self._has_met_stop)
+        return self.tokens_since_best >= patience or (self.has_join and self._found_stop)
 
     def score_here(self, *, is_last: bool) -> Decoding[None]:
-        """Scores the join at the text's end, if it is a place for one or the model ends there."""
+        """Scores the current position, if the suffix could follow or the model ends here."""
         transcript = self._transcript
-        if self.tokens_since_best < 0:  # A ban took the best join back.
+        if self.tokens_since_best < 0:  # A ban rewound past the best join.
             self._best = None
         if not transcript.ends_in_last_draw or self._scored_draw == transcript.draws:
             return
         if not transcript.new_tokens:
             return
-        if self._stops:  # The job looks for them only in what is sent.
+        if self._stops:  # The job searches only the committed tokens for them.
             reach = min(transcript.new_tokens, max(map(len, self._stops)))
             recent = b"".join(map(self._vocab.piece, transcript.tokens[-reach:]))
-            self._has_met_stop = any(stop in recent for stop in self._stops)
-            if self._has_met_stop:
+            self._found_stop = any(stop in recent for stop in self._stops)
+            if self._found_stop:
                 return
         ending = text_of(self._vocab, transcript.tokens[-8:])
         fits_grammar = transcript.constraint is None or transcript.constraint.is_satisfied
-        if not (fits_grammar and (is_last or self._is_place_to_join(ending))):
+        if not (fits_grammar and (is_last or self._can_join(ending))):
             return
-        glue = " " if self._needs_space and not ending[-1:].isspace() else ""
-        logprob = yield from self._logprob_of(self._openings[glue])
+        space = " " if self._needs_space and not ending[-1:].isspace() else ""
+        logprob = yield from self._logprob_of(self._suffix_tokens[space])
         self._scored_draw = transcript.draws
         if logprob > (self._best.logprob if self._best else -math.inf):
             self._best = _Join(logprob, transcript.generated)
 
-    def _is_place_to_join(self, ending: str) -> bool:
+    def _can_join(self, ending: str) -> bool:
         if ending.endswith("\n"):
             return self._follows_space
         if self._is_in_sentence:
@@ -93,14 +95,13 @@ class Joins:
         if not ends_sentence(ending):
             return False
         tokens = self._transcript.tokens
-        _, line_break, paragraph = text_of(self._vocab, tokens[-_PARAGRAPH_TOKENS:]).rpartition(
-            "\n"
-        )
+        recent = text_of(self._vocab, tokens[-_PARAGRAPH_TOKENS:])
+        _, line_break, paragraph = recent.rpartition("\n")
         is_whole = line_break or len(tokens) <= _PARAGRAPH_TOKENS
         return self._closes_quote or not (is_whole and has_unpaired_quote(paragraph))
 
     def _logprob_of(self, tokens: list[int]) -> Decoding[float]:
-        """The mean, for each token, of the log-probability that they come next."""
+        """The mean log-probability of `tokens`, if they came next."""
         yield from self._cursor.sync()
         rows, fork = [self._cursor.row], self._cursor.fork()
         try:

@@ -1,4 +1,4 @@
-"""Sequence ids as leases, and an exact count of the cache cells that they hold."""
+"""Tracks a context's KV cache: its sequence ids, and an exact count of the cells in use."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from entropy_sampler.events import Attention
 from llama_capi import Context, StateError
 
-_REWIND_TOKENS = 64  # More than are ever held or decoded ahead.
+_REWIND_TOKENS = 64  # More than are ever held back or decoded ahead.
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -15,12 +15,12 @@ class _Cell:
 
     token: int
     parent: "_Cell | None"
-    holders: int = 1
+    references: int = 1
     attention: Attention | None = None
 
 
 class KvCache:
-    """Our record of a context's cache: the sequence ids on lease, and the cells in use."""
+    """Leases sequence ids, and counts the cells that the sequences use."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -51,17 +51,17 @@ class KvSequence:
         self.length = 0
         self.cache = cache
         self.shifted_from: int | None = None
-        """From this position on, its cells still carry the influence of text that was dropped."""
-        self._tip: _Cell | None = None
+        """The first position whose cell was shifted, and so differs from a fresh prefill's."""
+        self._last: _Cell | None = None
 
     def append(self, token: int, attention: Attention | None = None) -> None:
         """Records that `token` was decoded into this sequence."""
-        self._tip = _Cell(token, self._tip, attention=attention)
+        self._last = _Cell(token, self._last, attention=attention)
         self.length += 1
         self.cache.used_cells += 1
 
     def restore(self, tokens: list[int], state: memoryview) -> None:
-        """Fills an empty branch with the saved state of `tokens`."""
+        """Fills an empty sequence with the saved state of `tokens`."""
         self.cache.context.restore_sequence(self.seq_id, state)
         if self.cache.context.positions(self.seq_id).stop != len(tokens):
             raise StateError("the state is not that of its tokens")
@@ -73,16 +73,16 @@ class KvSequence:
         return [cell.token for cell in self._cells_back_to(start)][::-1]
 
     def attention_at(self, position: int) -> Attention | None:
-        """What was measured when the token there was decoded, if anything was."""
+        """The attention statistics of the token there, if they were measured."""
         cell = self._cell_at(position)
         return cell.attention if cell else None
 
     def fork(self) -> "KvSequence":
         fork = self.cache.lease()
         self.cache.context.copy_sequence(self.seq_id, fork.seq_id)
-        fork.length, fork._tip, fork.shifted_from = self.length, self._tip, self.shifted_from
-        if self._tip is not None:
-            self._tip.holders += 1
+        fork.length, fork._last, fork.shifted_from = self.length, self._last, self.shifted_from
+        if self._last is not None:
+            self._last.references += 1
         return fork
 
     def can_keep(self, length: int) -> bool:
@@ -90,7 +90,7 @@ class KvSequence:
         if length == self.length:
             return True
         # A recurrent state holds only its last position, and a sliding-window cache may have
-        # recycled cells that the shorter text would look at.
+        # recycled cells that the shorter sequence would attend to.
         context = self.cache.context
         oldest = context.positions(self.seq_id).start
         return oldest == 0 or 0 < context.model.sliding_window <= length - oldest
@@ -101,7 +101,7 @@ class KvSequence:
             return True
         if not (self.can_keep(length) and self.cache.context.remove_sequence(self.seq_id, length)):
             return False
-        self._move_tip(self._cell_at(length - 1), length)
+        self._set_last(self._cell_at(length - 1), length)
         return True
 
     def cut(self, count: int) -> None:
@@ -114,7 +114,7 @@ class KvSequence:
         return position < other.length and self._cell_at(position) is other._cell_at(position)
 
     def can_shift(self, stop: int) -> bool:
-        """Whether the model could go on from the cells from `stop` on, if they were shifted."""
+        """Whether decoding could continue after the cells from `stop` on were shifted down."""
         context = self.cache.context
         if not context.can_shift or stop >= self.length:
             return False
@@ -124,14 +124,14 @@ class KvSequence:
     def remove_span(self, start: int, stop: int) -> bool:
         """Drops the tokens from `start` up to `stop`, and shifts the rest down.
 
-        It returns False, with no change, if the model cannot, or another branch shares the rest.
+        Returns False, with no change, if the model cannot, or another sequence shares the rest.
         """
         moving = list(self._cells_back_to(stop))
-        if not self.can_shift(stop) or any(cell.holders > 1 for cell in moving):
+        if not self.can_shift(stop) or any(cell.references > 1 for cell in moving):
             return False
         self.cache.context.remove_span(self.seq_id, start, stop)
         dropped, moving[-1].parent = moving[-1].parent, self._cell_at(start - 1)
-        self._hand_over(dropped, moving[-1].parent)
+        self._move_reference(dropped, moving[-1].parent)
         self.length -= stop - start
         self.shifted_from = start if self.shifted_from is None else min(start, self.shifted_from)
         return True
@@ -146,44 +146,44 @@ class KvSequence:
     def clear(self) -> None:
         if not self.cache.context.closed:
             self.cache.context.remove_sequence(self.seq_id)
-        self._move_tip(None, 0)
+        self._set_last(None, 0)
 
     def _cells_back_to(self, start: int) -> Iterator[_Cell]:
-        cell = self._tip
+        cell = self._last
         for _ in range(self.length - max(0, start)):
             assert cell is not None
             yield cell
             cell = cell.parent
 
     def _cell_at(self, position: int) -> _Cell | None:
-        cell = self._tip
+        cell = self._last
         for _ in range(self.length - 1 - position):
             cell = cell and cell.parent
         return cell
 
-    def _move_tip(self, tip: _Cell | None, length: int) -> None:
-        self._hand_over(self._tip, tip)
-        self._tip, self.length = tip, length
+    def _set_last(self, last: _Cell | None, length: int) -> None:
+        self._move_reference(self._last, last)
+        self._last, self.length = last, length
         if length <= (self.shifted_from or 0):
             self.shifted_from = None
 
-    def _hand_over(self, old: _Cell | None, new: _Cell | None) -> None:
-        """Holds `new` in place of `old`, and counts the cells that nobody holds any more."""
+    def _move_reference(self, old: _Cell | None, new: _Cell | None) -> None:
+        """Moves one reference from `old` to `new`, and frees the cells that have none left."""
         if new is not None:
-            new.holders += 1
+            new.references += 1
         while old is not None:
-            old.holders -= 1
-            if old.holders:
+            old.references -= 1
+            if old.references:
                 break
             self.cache.used_cells -= 1
             old = old.parent
 
 
 def count_cells(sequences: Iterable[KvSequence]) -> int:
-    """The cells that these branches hold, each counted once."""
+    """The cells that these sequences use, each counted once."""
     seen: set[_Cell] = set()
     for sequence in sequences:
-        cell = sequence._tip
+        cell = sequence._last
         while cell is not None and cell not in seen:
             seen.add(cell)
             cell = cell.parent

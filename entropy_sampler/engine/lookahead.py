@@ -32,7 +32,7 @@ class Fork:
     ahead: list[Ahead]
     """What has been decoded after the candidate: draft tokens, or the rest of its word."""
     followed: int = 0
-    """How many of those belong to its word."""
+    """How many of `ahead` belong to the candidate's word."""
 
     @property
     def last_row(self) -> Row:
@@ -40,7 +40,7 @@ class Fork:
         return self.ahead[self.followed - 1].row if self.followed else self.row
 
     def follow(self, token: int) -> bool:
-        """Goes on with its word, if that token has been decoded there."""
+        """Extends the word with `token`. Returns False if that has not been decoded here."""
         if self.followed == len(self.ahead) or self.ahead[self.followed].token != token:
             return False
         self.followed += 1
@@ -54,9 +54,9 @@ class Fork:
         return self.sequence
 
     def adopt(self) -> None:
-        """Makes it the main sequence.
+        """Makes this the main sequence.
 
-        A recurrent model cannot remove the rest of a word again, and so decodes the winner anew.
+        A recurrent model cannot remove the rest of the word, so it decodes the winner again.
         """
         if self.cursor.runs_ahead:
             self.cursor.adopt(self.sequence, self.row, self.ahead)
@@ -87,13 +87,13 @@ class LookAhead:
                 while forks:
                     best, in_mid_word = self._measure(search, forks, best)
                     forks = yield from self._follow_words(search, in_mid_word)
-            leases.pop_all()  # Only the best one's is still held.
+            leases.pop_all()  # Only the winner's sequence is still leased.
         return best
 
     def _decode_candidates(
         self, search: Search, leases: ExitStack, *, is_first: bool
     ) -> Decoding[list[Fork]]:
-        """Decodes the next few. In the first decode, a draft and the contrasts go with them."""
+        """Decodes the next few candidates. The first decode also has the draft and contrasts."""
         cursor, piece = self.cursor, self.cursor.runner.model.vocab.piece
         recent = cursor.sequence.tokens(cursor.length - 4)[: min(4, cursor.length)]
         ending = b"".join(map(piece, recent))
@@ -108,11 +108,7 @@ class LookAhead:
         source = self.drafter.best_source([first]) if self.drafter and is_first else None
         first_cost = (lambda width: source.best_length(width).seconds) if source else None
         indices = search.take_next(self.plan.fork_width, self._costs(), first_cost)
-        draft = (
-            (yield from self.drafter.propose(source, len(indices)))
-            if self.drafter and source
-            else []
-        )
+        draft = (yield from self.drafter.propose(source, len(indices))) if self.drafter else []
         chains: list[Chain] = []
         for token in search.candidates.tokens[indices].tolist():
             chains.append((cursor.fork(), [token] if chains else [token, *draft]))
@@ -126,9 +122,8 @@ class LookAhead:
                 forks.append(Fork(index, cursor, sequence, row, ending + piece(token), ahead))
 
         contrasts = self.steering.active_contrasts if is_first else []
-        yield from batched(
-            [*(each.decode_ahead(chains[0][1]) for each in contrasts), decode_forks()]
-        )
+        followers = [contrast.decode_ahead(chains[0][1]) for contrast in contrasts]
+        yield from batched([*followers, decode_forks()])
         return forks
 
     def _follow_words(
@@ -165,7 +160,7 @@ class LookAhead:
             if not search.is_needed(fork.index):
                 fork.release()
                 continue
-            if not fork.followed:  # The row is a view that dies at the next decode.
+            if not fork.followed:  # The row is a view that the next decode overwrites.
                 fork.row = fork.row.copy()
             likeliest = self._rest_of_word(fork)
             while likeliest is not None and fork.follow(likeliest):
@@ -181,7 +176,7 @@ class LookAhead:
         return best, in_mid_word
 
     def _rest_of_word(self, fork: Fork) -> int | None:
-        """The likeliest next token, if it goes on with the fork's word and may be followed."""
+        """The likeliest next token, if it continues the fork's word within `word_depth`."""
         runner = self.cursor.runner
         room = min(self.settings.word_depth, runner.max_length - self.cursor.length - 1)
         if fork.followed >= room:

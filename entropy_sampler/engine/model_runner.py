@@ -9,7 +9,7 @@ from entropy_sampler.sampling.fork_width import DecodeCosts
 from llama_capi import Context
 
 _CELL_STEP = 256
-_ATTENTION_COST = 8  # A product in attention took 6 to 10 times one with a quantised weight.
+_ATTENTION_COST = 8  # A multiply in attention costs 6 to 10 times one by a quantised weight.
 
 
 class ModelRunner:
@@ -36,14 +36,14 @@ class ModelRunner:
         return self._load_costs()
 
     def costs_after(self, length: int) -> DecodeCosts:
-        """The costs, which were timed on an empty cache, for tokens that attend to `length` others.
+        """The decode costs after `length` tokens, estimated from the timings on an empty cache.
 
-        It is an estimate and no timing, so that a seed's text does not depend on the clock.
+        Nothing is timed again, so that a seed's text does not depend on the clock.
         """
         model = self.model
         cells = min(length, model.sliding_window or length) // _CELL_STEP * _CELL_STEP
         share = 2 * cells * model.n_embd * model.n_layer / max(1, model.n_params)
-        return self.costs.with_dearer_rows(_ATTENTION_COST * share)
+        return self.costs.with_slower_rows(_ATTENTION_COST * share)
 
     def reset(self) -> None:
         """Removes every sequence, whatever our record of them says."""

@@ -13,7 +13,7 @@ from entropy_sampler.text.vocabulary import text_of
 from llama_capi import Vocab
 
 Listener = Callable[[Event | GenerationError], None]
-"""It gets every event, and last an error if any. It must not block, raise or call the engine."""
+"""Receives every event, then any error. It must not block, raise or call the engine."""
 
 
 class Output:
@@ -23,7 +23,7 @@ class Output:
         self.send = listener
         self._warnings = warnings
         self.healed = request.layout.healing.text
-        """What the first token starts with, because the prompt ended in it."""
+        """The end of the prompt that token healing removed, and the first token starts with."""
         self.token_ids: list[int] = []
         self.prompt_logprobs: list[Scored] = []
         self.logprobs: list[Scored] = []
@@ -36,7 +36,7 @@ class Output:
         self._prompt = list(request.prompt)
 
     def score_prompt(self, position: int, row: Row) -> None:
-        """Scores the prompt's token after `position`, unless that was done before a pause."""
+        """Scores the prompt token after `position`, unless that was done before a preemption."""
         request = self._request
         if position + 1 - len(self.prompt_logprobs) == request.scores_from:
             following = request.prompt[position + 1]
@@ -49,7 +49,7 @@ class Output:
             self._prompt.append(token)
             self.healed = self.healed.removeprefix(self._vocab.piece(token))
             return
-        # A control token writes nothing, but clients put its name in their stop strings.
+        # A control token adds no text, but clients put its name in their stop strings.
         control = "" if generated.piece or self._vocab.piece(token) else self._vocab.text(token)
         if generated.is_answer:
             text = self._stream.push(generated.piece, control=control)
@@ -65,7 +65,7 @@ class Output:
     def finish(
         self, reason: FinishReason, cause: FinishCause, stats: Stats, end: Scored | None
     ) -> None:
-        """Sends the last event. `end` scores the model's end token, if it wrote one."""
+        """Sends the last event. `end` scores the model's end token, if there was one."""
         if end is not None and self.stop_string is None:
             self.logprobs.append(end)
         tail, settings = self._stream.push(b"", final=True), self._request.settings

@@ -1,4 +1,4 @@
-"""Follows a reply from its reasoning to its answer, which are sampled in different ways."""
+"""Tracks a reply's phase (reasoning, answer or tool call), since each is sampled differently."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
@@ -21,18 +21,18 @@ _OPENING_TOKENS = 6
 
 @dataclass(frozen=True, slots=True)
 class Phase:
-    """Where a reply stands after a token. The `gap` is the line break after the reasoning."""
+    """The phase after a token. `gap` is the line break after the reasoning."""
 
     part: Start | Literal["gap", "call"]
     tail: bytes = b""
-    """The text's end, in which a marker may be under way."""
+    """The last bytes, which may end in part of a tag."""
     undecided: tuple[int, ...] = ()
     """At the start, the tokens that may open either the reasoning or the answer."""
     reasoned: int = 0
     forced: tuple[int, ...] = ()
     """The tokens that have to come next, to close reasoning that has used up its budget."""
     answered: int = 0
-    """How many of the last tokens belong to the answer. A grammar reads only those."""
+    """How many of the last tokens belong to the answer. A grammar applies only to those."""
 
     @property
     def is_in_answer(self) -> bool:
@@ -40,7 +40,7 @@ class Phase:
 
 
 class Phases:
-    """With `must_answer`, the start can only be the answer's."""
+    """The state machine. With `must_answer`, the reply may not start with reasoning."""
 
     def __init__(
         self, reply: Reply, settings: Settings, vocab: Vocab, *, must_answer: bool = False
@@ -58,7 +58,7 @@ class Phases:
         self._calls_only_first = bool(calls and calls.is_whole_reply)
         marked = {token for text in reply.markers for token in self._tokenize(text)}
         self.shown_tokens = marked and (marked & vocab.control_tokens) - vocab.end_tokens
-        """Control tokens that lay out the reply, and so are written by name."""
+        """Control tokens that structure the reply, and so appear in the text by name."""
         self.start = Phase(
             "answer" if must_answer and reply.starts_in == "start" else reply.starts_in
         )
@@ -71,7 +71,7 @@ class Phases:
         return phase.part == "call" or (is_before_answer and self._is_plain_reasoning)
 
     def is_prose(self, before: Phase, after: Phase) -> bool:
-        """Whether bans and the editor read the token between two phases."""
+        """Whether bans and backtracking apply to the token between two phases."""
         is_in_tag = after.part == "start" and len(after.tail.strip()) > 1
         is_plain = self.is_plain(before) or self.is_plain(after)
         return not (is_plain or (is_in_tag and self._is_plain_reasoning))
@@ -112,7 +112,7 @@ class Phases:
         if constraint is None or phase.is_in_answer:
             return constraint.allowed() if constraint else None
         if phase.part == "reasoning":
-            return self._allowed_before_a_grammar(phase)
+            return self._allowed_in_reasoning(phase)
         mask, count = constraint.allowed_after(phase.undecided), len(phase.undecided)
         if phase.part == "gap":
             mask[self._tokenize("\n")[-1:] + self._tokenize("\n\n")[-1:]] = True
@@ -120,8 +120,8 @@ class Phases:
             mask[list(self._opening_tokens[count : count + 1])] = True
         return mask
 
-    def _allowed_before_a_grammar(self, phase: Phase) -> NDArray[np.bool_]:
-        """The text may not end unanswered, nor may one token close the block and answer too."""
+    def _allowed_in_reasoning(self, phase: Phase) -> NDArray[np.bool_]:
+        """Masks end tokens, and tokens that would both close the reasoning and start the answer."""
         mask = np.ones(len(self._vocab), dtype=bool)
         mask[list(self._vocab.end_tokens)] = False
         if len(rest := self._rest_of_closing(phase.tail)) < len(self._closing):

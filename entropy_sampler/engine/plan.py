@@ -14,7 +14,7 @@ from entropy_sampler.prompt.layout import MIN_SHIFT_ROOM
 from entropy_sampler.sampling.fork_width import MAX_FORK_WIDTH
 
 SUFFIX_TOKENS = 12
-"""How much of a suffix is scored at each place where the text could end."""
+"""How many tokens of a suffix are scored at each position where the completion could end."""
 _CONTRAST_TOKENS = 256
 
 
@@ -39,7 +39,7 @@ class Capabilities:
     """Whether tokens that were decoded in advance can be removed from the KV cache again."""
     can_shift: bool = True
     has_attention: bool = False
-    """Whether the model was loaded so that its attention weights can be read."""
+    """Whether the model was loaded with `--attention`."""
     adds_bos: bool = False
 
     def max_running(self, request: Request) -> int:
@@ -50,10 +50,10 @@ class Capabilities:
 
 class ContrastPlan(NamedTuple):
     weight: float
-    opening: tuple[int, ...]
-    """The tokens that it sees in place of the prompt. If there are none, it sees one blank token."""
-    span: int
-    """The most generated tokens that it sees after them."""
+    prompt: tuple[int, ...]
+    """The tokens in place of the real prompt. If there are none, a BOS or newline is used."""
+    max_generated: int
+    """The most generated tokens that follow them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,7 +67,7 @@ class Plan:
     max_draft_length: int
     """Drafting stops at this length, where the KV cache has no cells left for it."""
     runs_ahead: bool
-    """Whether logits that were computed for tokens not yet drawn are kept, in case they are."""
+    """Whether tokens that were decoded ahead stay in the KV cache, in case they are drawn."""
     guards_loops: bool
     min_cache_reuse: int
     """`n_cache_reuse`, or 0 if it cannot apply."""
@@ -90,15 +90,14 @@ def plan(request: Request, can: Capabilities) -> Plan:
     warnings = unused_settings(request)
 
     draft_tokens = can.max_draft_tokens if settings.max_tokens else 0
-    # Scoring a suffix takes every spare cell. Choices that steer by each other must keep in step.
+    # Scoring a suffix takes every spare cell. With divergence, choices must advance together.
     runs_ahead = can.can_run_ahead and not (
         layout.suffix or (settings.divergence and request.siblings)
     )
     if draft_tokens and (settings.reads_attention or not runs_ahead):
         draft_tokens = 0
-        warnings.append(
-            f"drafting is off, since it does not work with {_draft_obstacle(request, can)}."
-        )
+        obstacle = _draft_obstacle(request, can)
+        warnings.append(f"drafting is off, since it does not work with {obstacle}.")
 
     width = _fork_width(request, can)
     if settings.forks and width < settings.fork_width:
@@ -117,7 +116,7 @@ def plan(request: Request, can: Capabilities) -> Plan:
     contrasts = _contrasts(request, can)
     suffix_tokens = max(1, min(SUFFIX_TOKENS, can.max_length // 4)) if layout.suffix else 0
     max_length = _max_length(settings, can, width, contrasts, suffix_tokens)
-    # Models park spare attention on the first token, and babble once it is gone.
+    # The first token is the attention sink, and output degrades without it.
     kept = max(1, layout.kept_tokens(settings, len(request.prompt), can.adds_bos))
     shifts = settings.context_shift and max_length - kept >= MIN_SHIFT_ROOM
     if settings.context_shift and not shifts:
@@ -125,8 +124,8 @@ def plan(request: Request, can: Capabilities) -> Plan:
             f"context_shift is not used, since the {kept} kept tokens fill the context."
         )
     if contrasts and len(request.prompt) >= max_length and not shifts:
-        cure = "The contrasts take the rest. Use fewer, raise --ctx-size or give --context-shift."
-        raise PromptTooLongError(f"{len(request.prompt)} + 1", max_length, cure)
+        advice = "The contrasts take the rest. Use fewer, raise --ctx-size or give --context-shift."
+        raise PromptTooLongError(f"{len(request.prompt)} + 1", max_length, advice)
 
     return Plan(
         fork_width=width,
@@ -165,8 +164,8 @@ def _refuse_impossible(request: Request, can: Capabilities) -> None:
         )
     if settings.has_negative and request.layout.is_infill:
         raise PromptError(
-            "this model fills a gap with its fill-in-the-middle tokens, which leave no place for "
-            "a negative prompt. Drop that, or the suffix."
+            "this model uses fill-in-the-middle tokens for a suffix, and they do not work with "
+            "a negative prompt. Drop the negative prompt or the suffix."
         )
 
 
@@ -179,7 +178,7 @@ def _draft_obstacle(request: Request, can: Capabilities) -> str:
 
 
 def _fork_width(request: Request, can: Capabilities) -> int:
-    """The most that the spare cells, the sliding windows and its share of the ids allow."""
+    """The widest fork that the spare cells, sliding windows and sequence ids allow."""
     settings, running = request.settings, can.max_running(request)
     spare_cells = can.cells - can.max_length - settings.word_depth - can.max_draft_tokens
     width = min(settings.fork_width or MAX_FORK_WIDTH, spare_cells // (1 + settings.word_depth))
@@ -212,11 +211,11 @@ def _max_length(
     contrasts: tuple[ContrastPlan, ...],
     suffix_tokens: int,
 ) -> int:
-    """What is left of the context once a suffix has its positions, and contrasts their cells."""
+    """The context length, less what the suffix and the contrasts need."""
     length = can.max_length - max(0, suffix_tokens - 1)
     if not contrasts:
         return length
-    contrast_cells = sum(max(1, len(each.opening)) + each.span + 1 for each in contrasts)
+    contrast_cells = sum(max(1, len(each.prompt)) + each.max_generated + 1 for each in contrasts)
     fork_cells = width * (1 + settings.word_depth)
     if settings.forks:
         fork_cells += 2 * settings.word_depth

@@ -1,4 +1,4 @@
-"""Idle sequences, kept so that a prompt which starts the same way is not read again."""
+"""Keeps idle sequences, so that a prompt with the same prefix skips that part of its prefill."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,19 +22,20 @@ class _Prefix:
 
     @property
     def is_exact(self) -> bool:
+        """Whether its cells equal a fresh prefill's. Shifted cells do not."""
         return self.sequence.shifted_from is None
 
 
 class PrefixCache:
-    """Holds at most `capacity` sequence ids. The least recently used gives way first.
+    """A least-recently-used cache of at most `capacity` sequences.
 
-    A prefix is found only under the `salt` that it was kept with.
+    A prefix matches only under the `salt` that it was inserted with.
     """
 
     def __init__(self, cache: KvCache, capacity: int) -> None:
         self.capacity = capacity
         self._cache = cache
-        self._prefixes: list[_Prefix] = []  # The next to give way is first.
+        self._prefixes: list[_Prefix] = []  # In eviction order.
 
     def __len__(self) -> int:
         return len(self._prefixes)
@@ -46,13 +47,13 @@ class PrefixCache:
 
     def resize(self, capacity: int) -> None:
         while len(self._prefixes) > capacity:
-            self._drop(self._least_valuable(for_expendable=False) or self._prefixes[0])
+            self._remove(self._victim(for_expendable=False) or self._prefixes[0])
         self.capacity = capacity
 
     def insert(
         self, sequence: KvSequence, row: Row | None, salt: str = "", *, expendable: bool = False
     ) -> None:
-        """Keeps a fork of `sequence`. An expendable one is the first to give way."""
+        """Caches a fork of `sequence`. Expendable prefixes are evicted before any others."""
         if not self.capacity or not sequence.length:
             return
         tokens = np.array(sequence.tokens(), dtype=np.int32)
@@ -62,26 +63,26 @@ class PrefixCache:
                 if is_less_exact or (expendable and not prefix.expendable):
                     return
                 row = prefix.row if row is None and prefix.is_exact else row
-                self._drop(prefix)
+                self._remove(prefix)
         if len(self._prefixes) == self.capacity:
-            victim = self._least_valuable(for_expendable=expendable)
+            victim = self._victim(for_expendable=expendable)
             if victim is None:
                 return
-            self._drop(victim)
+            self._remove(victim)
         row = None if row is None else row.copy()
         self._add(_Prefix(sequence.fork(), tokens, row, expendable, salt))
 
     def match_prefix(
         self, tokens: Sequence[int], salt: str = "", *, min_cache_reuse: int = 0
     ) -> tuple[KvSequence, Row | None]:
-        """A new branch with as much of `tokens` as is cached, and their row if that is all.
+        """A new sequence with the longest cached prefix of `tokens`, and the logits on a full hit.
 
         With `min_cache_reuse`, cached runs of that many tokens are shifted into place. Without it,
         no shifted cell is used, so the result is that of a fresh prefill.
         """
         wanted = np.array(tokens, dtype=np.int32)
         if min_cache_reuse and self._cache.context.can_shift:
-            self._shift_runs_into_place(wanted, salt, min_cache_reuse)
+            self._reuse_by_shifting(wanted, salt, min_cache_reuse)
         usable = [
             (self._usable_length(p, wanted, is_exact=not min_cache_reuse), p)
             for p in self._with_salt(salt)
@@ -93,7 +94,7 @@ class PrefixCache:
         if not sequence.truncate(length):
             sequence.release()
             return self._cache.lease(), None
-        # Sharing only an opening, such as a system prompt, is no sign that the rest is wanted.
+        # A short match, such as a system prompt, does not count as a use of the whole prefix.
         if 2 * length > len(prefix.tokens):
             self._prefixes.remove(prefix)
             self._add(prefix)
@@ -105,58 +106,55 @@ class PrefixCache:
         return max((self._usable_length(p, wanted) for p in self._with_salt(salt)), default=0)
 
     def find(self, tokens: Sequence[int]) -> tuple[KvSequence, Row] | None:
-        """The cache's own branch for just these tokens, with their row. It is only to be read."""
+        """The cache's own sequence for exactly `tokens`, and its logits. Do not modify them."""
         for prefix in self._with_salt(""):
             if prefix.row is not None and prefix.is_exact and np.array_equal(prefix.tokens, tokens):
                 return prefix.sequence, prefix.row
         return None
 
     def can_free(self, count: int) -> bool:
-        """Whether giving way would leave `count` free cells."""
+        """Whether evicting every prefix would leave `count` free cells."""
         if self._cache.free_cells >= count:
             return True
         in_use = self._cache.leased - {prefix.sequence for prefix in self._prefixes}
         return self._cache.context.n_ctx - count_cells(in_use) >= count
 
     def make_room(self, count: int) -> bool:
-        """Gives way until the cache has `count` free cells, trimming ends where it can."""
+        """Truncates or evicts prefixes until `count` cells are free. Returns whether they are."""
         while self._prefixes and (shortfall := count - self._cache.free_cells) > 0:
-            prefix, before = self._prefixes[0], self._cache.free_cells
+            prefix, free = self._prefixes[0], self._cache.free_cells
             length = prefix.sequence.length - shortfall
-            if not (length > 0 and self._trim(prefix, length) and self._cache.free_cells > before):
-                self._drop(prefix)
+            if length <= 0 or not self._truncate(prefix, length) or self._cache.free_cells <= free:
+                self._remove(prefix)
         return self._cache.free_cells >= count
 
     def remove_span(self, sequence: KvSequence, start: int, stop: int) -> bool:
-        """`KvSequence.remove_span`, after the prefixes have let go of the cells that are to move."""
+        """Calls `sequence.remove_span`, once no prefix shares the cells that it will shift."""
         if not sequence.can_shift(stop):
             return False
-        for prefix in list(self._prefixes):
-            is_sharing = prefix.sequence is not sequence and sequence.shares_cell(
-                prefix.sequence, stop
-            )
-            if is_sharing and not self._trim(prefix, stop):
-                self._drop(prefix)
+        for prefix in [each for each in self._prefixes if each.sequence is not sequence]:
+            if sequence.shares_cell(prefix.sequence, stop) and not self._truncate(prefix, stop):
+                self._remove(prefix)
         return sequence.remove_span(start, stop)
 
     def evict(self) -> bool:
-        """Drops the next prefix to go, and returns whether there was one."""
+        """Evicts one prefix. Returns False if there was none."""
         if self._prefixes:
-            self._drop(self._prefixes[0])
+            self._remove(self._prefixes[0])
             return True
         return False
 
     def clear(self) -> None:
         for prefix in list(self._prefixes):
-            self._drop(prefix)
+            self._remove(prefix)
 
     def _with_salt(self, salt: str) -> list[_Prefix]:
         return [prefix for prefix in self._prefixes if prefix.salt == salt]
 
-    def _shift_runs_into_place(self, wanted: NDArray[np.int32], salt: str, shortest: int) -> None:
-        """Removes from the most promising prefix the spans that `wanted` lacks."""
+    def _reuse_by_shifting(self, wanted: NDArray[np.int32], salt: str, min_run: int) -> None:
+        """Removes from the best-matching prefix the spans that `wanted` lacks."""
         newest_first = reversed(self._with_salt(salt))
-        plans = [(plan_removals(p.tokens, wanted, shortest), p) for p in newest_first]
+        plans = [(plan_removals(p.tokens, wanted, min_run), p) for p in newest_first]
         if not plans:
             return
         # Among equals, the one that needs the fewest shifts.
@@ -166,18 +164,21 @@ class PrefixCache:
                 return
             prefix.tokens, prefix.row = np.delete(prefix.tokens, slice(start, stop)), None
 
-    def _trim(self, prefix: _Prefix, length: int) -> bool:
-        if is_trimmed := prefix.sequence.truncate(length):
+    def _truncate(self, prefix: _Prefix, length: int) -> bool:
+        if is_truncated := prefix.sequence.truncate(length):
             prefix.tokens, prefix.row = prefix.tokens[:length], None
-        return is_trimmed
+        return is_truncated
 
     def _add(self, prefix: _Prefix) -> None:
-        """As the most recently used of its kind."""
+        """Adds it as the most recently used. Expendable prefixes stay at the front."""
         self._prefixes.append(prefix)
         self._prefixes.sort(key=lambda other: not other.expendable)
 
-    def _least_valuable(self, *, for_expendable: bool) -> _Prefix | None:
-        """The prefix to drop for its id: an expendable one, one within another, or the oldest."""
+    def _victim(self, *, for_expendable: bool) -> _Prefix | None:
+        """The prefix to evict: an expendable one, one contained in another, or else the oldest.
+
+        The oldest is not evicted to make room for an expendable one.
+        """
         if self._prefixes[0].expendable:
             return self._prefixes[0]
         for prefix in self._prefixes[:-1]:
@@ -201,6 +202,6 @@ class PrefixCache:
             length -= 1  # The last token is decoded again for its logits.
         return length if prefix.sequence.can_keep(length) else 0
 
-    def _drop(self, prefix: _Prefix) -> None:
+    def _remove(self, prefix: _Prefix) -> None:
         self._prefixes.remove(prefix)
         prefix.sequence.release()

@@ -1,4 +1,4 @@
-"""Packs the running jobs' tokens into one batch, decodes it, and sends each job its rows."""
+"""Packs the running jobs' tokens into one batch, decodes it, and sends each job its logits."""
 
 import logging
 import time
@@ -22,16 +22,16 @@ from entropy_sampler.text.profile import Profile
 from llama_capi import Batch, CacheFullError, DecodeError
 
 _logger = logging.getLogger(__name__)
-_MAX_WAITS = 8
+_MAX_DRAFT_STEPS = 8  # In a row, before the target model decodes anyway.
 
 # For each job in the batch, its tokens in batch order.
 _Schedule = list[tuple[Job, list[Chain]]]
 
 
 class Engine:
-    """Runs requests on a target model, and perhaps a draft model. Call it from one thread at a time.
+    """Runs requests on a target model and an optional draft model. It is not thread-safe.
 
-    Both models have as many cells and sequence ids.
+    Both models' contexts have the same number of cells and sequence ids.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Engine:
         self._admission = Admission(self.runners, capabilities, self._throttle, max_prefixes)
         self.waiting, self.running = self._admission.waiting, self._admission.running
         self._batch = Batch(self.context.n_batch)
-        self._waits = 0
+        self._draft_steps = 0
 
     @property
     def has_work(self) -> bool:
@@ -63,7 +63,7 @@ class Engine:
         planned = plan(request, self.capabilities)
         job = Job(request, planned, listener, self.target, self.draft, self.profile)
         for runner in self.runners if planned.needs_costs else ():
-            _ = runner.costs  # They are timed now, if ever, and not in mid-completion.
+            _ = runner.costs  # Time the decodes now, and not in the middle of a completion.
         return job
 
     def submit(self, job: Job) -> Job:
@@ -81,13 +81,13 @@ class Engine:
             runner.prefixes.clear()
 
     def step(self) -> None:
-        """At most one decode a model. A failure reaches the listeners of the requests it hit."""
+        """Runs at most one decode for each model. Errors go to the affected requests' listeners."""
         try:
             self._admit()
             if self.draft:
                 self._advance(self.draft)
-            self._waits = self._waits + 1 if self._awaits_draft_model() else 0
-            if not self._waits:
+            self._draft_steps = self._draft_steps + 1 if self._awaits_draft_model() else 0
+            if not self._draft_steps:
                 self._advance(self.target)
         except BaseException:
             # Ctrl-C can land between a change to the cache and our record of it.
@@ -99,13 +99,16 @@ class Engine:
     def _admit(self) -> None:
         for job in self._admission.admit():
             loop = job.run()
-            with self._throttle.sampling(job), self._isolating(job):  # Its prompt may be cached.
+            with (
+                self._throttle.sampling(job),
+                self._catching(job),
+            ):  # With a cached prompt, it samples.
                 self.running[job] = Running(loop, next(loop))
 
     def _awaits_draft_model(self) -> bool:
-        """The draft model is quick, so the target waits a little to take every job in one batch."""
+        """Whether the target should wait for drafts, so that one batch can take every job."""
         works = self._admission.work_on(self.draft) if self.draft else {}
-        return self._waits < _MAX_WAITS and any(
+        return self._draft_steps < _MAX_DRAFT_STEPS and any(
             job.is_prefilled and work.remaining <= self.capabilities.prefill_chunk
             for job, work in works.items()
         )
@@ -119,33 +122,28 @@ class Engine:
                 return
 
     def _schedule(self, runner: ModelRunner) -> _Schedule:
-        """The next batch: every round that fits, and then a slice of prefill."""
+        """The next batch: every decode that fits, and then chunked prefill, shortest first."""
         asked, context = self._admission.work_on(runner), runner.context
         throttled = self._throttle.throttled(asked)
         works = [(job, work) for job, work in asked.items() if job not in throttled]
-        rows, sequences = context.max_rows, context.windows or context.n_seq_max
-        scheduled: _Schedule = []
-        for job, work in works:
-            if (
-                isinstance(work, Decode)
-                and work.remaining <= rows
-                and len(work.chains) <= sequences
-            ):
-                scheduled.append((job, work.chains))
-                rows, sequences = rows - work.remaining, sequences - len(work.chains)
-        room = (
-            self.capabilities.prefill_chunk // 4 if scheduled else self.capabilities.prefill_chunk
-        )
-        room = min(room, context.n_batch - (context.max_rows - rows))
+        decodes = [(job, work) for job, work in works if isinstance(work, Decode)]
         prefills = [(job, work) for job, work in works if isinstance(work, Prefill)]
-        for job, work in sorted(prefills, key=lambda pair: pair[1].remaining):
-            count = min(room, rows) if work.on_row else room * (rows > 0)
-            if sequences and (
-                tokens := work.tokens[work.sequence.length : work.sequence.length + count]
-            ):
-                scheduled.append((job, [(work.sequence, tokens)]))
+
+        scheduled: _Schedule = []
+        rows, sequences = context.max_rows, context.windows or context.n_seq_max
+        for job, decode in decodes:
+            if decode.remaining <= rows and len(decode.chains) <= sequences:
+                scheduled.append((job, decode.chains))
+                rows, sequences = rows - decode.remaining, sequences - len(decode.chains)
+
+        chunk = self.capabilities.prefill_chunk
+        room = min(chunk // 4 if scheduled else chunk, context.n_batch - (context.max_rows - rows))
+        for job, prefill in sorted(prefills, key=lambda pair: pair[1].remaining):
+            start, count = prefill.sequence.length, min(room, rows) if prefill.on_row else room
+            if rows and sequences and (tokens := prefill.tokens[start : start + count]):
+                scheduled.append((job, [(prefill.sequence, tokens)]))
                 room, sequences = room - len(tokens), sequences - 1
-                rows -= len(tokens) if work.on_row else 1
+                rows -= len(tokens) if prefill.on_row else 1
         return scheduled
 
     def _decode(self, runner: ModelRunner, scheduled: _Schedule) -> None:
@@ -153,7 +151,7 @@ class Engine:
         self._batch.clear()
         wanted = [self._pack(self.running[job].work, chains) for job, chains in scheduled]
         try:
-            attention = iter(self._run_batch(runner, scheduled, wanted))
+            measured = self._run_batch(runner, scheduled, wanted)
         except DecodeError as error:
             if not (isinstance(error, CacheFullError) and self._make_more_room(runner)):
                 size = "larger" if isinstance(error, CacheFullError) else "smaller"
@@ -164,11 +162,12 @@ class Engine:
         seconds = time.perf_counter() - started
         self._throttle.note_decode(seconds)
         row_seconds = seconds / len(self._batch)
+        attention = map(measured.get, range(len(self._batch)))
         for (job, chains), indices in zip(scheduled, wanted, strict=True):
             started = time.perf_counter()
             for sequence, tokens in chains:
                 for token in tokens:
-                    sequence.append(token, next(attention, None))
+                    sequence.append(token, next(attention))
             if job.is_prefilled:
                 job.busy_seconds += row_seconds * _size(chains)
                 if runner is self.draft:
@@ -176,26 +175,21 @@ class Engine:
                 else:
                     job.stats.rows += _size(chains)
                     job.stats.decodes += 1
-            with self._throttle.sampling(job), self._isolating(job):
+            with self._throttle.sampling(job), self._catching(job):
                 self._resume(self.running[job], [runner.context.logits(i) for i in indices])
-            job.busy_seconds += (time.perf_counter() - started) * job.is_prefilled
+            job.busy_seconds += time.perf_counter() - started if job.is_prefilled else 0
 
     def _run_batch(
         self, runner: ModelRunner, scheduled: _Schedule, wanted: list[list[int]]
-    ) -> list[Attention | None]:
-        """Decodes, and returns each token's attention if any text reads that."""
-        tap, read = runner.context.attention, set[int]()
-        if tap:
-            for (job, _), indices in zip(scheduled, wanted, strict=True):
-                read.update(indices if job.cursor.reads_attention else ())
-            tap.wanted = read
+    ) -> dict[int, Attention]:
+        """Decodes, and returns by batch index the attention statistics that requests use."""
+        if not (tap := runner.context.attention):
+            runner.context.decode(self._batch)
+            return {}
+        pairs = zip(scheduled, wanted, strict=True)
+        tap.wanted = {i for (job, _), rows in pairs if job.cursor.reads_attention for i in rows}
         runner.context.decode(self._batch)
-        if not (tap and read):
-            return []
-        return [
-            measure_attention(*tap.heads(index)) if index in read else None
-            for index in range(len(self._batch))
-        ]
+        return {index: measure_attention(*tap.heads(index)) for index in tap.wanted}
 
     def _pack(self, work: Work, chains: list[Chain]) -> list[int]:
         """Adds the tokens to the batch, and returns the indices of the rows that are wanted."""
@@ -224,7 +218,7 @@ class Engine:
         running.work = running.loop.send(rows)
 
     def _make_more_room(self, runner: ModelRunner) -> bool:
-        """Frees cells when the cache is full by libllama's count, though not by ours."""
+        """Frees cells when libllama reports a full cache, though our count showed room."""
         return (
             runner.cache.trim_windows()
             or runner.prefixes.evict()
@@ -232,8 +226,8 @@ class Engine:
         )
 
     @contextmanager
-    def _isolating(self, job: Job) -> Iterator[None]:
-        """Ends the job if its loop returns or fails in the block."""
+    def _catching(self, job: Job) -> Iterator[None]:
+        """Ends the job if its generator returns or raises in the block."""
         try:
             yield
         except StopIteration:

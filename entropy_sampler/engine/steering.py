@@ -1,4 +1,4 @@
-"""What moves a draw beside the stages: the editor, contrasts, and the prompt's other texts."""
+"""Adjusts logits outside the sampler chain, for backtracking, contrasts and divergence."""
 
 from dataclasses import replace
 from itertools import accumulate, islice
@@ -12,8 +12,8 @@ from entropy_sampler.sampling.rows import Row, log_probabilities
 from entropy_sampler.text.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
-_DISCOURAGEMENT = 40.0  # In logits: far beyond the model's own range, but no mask.
-_TAKEN_PENALTY = 5.0
+_BACKTRACK_PENALTY = 40.0  # In logits: so large that it acts as a mask while others remain.
+_DIVERGENCE_PENALTY = 5.0
 
 
 class Steering:
@@ -30,15 +30,15 @@ class Steering:
         return [] if self._transcript.is_plain else self.contrasts
 
     def penalties(self) -> dict[int, float]:
-        """What to take off tokens' logits before the stages, which then let others through."""
+        """What to subtract from logits before the sampler chain, so that other tokens pass it."""
         if self._transcript.is_plain:
             return {}
         taken = self._divergence.taken(self._transcript.new_tokens) if self._divergence else ()
-        penalties = dict.fromkeys(taken, _TAKEN_PENALTY * self._weight)
-        return penalties | dict.fromkeys(self._transcript.discouraged, _DISCOURAGEMENT)
+        penalties = dict.fromkeys(taken, _DIVERGENCE_PENALTY * self._weight)
+        return penalties | dict.fromkeys(self._transcript.discouraged, _BACKTRACK_PENALTY)
 
     def steer(self, candidates: Candidates, row: Row) -> Candidates:
-        """Reweighs what the stages left, and so cannot bring in nonsense. `row` is the writer's."""
+        """Reweights only the tokens that passed the chain, so it cannot promote nonsense."""
         is_steered = (self.contrasts or self._divergence) and not self._transcript.is_plain
         if len(candidates) < 2 or not is_steered:
             return candidates
@@ -47,12 +47,12 @@ class Steering:
             log_p = log_probabilities(row, tokens)
             logits = logits + sum(contrast.gains(tokens, log_p) for contrast in self.contrasts)
         if self._divergence:
-            before, place = self._transcript.tokens[-1], self._transcript.new_tokens
-            logits = logits - self._weight * self._divergence.overlap(before, tokens, place)
+            before, position = self._transcript.tokens[-1], self._transcript.new_tokens
+            logits = logits - self._weight * self._divergence.overlap(before, tokens, position)
         return replace(candidates, logits=logits)
 
     def record(self, token: int) -> None:
-        """Tells the other texts of a token that is about to be appended, or likely to be."""
+        """Tells the other choices of a token that is about to be appended, or likely to be."""
         if self._divergence and not self._transcript.is_plain:
             self._divergence.record(self._transcript.tokens[-1], token, self._transcript.new_tokens)
 
@@ -60,13 +60,13 @@ class Steering:
 def _divergence(request: Request, vocab: Vocab) -> Divergence:
     siblings = request.siblings or Siblings()
     earlier = Divergence(siblings, -1, (), vocab)
-    # A request's choices share `siblings`, so the first reads the earlier texts for all.
+    # A request's choices share `siblings`, so the first records the earlier texts for all.
     for text in () if request.siblings and request.choice else request.settings.earlier_texts:
         healed = request.layout.healing.text
         tokens = tokenize_continuation(vocab, healed.decode() + text)
         ends = accumulate(len(vocab.piece(token)) for token in tokens)
         in_prompt = sum(end <= len(healed) for end in ends)
         pairs = zip([request.prompt[-1], *tokens], tokens, strict=False)
-        for place, pair in enumerate(islice(pairs, in_prompt, None)):
-            earlier.record(*pair, place)
+        for position, pair in enumerate(islice(pairs, in_prompt, None)):
+            earlier.record(*pair, position)
     return Divergence(siblings, request.choice, request.prompt, vocab)

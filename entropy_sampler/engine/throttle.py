@@ -1,6 +1,6 @@
-"""Keeps texts that are slow to sample, such as those with a costly grammar, from setting the pace.
+"""Keeps requests that are slow to sample, as with a costly grammar, from delaying the rest.
 
-All texts share one thread, so each would otherwise wait for the slow ones at every token.
+All requests share one thread, so each would otherwise wait for the slow ones at every token.
 """
 
 import time
@@ -16,7 +16,7 @@ _MAX_OWED_SECONDS = 2.0
 
 
 class Throttle:
-    """After slow texts have had the thread, other owners' texts get it for as long."""
+    """After slow jobs have used the thread, other owners' jobs get it for an equal time."""
 
     def __init__(self) -> None:
         self._excess = WeakKeyDictionary[Job, float]()
@@ -33,7 +33,7 @@ class Throttle:
 
     @contextmanager
     def sampling(self, job: Job) -> Iterator[None]:
-        """It counts this thread's own time, so a busy machine makes no job slow."""
+        """Times the block in thread time, so that a busy machine makes no job look slow."""
         started = time.thread_time()
         yield
         seconds = time.thread_time() - started
@@ -47,7 +47,7 @@ class Throttle:
         self._owed = max(0, self._owed - seconds)
 
     def _may_be_slow(self, job: Job) -> bool:
-        """A grammar that has not been tried counts too, or a client could send one afresh."""
+        """An untried grammar counts as slow, or a client could keep sending new ones."""
         if job not in self._excess:
             return job.transcript.constraint is not None
         return self._excess[job] > _SLOW_SECONDS

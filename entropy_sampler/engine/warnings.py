@@ -1,9 +1,7 @@
-"""Finds the sampling settings that a request turns on, but that another setting overrules.
+"""The part of planning that finds sampling settings which another setting overrules."""
 
-It is the part of `plan` that needs to know nothing of the engine.
-"""
-
-from entropy_sampler.config.settings import MAX_CANDIDATES, STAGE_SETTINGS, Settings, UnsetAlpha
+from entropy_sampler.config.settings import Settings, UnsetAlpha
+from entropy_sampler.config.stages import MAX_CANDIDATES, STAGE_SETTINGS
 from entropy_sampler.engine.request import Request
 from entropy_sampler.sampling.chain import stage_order
 
@@ -48,9 +46,8 @@ def _unused_stages(settings: Settings) -> dict[str, str]:
     for stage, off_values in STAGE_SETTINGS.items():
         for name, off in off_values.items():
             value = getattr(settings, name)
-            if value in (off, getattr(_DEFAULTS, name)) or (
-                name in ("top_k", "top_n_sigma") and value <= 0
-            ):
+            is_off = value == off or (name in ("top_k", "top_n_sigma") and value <= 0)
+            if is_off or value == getattr(_DEFAULTS, name):
                 continue
             if settings.mirostat and name != "temperature":
                 reasons[name] = "Mirostat replaces every stage but the temperature"

@@ -9,12 +9,12 @@ from entropy_sampler.engine.kv_cache import KvCache, KvSequence
 from entropy_sampler.sampling.rows import Row
 
 Chain = tuple[KvSequence, Sequence[int]]
-"""Tokens to append to one branch, in order."""
+"""Tokens to append to one sequence, in order."""
 
 
 @dataclass(slots=True)
 class Decode:
-    """A chain of tokens for each branch, all in one decode. The answer has a row for each token."""
+    """Tokens for several sequences, all in one batch. The job receives a row for each token."""
 
     chains: list[Chain]
 
@@ -29,14 +29,14 @@ class Decode:
 
 @dataclass(slots=True)
 class Prefill:
-    """Brings `sequence` up to `tokens`, in slices. The answer is the last token's row."""
+    """Extends `sequence` to `tokens`, in chunks. The job receives the last token's row."""
 
     sequence: KvSequence
     tokens: Sequence[int]
     on_chunk: Callable[[int], None] | None = None
-    """It is called with the branch's length after each slice but the last."""
+    """Called with the sequence's length after each chunk but the last."""
     on_row: Callable[[int, Row], None] | None = None
-    """It is called with the position and row of each token but the last."""
+    """Called with the position and row of each token but the last."""
 
     @property
     def cache(self) -> KvCache:
@@ -53,7 +53,7 @@ T = TypeVar("T")
 Decoding = Generator[Work, list[Row], T]
 """A computation that needs decodes, and returns a T.
 
-The rows that it is sent are views that die at the next decode, so it must reduce or copy them
+The rows that it is sent are views that the next decode overwrites, so it must use or copy them
 before it yields again.
 """
 
@@ -81,9 +81,8 @@ def batched(parts: Sequence[Decoding[None]]) -> Decoding[None]:
             if prefilling := next((part for part in waiting if part not in decodes), None):
                 resume(prefilling, (yield waiting[prefilling]))
                 continue
-            rows = iter(
-                (yield Decode([chain for work in decodes.values() for chain in work.chains]))
-            )
+            chains = [chain for work in decodes.values() for chain in work.chains]
+            rows = iter((yield Decode(chains)))
             for part, work in decodes.items():
                 resume(part, list(islice(rows, work.remaining)))
     finally:

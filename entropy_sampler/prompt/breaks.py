@@ -1,4 +1,4 @@
-"""Finds a natural place at which to cut a sequence of tokens."""
+"""Finds a natural position at which to cut a sequence of tokens."""
 
 import re
 from bisect import bisect_left
@@ -10,7 +10,7 @@ import regex
 from entropy_sampler.text.sentences import SENTENCE_END
 from entropy_sampler.text.vocabulary import Vocabulary
 
-_TOKENS_BEFORE = 16  # A break that ends in the range may begin before it.
+_TOKENS_BEFORE = 16  # A break that ends in `nearby` may begin before it.
 # Best first: a paragraph, a sentence at a line's end, a sentence, a word, a character.
 _BREAKS = (
     r"\n[ \t\r]*\n",
@@ -22,16 +22,16 @@ _BREAKS = (
 
 
 def next_break(tokens: Sequence[int], nearby: range, vocab: Vocabulary, turn_break: bytes) -> int:
-    """The first place in `nearby` of the best kind that is there, or else its start.
+    """The first position in `nearby` with the best kind of break there, or else its start.
 
-    `turn_break` is a pattern for the start of a chat's turn, which is the best kind of all.
+    `turn_break` is a pattern for the start of a chat turn, which is the best kind of all.
     """
     origin = max(0, nearby.start - _TOKENS_BEFORE)
     pieces = [vocab.piece(token, special=True) for token in tokens[origin : nearby.stop]]
     offsets = [0, *accumulate(map(len, pieces))]
     for offset in _break_offsets(b"".join(pieces), turn_break):
-        if (place := origin + bisect_left(offsets, offset)) in nearby:
-            return place
+        if (position := origin + bisect_left(offsets, offset)) in nearby:
+            return position
     return nearby.start
 
 

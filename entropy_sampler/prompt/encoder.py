@@ -53,7 +53,7 @@ class PromptEncoder:
         check_prompt_tokens(tokens, self.tokenizer.vocab)
 
         suffix = prompt.suffix[:_SUFFIX_CHARACTERS]
-        self.tokenizer.tokenize(suffix)  # It raises for what is not Unicode.
+        self.tokenizer.tokenize(suffix)  # Raises for invalid Unicode.
         layout = replace(layout, is_before_word=needs_space_before(suffix))
         if not layout.is_infill:
             scope = _healing_scope(prompt, settings, layout, self.tokenizer.vocab.piece(tokens[-1]))
@@ -61,10 +61,9 @@ class PromptEncoder:
             negative = self._negative(prompt, settings, tokens, healing, scope)
             layout = replace(layout, suffix=suffix, healing=healing, negative=negative)
 
-        kept, dropped = truncation.truncate(
-            tokens, layout, settings, self.tokenizer, prompt.is_scored
-        )
-        return EncodedPrompt(kept, replace(layout, dropped=layout.dropped + dropped))
+        kept = truncation.truncate(tokens, layout, settings, self.tokenizer, prompt.is_scored)
+        dropped = layout.dropped + len(tokens) - len(kept)
+        return EncodedPrompt(kept, replace(layout, dropped=dropped))
 
     def tokenize(self, prompt: Prompt, style: str = "") -> list[int]:
         """The whole prompt, neither healed nor truncated."""
@@ -73,7 +72,7 @@ class PromptEncoder:
         return self._tokenize_raw(prompt, may_truncate=False)[0]
 
     def from_text(self, text: str, *, raw: bool) -> Prompt:
-        """A user's message, unless it is to be `raw` or the model has no chat template."""
+        """Wraps `text` as a user message, unless `raw` is set or there is no chat template."""
         if raw or self.chat.source is None:
             return RawPrompt([text])
         return ChatPrompt([{"role": "user", "content": text}])
@@ -88,24 +87,21 @@ class PromptEncoder:
         layout = PromptLayout(is_chat=True, reply=_under_grammar(reply, settings), dropped=skipped)
         if may_truncate:
             opening, turn_break = truncation.find_turns(self.chat, prompt, settings.style, text)
-            opening_tokens = tokenizer.with_one_bos(
-                tokenizer.tokenize_rendered(opening[: self.limit * 32])
-            )
-            pairs = enumerate(zip(opening_tokens, tokens, strict=False))
-            shared = next((at for at, (one, other) in pairs if one != other), len(opening_tokens))
+            start = tokenizer.with_one_bos(tokenizer.tokenize_rendered(opening[: self.limit * 32]))
+            pairs = enumerate(zip(start, tokens, strict=False))
+            shared = next((at for at, (one, other) in pairs if one != other), len(start))
             turn_break = turn_break or truncation.end_of_turn(tokenizer.vocab)
             layout = replace(layout, opening=shared, turn_break=turn_break)
         return EncodedPrompt(tokens, layout)
 
     def _tokenize_raw(self, prompt: RawPrompt, may_truncate: bool) -> EncodedPrompt:
         tokenizer, pieces = self.tokenizer, prompt.pieces
-        layout = PromptLayout(
-            turn_break=truncation.end_of_turn(tokenizer.vocab) if may_truncate else b""
-        )
+        turn_break = truncation.end_of_turn(tokenizer.vocab) if may_truncate else b""
+        layout = PromptLayout(turn_break=turn_break)
         if len(pieces) != 1 or not isinstance(text := pieces[0], str):
             return EncodedPrompt(tokenizer.tokenize_pieces(pieces), layout)
-        is_gap = prompt.suffix or prompt.files is not None
-        if is_gap and tokenizer.vocab.fim_tokens and not prompt.is_scored:
+        is_infill = prompt.suffix or prompt.files is not None
+        if is_infill and tokenizer.vocab.fim_tokens and not prompt.is_scored:
             return EncodedPrompt(*tokenize_infill(tokenizer, text, prompt, may_truncate))
         text = "".join(f"{other}\n\n" for _, other in prompt.files or ()) + text
         if not text:
@@ -146,18 +142,18 @@ def _healing_scope(prompt: Prompt, settings: Settings, layout: PromptLayout, las
         return "off"
     if mode == "any" and not settings.has_grammar:
         return "any"
-    # A caller who sends token ids has chosen them. One who favours a token, such as `Yes` after
-    # `Answer: `, would find it masked, since it does not start with the space.
+    # Token ids from the caller are left as they are. A token with a positive bias, such as `Yes`
+    # after `Answer: `, would be masked by healing, since it does not start with the space.
     ends_in_id = isinstance(prompt, RawPrompt) and not isinstance(prompt.pieces[-1], str)
-    has_favourite = max(settings.logit_bias.values(), default=0) > 0 and last.endswith(b" ")
-    if mode == "space" and (ends_in_id or has_favourite):
+    has_boosted_token = max(settings.logit_bias.values(), default=0) > 0 and last.endswith(b" ")
+    if mode == "space" and (ends_in_id or has_boosted_token):
         return "off"
     # The line break that ends a template's header is where the model was trained to start.
     return "space" if layout.is_chat and not layout.reply.has_begun else "whitespace"
 
 
 def _under_grammar(reply: Reply, settings: Settings) -> Reply:
-    """A grammar starts at the first token, if it is meant for the reasoning too."""
+    """Applies the grammar from the first token, if it covers the reasoning too."""
     tags = reply.reasoning
     if not (settings.has_grammar or reply.must_call):
         return reply

@@ -1,4 +1,4 @@
-"""Token healing: the end of a prompt is taken off, and the model generates it again.
+"""Token healing: the end of a prompt is removed, and the model generates it again.
 
 A tokenizer splits the end of a text differently once more text follows. For example, a blank line
 may be one token at the end, and two before a word.
@@ -18,16 +18,20 @@ _CONTINUATIONS = ("A", " a")
 @dataclass(frozen=True, slots=True)
 class Healing:
     text: bytes = b""
-    """What was taken off the prompt. The generated tokens must start with it."""
+    """What was removed from the prompt. The generated tokens must start with it."""
     partial_tokens: frozenset[tuple[int, int]] = frozenset()
-    """The tokens that may write only a part of it, each after the number of bytes still to write.
+    """The tokens that may supply only a part of `text`, as (bytes still to come, token).
 
-    They are those that the tokenizer would use, since the model has seen no other split.
+    Only the tokenizer's own splits are allowed, since the model was trained on no others.
     """
 
 
 def heal(tokens: list[int], vocab: Vocabulary, scope: Scope) -> tuple[list[int], Healing]:
-    """Takes off a last space, all trailing whitespace, or that or else any last token."""
+    """Removes the end of the prompt that `scope` covers.
+
+    `space` is one last space, and `whitespace` is all trailing whitespace. `any` is that
+    whitespace, or else the last token.
+    """
     if scope == "off" or len(tokens) < 2 or not (last := _text(vocab, tokens[-1])):
         return tokens, Healing()
     if scope == "space" or not last[-1].isspace():

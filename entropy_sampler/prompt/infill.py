@@ -1,4 +1,4 @@
-"""Lays out a gap for a model that has fill-in-the-middle tokens."""
+"""Builds the prompt for a model that has fill-in-the-middle tokens."""
 
 from collections.abc import Sequence
 

@@ -15,7 +15,7 @@ class RawPrompt:
     suffix: str = ""
     """The text that follows the completion."""
     files: Sequence[tuple[str, str]] | None = None
-    """For /infill: other texts, each with its name."""
+    """For /infill: other files, as (name, text)."""
     is_scored: bool = False
     """Its log-probabilities are wanted, so it is neither healed nor truncated."""
 

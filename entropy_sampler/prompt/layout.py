@@ -1,4 +1,4 @@
-"""What the engine needs to know of a prompt beside its tokens."""
+"""What the engine needs to know about a prompt besides its tokens."""
 
 from dataclasses import dataclass, field
 
@@ -7,27 +7,27 @@ from entropy_sampler.config.settings import KEEP_OPENING, Settings
 from entropy_sampler.prompt.healing import Healing
 
 MIN_SHIFT_ROOM = 16
-"""A window that has fewer tokens than this after the kept ones does not move."""
+"""A context shift needs room for this many tokens after the kept ones."""
 
 
 @dataclass(frozen=True, slots=True)
 class PromptLayout:
     opening: int = 0
-    """The tokens that stay unless `n_keep` says otherwise, such as a chat's system prompt."""
+    """How many first tokens are kept if `n_keep` is not given, such as a system prompt's."""
     turn_break: bytes = b""
-    """A pattern that ends where a turn begins."""
+    """A regular expression whose match ends where a chat turn begins."""
     dropped: int = 0
-    """The tokens that were cut from the prompt to make it fit."""
+    """How many tokens were truncated from the prompt."""
     healing: Healing = field(default_factory=Healing)
     is_chat: bool = False
     is_infill: bool = False
     """Whether the model sees the suffix, between its fill-in-the-middle tokens."""
     suffix: str = ""
-    """The start of a text that this one has to lead into, if the model does not see it."""
+    """The start of the text that follows the completion, if the model does not see it."""
     is_before_word: bool = False
-    """Whether a word follows the text to write, so that a space has to stand between them."""
+    """Whether the suffix starts with a word, so that the completion must end in a space."""
     negative: tuple[int, ...] = ()
-    """The negative prompt, laid out to stand where the prompt does."""
+    """The negative prompt's tokens, formatted like the real prompt."""
     reply: Reply = field(default_factory=Reply)
     """How a chat's reply is laid out: its reasoning, and the tools that it may call."""
 

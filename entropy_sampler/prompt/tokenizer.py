@@ -1,4 +1,4 @@
-"""Tokenizes prompts. A control token's name stays plain text where a user's message holds it."""
+"""Tokenizes prompts. A control token's name in a user's message stays plain text."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from llama_capi import Vocab
 
 MAX_CHARACTERS_PER_TOKEN = 8  # On average. It is about twice what prose has.
 
-# While a chat template runs, such a name is escaped: it stands in hex between two noncharacters.
+# While a chat template runs, such a name is escaped: it is put in hex between two noncharacters.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _ESCAPED = re.compile(f"{_OPEN}((?:[0-9a-f][0-9a-f])+){_CLOSE}")
 # libllama takes these for tokens even without `parse_special`, so as text they are cut in two.
@@ -39,7 +39,7 @@ class PromptTokenizer:
             raise PromptError(f"{error}. Give the prompt as UTF-8.") from error
 
     def tokenize_raw(self, text: str) -> list[int]:
-        """A control token's name is read as that token."""
+        """Parses control tokens' names as those tokens."""
         return self.tokenize(text, parse_special=True)
 
     def tokenize_rendered(self, text: str) -> list[int]:
@@ -68,7 +68,7 @@ class PromptTokenizer:
     def tokenize_long(
         self, text: str, tokenize: Tokenize, may_truncate: bool
     ) -> tuple[list[int], int]:
-        """The tokens, less a middle that is sure to be truncated, and about how many that has.
+        """Skips a middle that is sure to be truncated. Also estimates how many tokens that had.
 
         Tokenizing a whole novel takes seconds, which is longer than the prefill of what fits.
         """
@@ -76,9 +76,8 @@ class PromptTokenizer:
             self.check_length(_ESCAPED.sub("?", text))
         span = max(_MIN_SPAN_CHARACTERS, self.limit * MAX_CHARACTERS_PER_TOKEN)
         while may_truncate and len(text) > 4 * span:
-            tail_from = (
-                len(text) // span - 1
-            ) * span  # In steps, so that the cache is found again.
+            # The cut moves in steps, so that a slightly longer prompt still hits the prefix cache.
+            tail_from = (len(text) // span - 1) * span
             head, tail = tokenize(text[:span]), tokenize(text[tail_from:])
             if min(len(head), len(tail)) > self.limit + MIN_SHIFT_ROOM:
                 starts = range(span, tail_from, (tail_from - span) // _SAMPLES)

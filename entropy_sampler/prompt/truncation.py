@@ -1,4 +1,4 @@
-"""Truncates a prompt that is too long: its start stays, and the oldest of the rest goes."""
+"""Truncates a prompt that is too long. Its start is kept, and the oldest of the rest is dropped."""
 
 import bisect
 import math
@@ -25,32 +25,32 @@ def truncate(
     settings: Settings,
     tokenizer: PromptTokenizer,
     is_scored: bool,
-) -> tuple[list[int], int]:
-    """The tokens that stay, and how many were dropped. Without `context_shift` it raises instead."""
+) -> list[int]:
+    """The tokens that are kept. Without `context_shift`, a prompt that is too long raises."""
     limit, vocab, length = tokenizer.limit, tokenizer.vocab, len(tokens) + layout.dropped
     if len(tokens) <= limit:
-        return tokens, 0
+        return tokens
     if is_scored:
-        cure = "A prompt that is scored is never cut. Shorten it, or raise --ctx-size."
-        raise PromptTooLongError(length, limit, cure)
+        advice = "A prompt that is scored is never cut. Shorten it, or raise --ctx-size."
+        raise PromptTooLongError(length, limit, advice)
     if not settings.context_shift:
         raise PromptTooLongError(length, limit)
     keep = layout.kept_tokens(settings, length, vocab.adds_bos)
     if (room := limit - keep) < MIN_SHIFT_ROOM:
-        cure = (
-            f"It cannot be cut, because its first {keep} tokens have to stay. "
+        advice = (
+            f"It cannot be truncated, because its first {keep} tokens must be kept. "
             "Give a lower --keep (n_keep in a request), or raise --ctx-size."
         )
-        raise PromptTooLongError(length, limit, cure)
-    # The cut moves in steps, so that a prompt which has grown a little still finds its cache.
+        raise PromptTooLongError(length, limit, advice)
+    # The cut moves in steps, so that a slightly longer prompt still hits the prefix cache.
     step, excess = room // 4, len(tokens) - limit + room // 16
     first = keep + math.ceil(excess / step) * step
     stop = next_break(tokens, range(first, first + room // 6), vocab, layout.turn_break)
-    return tokens[:keep] + tokens[stop:], stop - keep
+    return tokens[:keep] + tokens[stop:]
 
 
 def end_of_turn(vocab: Vocab) -> bytes:
-    """A pattern for any end token, after which a turn begins in a chat that a client formatted."""
+    """A pattern for any end token. It marks the turns of a chat that the client formatted."""
     pieces = filter(None, (vocab.piece(token, special=True) for token in vocab.end_tokens))
     pattern = b"|".join(map(re.escape, pieces))
     return pattern and b"(?:" + pattern + rb")\s*"
@@ -59,9 +59,9 @@ def end_of_turn(vocab: Vocab) -> bytes:
 def find_turns(
     renderer: ChatRenderer, prompt: ChatPrompt, style: str, rendered: str
 ) -> tuple[str, bytes]:
-    """The text before the first turn's own words, and a pattern for the break between two turns.
+    """The text before the first turn's content, and a pattern for the break between two turns.
 
-    Templates do not say where their turns begin, so a short marked chat is rendered to see.
+    Templates do not say where their turns begin, so a short chat of markers is rendered to see.
     """
     system = takewhile(lambda message: message["role"] == "system", prompt.messages)
     roles = ("user", "assistant", "user")
@@ -73,19 +73,19 @@ def find_turns(
     header = probe.partition(_MARKS[0])[0]
     opening = os.path.commonprefix([header, rendered])  # noqa: RUF071 - these are not paths
     between = probe.partition(_MARKS[1])[2].partition(_MARKS[2])[0].rstrip(" ")
-    # What the opening lacks of a turn's header has to stay with the turn.
-    lacking = header[len(opening) :].rstrip(" ")
-    before = re.escape(between.removesuffix(lacking).encode())
-    ahead = re.escape(lacking.encode()) if between.endswith(lacking) else b""
+    # The part of a turn's header that is not in the opening must stay with the turn.
+    missing = header[len(opening) :].rstrip(" ")
+    before = re.escape(between.removesuffix(missing).encode())
+    ahead = re.escape(missing.encode()) if between.endswith(missing) else b""
     return opening, before and before + b"(?=" + ahead + b")"
 
 
 def first_turn_to_keep(
     length_from: Callable[[int], int], first: int, last: int, *, limit: int, max_tokens: int
 ) -> int:
-    """`length_from(turn)` is the prompt's length from that turn on. `first` is the oldest so far.
+    """The oldest turn to keep, from `first` to `last`, so that a chat and its reply fit.
 
-    The turn at `last` always stays.
+    `length_from(turn)` is the prompt's length from that turn on.
     """
 
     def length(turn: int) -> float:
@@ -97,5 +97,5 @@ def first_turn_to_keep(
     first, reply = min(first, last), min(max_tokens if max_tokens >= 0 else limit, limit // 4)
     if length(first) <= limit - reply:
         return first
-    # Any cut means reading the rest again, so it is a deep one, and comes seldom.
+    # Any cut means prefilling the rest again, so cut deeply and seldom.
     return bisect.bisect_left(range(last), True, first, key=lambda turn: length(turn) <= limit // 2)

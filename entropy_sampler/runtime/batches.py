@@ -18,7 +18,7 @@ K = TypeVar("K")
 
 
 def score_request(prompt: list[int], completion: list[int]) -> Request:
-    """Generates nothing, and leaves the completion's log p in `Output.prompt_logprobs`."""
+    """Generates nothing, and leaves the completion's logprobs in `Output.prompt_logprobs`."""
     settings = Settings(alpha=-1, max_tokens=0, seed=0)
     return Request(prompt + completion, settings, scores_from=len(prompt))
 
@@ -30,7 +30,7 @@ def batch_capacity(parallel: int) -> Capacity:
 def run_batch(
     engine: Engine, requests: Iterable[tuple[K, Request]]
 ) -> Iterator[tuple[K, Result, Job]]:
-    """Yields each under its key as it finishes. Neighbours with one prompt share its prefill."""
+    """Yields each result with its key as it finishes. Adjacent equal prompts share a prefill."""
     jobs: dict[K, Job] = {}
     endings: deque[tuple[K, Finished | GenerationError]] = deque()
     pending, warn_once = iter(requests), cache(notice)

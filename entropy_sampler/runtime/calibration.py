@@ -1,4 +1,4 @@
-"""Times rounds of each width. The times are stored, so that a seed repeats its text."""
+"""Times decodes of each batch size. The timings are stored, so that a seed repeats its text."""
 
 import hashlib
 import math
@@ -18,18 +18,18 @@ from entropy_sampler.terminal import notice, progress
 from llama_capi import Batch, Context, DecodeError, Model
 
 _ROWS = (1, 2, 3, 4, 8, 16, 32, 64)
-_RECURRENT_ROWS = 4  # Each costs such a model a whole state.
+_RECURRENT_ROWS = 4  # Each row needs a whole recurrent state.
 _PASSES = 5
 _PATIENCE_SECONDS = 4
 _QUICK_ROW_SECONDS = 0.01
-_NEVER_PAYS = 3  # Single rows. No round that costs this much is worth decoding.
+_MAX_COST_RATIO = 3  # A batch that takes this many times as long as one row is never chosen.
 ROW_BY_ROW = DecodeCosts((1, 2), (1.0, 2.0))
 
 
 class StoredCosts:
-    """One model's round costs, timed once, when they are first needed.
+    """One model's decode costs, timed once, when they are first needed.
 
-    `setup` is whatever else decides the speed. `open_context` takes a number of sequences.
+    `setup` is whatever else affects the speed. `open_context` takes a number of sequences.
     """
 
     def __init__(self, model: Model, setup: object, open_context: Callable[[int], Context]) -> None:
@@ -57,7 +57,7 @@ class StoredCosts:
         try:
             with suppress(OSError):
                 path.unlink()
-            make_once(path, lambda draft, _scratch: self._time_into(draft))
+            make_once(path, lambda temporary, _scratch: self._time_into(temporary))
         except (StorageError, OSError, DecodeError, ModelError) as error:
             notice(
                 f"warning: the fork width could not be tuned, so it is 1 unless set, and "
@@ -84,18 +84,18 @@ def _read(path: Path) -> DecodeCosts | None:
 
 
 def _measure(context: Context) -> DecodeCosts:
-    """The least time of a few passes, since whatever else the machine does only adds."""
+    """The minimum of a few passes, since other load on the machine only adds time."""
     times: defaultdict[int, list[float]] = defaultdict(list)
-    _time_round(context, 1)  # The first decode pages the weights in.
-    is_quick = _time_round(context, 1) < _QUICK_ROW_SECONDS
-    label = f"Timing {context.model.path.name}, to plan its rounds"
+    _time_decode(context, 1)  # The first decode pages the weights in.
+    is_quick = _time_decode(context, 1) < _QUICK_ROW_SECONDS
+    label = f"Timing {context.model.path.name}, to choose its batch sizes"
     with nullcontext(lambda _: None) if is_quick else progress(label) as show:
         started = time.perf_counter()
         for done in range(1, _PASSES + 1):
-            _time_round(context, 1)  # Single rows mostly follow each other, and reuse the graph.
+            _time_decode(context, 1)  # Single rows mostly follow each other, and reuse the graph.
             for rows in (rows for rows in _ROWS if rows <= context.n_seq_max):
-                times[rows].append(_time_round(context, rows))
-                if rows >= 4 and min(times[rows]) > _NEVER_PAYS * min(times[1]):
+                times[rows].append(_time_decode(context, rows))
+                if rows >= 4 and min(times[rows]) > _MAX_COST_RATIO * min(times[1]):
                     break
             show(done / _PASSES)
             if done >= 3 and time.perf_counter() - started > _PATIENCE_SECONDS:
@@ -103,9 +103,9 @@ def _measure(context: Context) -> DecodeCosts:
     return DecodeCosts(tuple(times), tuple(map(min, times.values())))
 
 
-def _time_round(context: Context, rows: int) -> float:
+def _time_decode(context: Context, rows: int) -> float:
     batch = Batch(rows)
-    for sequence in range(rows):  # Other tokens wake other experts.
+    for sequence in range(rows):  # Different tokens use different experts.
         batch.add(len(context.model.vocab) * sequence // _ROWS[-1], 0, sequence)
     started = time.perf_counter()
     context.decode(batch)

@@ -136,9 +136,9 @@ def _vocabulary_mismatch(target: Model, draft: Model) -> str | None:
     """Tokens without text, such as control tokens, may differ in name."""
     ours, theirs = target.vocab, draft.vocab
     if abs(len(ours) - len(theirs)) > _PADDING_TOKENS:
-        return f"it has {len(theirs):,} tokens, and the main model {len(ours):,}"
+        return f"it has {len(theirs):,} tokens, and the target model {len(ours):,}"
     for token, (one, other) in enumerate(zip(ours.entries(), theirs.entries(), strict=False)):
         if one != other and ours.piece(token) != theirs.piece(token):
             found, wanted = theirs.text(token), ours.text(token)
-            return f"its token {token} is {found!r}, and the main model's is {wanted!r}"
+            return f"its token {token} is {found!r}, and the target model's is {wanted!r}"
     return None

@@ -13,7 +13,7 @@ from llama_capi import Library
 from llama_capi.header import read_header
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
-_BYTES_A_VALUE = {
+_BYTES_PER_VALUE = {
     "f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32,
     "q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32,
 }  # fmt: skip
@@ -40,29 +40,27 @@ class Footprint:
         self._recurrent: set[int] = set()
         for name, size in sizes.items():
             if block := re.match(r"blk\.(\d+)\.", name):
-                self._weights[int(block[1])] += size
-                self._experts[int(block[1])] += size * bool(re.search(EXPERTS, name))
-                self._recurrent.update([int(block[1])] * (".ssm_" in name))
+                layer = int(block[1])
+                self._weights[layer] += size
+                self._experts[layer] += size if re.search(EXPERTS, name) else 0
+                if ".ssm_" in name:
+                    self._recurrent.add(layer)
 
-    def layers(self, options: LoadOptions, load: Capacity) -> list[Layer]:
-        """With their caches, for the context that `options` give."""
+    def layers(self, options: LoadOptions, capacity: Capacity) -> list[Layer]:
+        """Each layer's size in bytes, for the context that `options` ask for."""
         cells = (options.n_ctx or self.trained_length) + FORK_CELLS
         window = self._number("attention.sliding_window")
-        windows = load.windows(self._architecture, window, cells, options)
+        windows = capacity.windows(self._architecture, window, cells, options)
         window_cells = windows * window + options.ubatch_size if windows else cells
-        states = load.seq_ids(is_recurrent=True) * self._state_bytes
-        return [
-            Layer(
-                self._weights[layer],
-                self._experts[layer],
-                states
-                if layer in self._recurrent
-                else self._cache_bytes(
-                    layer, window_cells if self._slides(layer) else cells, options
-                ),
-            )
-            for layer in range(min(self._number("block_count"), _MAX_LAYERS))
-        ]
+        states = capacity.seq_ids(is_recurrent=True) * self._state_bytes
+
+        def cache_bytes(layer: int) -> int:
+            if layer in self._recurrent:
+                return states
+            return self._cache_bytes(layer, window_cells if self._slides(layer) else cells, options)
+
+        layers = range(min(self._number("block_count"), _MAX_LAYERS))
+        return [Layer(self._weights[n], self._experts[n], cache_bytes(n)) for n in layers]
 
     @property
     def _state_bytes(self) -> int:
@@ -80,7 +78,7 @@ class Footprint:
             width = self._number(f"attention.{name}_length", layer, usual)
             if self._slides(layer):
                 width = self._number(f"attention.{name}_length_swa", layer, width)
-            cell += heads * width * _BYTES_A_VALUE[kind]
+            cell += heads * width * _BYTES_PER_VALUE[kind]
         return int(cell * -(-cells // FORK_CELLS) * FORK_CELLS)
 
     def _slides(self, layer: int) -> bool:

@@ -1,4 +1,4 @@
-"""The one way from options to a model that is ready to generate."""
+"""Loads a model for every front end: the Python API, the commands and the server."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,7 +56,7 @@ class Runtime:
         return open_engine(self.model, self.options, self._capacity, needs_costs=needs_costs)
 
     def check_settings(self, settings: Settings) -> None:
-        """Raises for what only a model can refuse, such as a grammar or a token id."""
+        """Raises for settings that can only be checked with a model, such as a grammar."""
         vocab = self.model.vocab
         Transcript([], settings, vocab, Selector(settings, vocab).start, PromptLayout())
 

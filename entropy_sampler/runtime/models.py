@@ -42,7 +42,7 @@ def open_model(options: LoadOptions, library: Library | None = None) -> Model:
             **_gpu_choice(library, options),
         )
     except llama_capi.ModelError as error:
-        raise ModelError(f"{error}. {_cure(str(error), library.has_gpu)}") from error
+        raise ModelError(f"{error}. {_advice(str(error), library.has_gpu)}") from error
     except llama_capi.LibraryError as error:
         raise _unusable_library(error) from error
     except ValueError as error:
@@ -57,7 +57,7 @@ def open_model(options: LoadOptions, library: Library | None = None) -> Model:
 
 
 def gpus_in_use(library: Library, options: LoadOptions) -> list[Device]:
-    """As libllama chooses them: an integrated GPU only if there is no other."""
+    """The GPUs that libllama will use. An integrated GPU is used only if there is no other."""
     gpus = [device for device in library.devices if device.is_gpu]
     if (names := _device_names(options)) is None:
         gpus = [gpu for gpu in gpus if not gpu.is_integrated] or gpus
@@ -92,7 +92,7 @@ def _gpu_choice(library: Library, options: LoadOptions) -> dict[str, Any]:
 
 
 def model_name(model: Model) -> str:
-    """The same for every quantisation, where the file has a name in it."""
+    """The name in the metadata, which is the same for every quantisation, or else the file's."""
     return model.metadata("general.name") or model.path.stem
 
 
@@ -105,11 +105,11 @@ def thread_count(options: LoadOptions) -> int:
 
 
 def max_length(model: Model, options: LoadOptions) -> int:
-    """Past its trained length a model with learnt positions aborts, and others babble."""
+    """Past its trained length, a model with learnt positions aborts, and others degrade."""
     longest = model.n_ctx_train or options.n_ctx
     if model.has_rope and options.stretch:
         longest = max(longest, int((options.yarn_orig_ctx or longest) * options.stretch))
-    elif model.has_rope and options.rope_freq_base:  # How far that reaches is the user's judgement.
+    elif model.has_rope and options.rope_freq_base:  # The user decides how far that extends it.
         longest = max(longest, options.n_ctx)
     return min(options.n_ctx or model.n_ctx_train, longest)
 
@@ -124,18 +124,18 @@ def open_context(
     windows: int | None = None,
     max_rows: int | None = None,
 ) -> Context:
-    # On a CPU without our patch, ordinary attention is the faster for one text. But it reads every
-    # cell in use, while flash attention skips those of other texts.
+    # On a CPU without our patch, ordinary attention is faster for one request. But it reads every
+    # cell in use, while flash attention skips those of other requests.
     types = (options.cache_type_k, options.cache_type_v)
     has_kernel = PATCH_FEATURE in model.library.features and {*types} <= {"auto", "f16"}
     may_flash = uses_gpu(model, options) or is_shared or has_kernel
-    # Flash attention rounds to F16, which whoever runs F32 weights does not want.
+    # Flash attention rounds to F16, which would defeat the purpose of F32 weights.
     is_exact = model.metadata("general.file_type") == _ALL_F32
     type_k, type_v = options.cache_types(has_f32_weights=is_exact)
-    usual = None if (may_flash and not is_exact) or "q" in type_k + type_v else False
+    auto_flash = None if (may_flash and not is_exact) or "q" in type_k + type_v else False
     if options.attention and "q" in type_k + type_v:
         raise SettingsError("attention cannot be read from a quantised cache. Drop one of them.")
-    usual = False if options.attention else usual
+    auto_flash = False if options.attention else auto_flash
     try:
         return Context(
             model,
@@ -144,7 +144,7 @@ def open_context(
             n_ubatch=options.ubatch_size,
             n_seq_max=sequences,
             n_threads=thread_count(options),
-            flash_attn={"auto": usual, "on": True, "off": False}[options.flash_attn],
+            flash_attn={"auto": auto_flash, "on": True, "off": False}[options.flash_attn],
             cache_type=(type_k, type_v),
             rope=_rope(options),
             windows=windows,
@@ -152,19 +152,18 @@ def open_context(
             taps_attention=options.attention,
         )
     except llama_capi.ContextError as error:
-        cure = "Lower --ctx-size or --parallel, or give --cache-type-k q8_0 --cache-type-v q8_0."
+        advice = "Lower --ctx-size or --parallel, or give --cache-type-k q8_0 --cache-type-v q8_0."
         if "cache type" in str(error) or "flash" in str(error).lower():
-            cure = "Choose other cache types, or --flash-attn auto."
+            advice = "Choose other cache types, or --flash-attn auto."
         elif uses_gpu(model, options):
-            cure += " If it is the GPU's memory, lower --n-gpu-layers."
-        raise ModelError(f"{error}. {cure}") from error
+            advice += " If it is the GPU's memory, lower --n-gpu-layers."
+        raise ModelError(f"{error}. {advice}") from error
     except ValueError as error:
         raise SettingsError(f"{error}.") from error
     except llama_capi.ModelError as error:
-        cure = (
-            "Drop --attention" if "attention" in str(error) else "Use a decoder-only language model"
-        )
-        raise ModelError(f"{error}. {cure}.") from error
+        if "attention" in str(error):
+            raise ModelError(f"{error}. Drop --attention.") from error
+        raise ModelError(f"{error}. Use a decoder-only language model.") from error
     except llama_capi.LibraryError as error:
         raise _unusable_library(error) from error
 
@@ -184,13 +183,14 @@ def _unusable_library(error: Exception) -> LibraryError:
     return LibraryError(f"{error}. `entropy-sampler setup` gets a tested one.")
 
 
-def _cure(reason: str, has_gpu: bool) -> str:
+def _advice(reason: str, has_gpu: bool) -> str:
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
         return "It may need a newer libllama: run `entropy-sampler setup native`, or give --lib."
     if "regex" in reason or "regular expression" in reason:
         return "Check the pattern of --override-tensor."
     if "alloc" in reason or "out of memory" in reason.lower():
-        return "Use a smaller model or quantisation." + " Or lower --n-gpu-layers." * has_gpu
+        for_gpu = " Or lower --n-gpu-layers." if has_gpu else ""
+        return f"Use a smaller model or quantisation.{for_gpu}"
     if reason.startswith("cannot load"):
         return "The file may be truncated or damaged: download it again."
     return "Give a language model's GGUF file, a folder of safetensors, or owner/repo."

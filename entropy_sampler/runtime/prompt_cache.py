@@ -1,4 +1,4 @@
-"""A file with one prompt's KV state, so that another process need not read the prompt again.
+"""A file with one prompt's KV state, so that another process can skip its prefill.
 
 Format 1: the magic line, the SHA-256 of the rest, a line of JSON, the prompt's tokens (int32),
 its last logits (float32), and libllama's state. libllama trusts that state, so all is checked here.
@@ -34,8 +34,8 @@ class _UnusableError(Exception):
     """Its message completes "the prompt cache ..."."""
 
 
-def check_is_ours(path: Path) -> None:
-    """Passes a cache, the stump of one, or a place where one can be made."""
+def check_cache_path(path: Path) -> None:
+    """Raises unless `path` is a prompt cache, a truncated one, or can be created."""
     check_writable(path)
     if path.exists():
         with path.open("rb") as file:
@@ -49,9 +49,9 @@ class PromptCache:
     def __init__(self, path: Path, engine: Engine, options: LoadOptions) -> None:
         self._path = path
         self._engine = engine
-        self._held: list[int] = []
+        self._saved_tokens: list[int] = []
         model = engine.context.model
-        # key: (value, what a cache that differs in it is from)
+        # Each header key's value, and how a mismatch completes "the prompt cache is from ...".
         self._identity = {
             "version": (FORMAT_VERSION, "another release"),
             "model": (model_fingerprint(model.path), "another model"),
@@ -62,7 +62,7 @@ class PromptCache:
         }
 
     def load(self) -> None:
-        """Into the engine's prefixes. A cache that cannot be used gets a warning."""
+        """Loads the file into the engine's prefix cache, or warns if it cannot be used."""
         try:
             if self._path.exists() and self._path.stat().st_size:
                 self._load()
@@ -70,8 +70,11 @@ class PromptCache:
             notice(f"warning: the prompt cache {self._path} {reason}. It will be rebuilt.")
 
     def save(self, tokens: list[int]) -> None:
-        """If the engine still holds this prompt, and the file does not."""
-        if tokens == self._held or (found := self._engine.target.prefixes.find(tokens)) is None:
+        """Writes the file, if the prefix cache still has this prompt and the file does not."""
+        if (
+            tokens == self._saved_tokens
+            or (found := self._engine.target.prefixes.find(tokens)) is None
+        ):
             return
         sequence, row = found
         header = {key: value for key, (value, _) in self._identity.items()}
@@ -84,10 +87,10 @@ class PromptCache:
         digest = hashlib.sha256()
         for part in parts:
             digest.update(part)
-        check_is_ours(self._path)
+        check_cache_path(self._path)
         with write_atomically(self._path, private=True) as file:
             file.writelines([MAGIC, digest.digest(), *parts])
-        self._held = tokens
+        self._saved_tokens = tokens
 
     def _load(self) -> None:
         context = self._engine.context
@@ -112,10 +115,10 @@ class PromptCache:
             raise _UnusableError(f"does not fit this context ({error})") from error
         finally:
             sequence.release()
-        self._held = tokens
+        self._saved_tokens = tokens
 
     def _check_header(self, line: bytes) -> int:
-        """The number of tokens."""
+        """Returns the number of tokens."""
         try:
             header = {"adaptation": "", **json.loads(line)}
             for key, (value, origin) in self._identity.items():

@@ -15,12 +15,12 @@ FULL_LAYER_PERIODS = {
     "gemma2": 2, "gemma3": 6, "gemma3n": 5, "gemma4": 6, "gpt-oss": 2, "cohere2": 4, "exaone4": 4,
     "olmo2": 4, "llama4": 4,
 }  # fmt: skip
-"""The architectures with libllama's usual sliding-window cache, and how often a layer is full."""
+"""Architectures with libllama's usual sliding-window cache. Every nth layer has full attention."""
 
 _MOST_DEMANDING = Settings(alpha=0, go_back=True)
 _LLAMA_SERVER_SLOTS = 4
 _SPARE_WINDOW_CELLS = 1024
-_CELLS_FOR_A_WINDOW_CELL = 24
+_CELLS_PER_WINDOW_CELL = 24
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,17 @@ class Capacity:
     """Whether many requests will share the context, which favours flash attention."""
 
     @property
-    def costly_requests(self) -> int:
-        """The concurrent requests for sliding-window and recurrent models, where each takes memory."""
+    def _limited_parallel(self) -> int:
+        """`parallel` for sliding-window and recurrent models, where each request takes memory."""
         return max(min(self.parallel, _LLAMA_SERVER_SLOTS), self.parallel // 2)
 
     def prefixes(self, *, is_recurrent: bool) -> int:
-        limit = max(3, self.costly_requests) if is_recurrent else self.cached_prefixes
+        limit = max(3, self._limited_parallel) if is_recurrent else self.cached_prefixes
         return min(self.cached_prefixes, limit)
 
     def seq_ids(self, *, is_recurrent: bool) -> int:
         width = max(self.fork_width, 1 if is_recurrent else MAX_FORK_WIDTH)
-        requests = self.costly_requests if is_recurrent else self.parallel
+        requests = self._limited_parallel if is_recurrent else self.parallel
         count = requests * seq_ids_needed(_MOST_DEMANDING, width, is_recurrent)
         if not is_recurrent:  # Ids cost nothing here, and generate_many may run more requests.
             count += requests * width
@@ -57,8 +57,8 @@ class Capacity:
         if not window or architecture not in FULL_LAYER_PERIODS or options.swa_full:
             return None
         count = max(
-            1 + max(_LLAMA_SERVER_SLOTS, self.costly_requests),
-            cells // _CELLS_FOR_A_WINDOW_CELL // window,
+            1 + max(_LLAMA_SERVER_SLOTS, self._limited_parallel),
+            cells // _CELLS_PER_WINDOW_CELL // window,
             1 + math.ceil((_SPARE_WINDOW_CELLS - options.ubatch_size) / window),
         )
         count = min(count, MAX_SEQUENCES - SharedWindows.SPARE_IDS)

@@ -1,1 +1,1 @@
-"""The method, in pure NumPy. It knows nothing of libllama."""
+"""The samplers and the look-ahead search, in pure NumPy. Nothing here calls libllama."""

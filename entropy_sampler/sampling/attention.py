@@ -1,4 +1,4 @@
-"""Entropix as first published: the row and the model's attention choose each draw's filters."""
+"""Entropix as first published: the logits and attention weights choose each token's settings."""
 
 from dataclasses import replace
 
@@ -9,11 +9,11 @@ from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Attention, Mode
 from entropy_sampler.sampling.entropix import Uncertainty
 
-_COLDEST = 0.01  # High agreement could take the formula's temperature below zero.
+_MIN_TEMPERATURE = 0.01  # High agreement could take the formula's temperature below zero.
 
 
 def measure_attention(scores: NDArray[np.float32], weights: NDArray[np.float32]) -> Attention:
-    """Both have a row for each head, and a column for each position of the text."""
+    """Both arrays have a row for each head, and a column for each position."""
     entropies = -(weights * np.log2(np.maximum(weights, 1e-30))).sum(axis=1)
     return Attention(
         entropy=float(entropies.mean()),
@@ -31,21 +31,21 @@ def choose_draw(
     if entropy < 0.1 and varentropy < 0.1:
         return "argmax", replace(base, top_k=1)
     if entropy > 3 and varentropy < 0.1:
-        heat = 1.3 + 0.2 * attention.entropy
-        return "think", replace(base, temperature=min(1.5, temperature * heat))
+        scale = 1.3 + 0.2 * attention.entropy
+        return "think", replace(base, temperature=min(1.5, temperature * scale))
     if entropy < 5 < varentropy:
-        heat, k = 1.2 + 0.03 * attention.interaction, int(k * (1.5 - 0.5 * attention.agreement))
-        return "sample", replace(base, temperature=min(1.5, temperature * heat), top_k=max(5, k))
+        scale, k = 1.2 + 0.03 * attention.interaction, int(k * (1.5 - 0.5 * attention.agreement))
+        return "sample", replace(base, temperature=min(1.5, temperature * scale), top_k=max(5, k))
     if entropy > 5 and varentropy > 5:
-        heat, p = 2 + 0.5 * attention.varentropy, p - 0.2 * attention.entropy
-        return "resample", replace(base, temperature=max(2, temperature * heat), top_p=max(0.5, p))
-    of_row, of_heads = entropy + varentropy, attention.entropy + attention.varentropy
-    heat = 1 + 0.3 * of_row + 0.2 * of_heads - 2 * attention.agreement
+        scale, p = 2 + 0.5 * attention.varentropy, p - 0.2 * attention.entropy
+        return "resample", replace(base, temperature=max(2, temperature * scale), top_p=max(0.5, p))
+    logit_spread, head_spread = entropy + varentropy, attention.entropy + attention.varentropy
+    scale = 1 + 0.3 * logit_spread + 0.2 * head_spread - 2 * attention.agreement
     k = round(k * (1 + 0.3 * attention.interaction - 2 * attention.agreement))
     return "adaptive", replace(
         base,
-        temperature=max(_COLDEST, temperature * heat),
+        temperature=max(_MIN_TEMPERATURE, temperature * scale),
         top_p=min(1, max(0.1, p * (1 + 0.1 * attention.varentropy))),
         top_k=min(100, max(1, k)),
-        min_p=min(0.5, max(0.01, 0.01 * (2 - 0.5 * of_row))),
+        min_p=min(0.5, max(0.01, 0.01 * (2 - 0.5 * logit_spread))),
     )

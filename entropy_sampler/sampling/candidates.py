@@ -1,4 +1,4 @@
-"""What a step draws from, and whether the text ends there."""
+"""The tokens that one step draws from."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,13 +18,13 @@ class Candidates:
     logits: Floats
     temperature: float
     log_p: Floats | None
-    """Over the whole row, so it does not sum to 1. None where nothing needs it."""
+    """Over the whole vocabulary, so the probabilities do not sum to 1. None if not needed."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def chances(self) -> Floats:
-        """Those of plain sampling."""
+        """The probabilities of sampling without look-ahead."""
         if self.temperature == 0:
             return np.where(np.arange(len(self)) == self.logits.argmax(), 1.0, 0.0)
         with np.errstate(over="ignore"):
@@ -42,7 +42,7 @@ class Candidates:
         return top if self.chances()[top] >= threshold else None
 
     def unless_stopping(self, is_end: NDArray[np.bool_], uniform: float) -> Self | None:
-        """None with the chance that plain sampling would end the text; else the other tokens."""
+        """None, with the total probability of the end tokens. Otherwise the other candidates."""
         ends = is_end[self.tokens]
         if not ends.any():
             return self

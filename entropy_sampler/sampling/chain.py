@@ -1,15 +1,16 @@
-"""Lists the stages that a request's settings turn on, in the order of `samplers`."""
+"""Builds the sampler chain: the stages that the settings turn on, in the order of `samplers`."""
 
 from collections.abc import Callable, Sequence
 
-from entropy_sampler.config.settings import MAX_CANDIDATES, STAGES, Settings
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.config.stages import MAX_CANDIDATES, STAGES
 from entropy_sampler.sampling import filters
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.penalties import Dry, penalise_repeats
 from entropy_sampler.sampling.pool import Pool
 from entropy_sampler.text.vocabulary import Vocabulary
 
-# It gets the pool, the prompt and text so far, and the draw's random numbers.
+# The arguments are the pool, all tokens so far, and the draw's random numbers.
 Stage = Callable[[Pool, Sequence[int], Noise], None]
 
 # A client's `samplers` names only these, so any other stage runs even if it is left out.
@@ -20,13 +21,12 @@ _LLAMA_CPP_STAGES = (
 
 def stage_order(settings: Settings) -> list[str]:
     order = list(settings.samplers)
-    place = next((i for i, name in enumerate(order) if name in ("top_p", "min_p")), len(order))
-    order[place:place] = [name for name in STAGES if name not in (*_LLAMA_CPP_STAGES, *order)]
+    index = next((i for i, name in enumerate(order) if name in ("top_p", "min_p")), len(order))
+    order[index:index] = [name for name in STAGES if name not in (*_LLAMA_CPP_STAGES, *order)]
     return order
 
 
 def build_chain(settings: Settings, vocab: Vocabulary) -> list[Stage]:
-    """The stages that are on, in order."""
     order = stage_order(settings)
     is_greedy = settings.temperature == settings.dynatemp_range == 0 and not settings.looks_ahead
     if is_greedy and "temperature" in order:

@@ -1,4 +1,4 @@
-"""Notices the words, names and phrases of a profile as they are written."""
+"""Detects a profile's over-used words, names and phrases as they are generated."""
 
 import copy
 import random
@@ -13,11 +13,11 @@ from entropy_sampler.text.profile import Profile
 from entropy_sampler.text.vocabulary import Vocabulary, text_of
 from entropy_sampler.text.word_history import WordHistory, plain_words
 
-_CONTRACTION = re.compile(rb"n(?:'t?|\xe2\x80\x99t?)\Z")  # "won't" does not hold the word "won".
+_CONTRACTION = re.compile(rb"n(?:'t?|\xe2\x80\x99t?)\Z")  # "won't" does not contain the word "won".
 
 
 class ClicheFilter:
-    """It rejects an entry with the chance `strength`, unless the prompt has it."""
+    """Rejects a profile's entry with probability `strength`, unless the prompt contains it."""
 
     def __init__(
         self, profile: Profile, strength: float, prompt: Sequence[int], vocab: Vocabulary, seed: str
@@ -34,16 +34,16 @@ class ClicheFilter:
         return fork
 
     def review(self, history: WordHistory) -> tuple[int | None, bool]:
-        """The offset from which the text's end may be an entry, if any, and whether to go back."""
-        words, entries, most = history.words, self._profile.entries, self._profile.max_words
+        """The offset at which an entry may be starting, if any, and whether to rewind to it."""
+        words, entries, max_words = history.words, self._profile.entries, self._profile.max_words
         # An entry is complete once the space after it is there.
         end = words.find(" ", history.offset_of(len(history) - 1)) + 1
         while end and not _CONTRACTION.search(history.written[-8:]):
-            for start in reversed([*islice(history.word_starts(end), most)]):
+            for start in reversed([*islice(history.word_starts(end), max_words)]):
                 if self._rejects(words, start, end):
                     return start, True
             end = words.find(" ", end) + 1
-        for start in reversed([*islice(history.word_starts(), most)]):
+        for start in reversed([*islice(history.word_starts(), max_words)]):
             index = bisect_left(entries, words[start:])
             if index < len(entries) and entries[index].startswith(words[start:]):
                 return start, False

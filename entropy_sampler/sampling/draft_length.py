@@ -7,7 +7,7 @@ from entropy_sampler.sampling.fork_width import DecodeCosts
 
 _PRIOR_WEIGHT = 6
 _DECAY_PER_DRAFT_TOKEN = 0.98
-_DECAY_PER_TOKEN = 0.997  # So that a source which was given up is tried again in time.
+_DECAY_PER_TOKEN = 0.997  # So that an abandoned source is eventually tried again.
 _MIN_GAIN = 0.05  # The costs and the rate are too rough to act on less.
 
 
@@ -27,7 +27,7 @@ class AcceptanceRate:
         self._accepted = self._accepted * _DECAY_PER_DRAFT_TOKEN + is_accepted
         self._tried = self._tried * _DECAY_PER_DRAFT_TOKEN + 1
 
-    def fade(self) -> None:
+    def decay(self) -> None:
         self._accepted *= _DECAY_PER_TOKEN
         self._tried *= _DECAY_PER_TOKEN
 

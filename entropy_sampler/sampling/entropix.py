@@ -1,4 +1,4 @@
-"""Entropix: the rows' entropy and varentropy choose the filters, and may take a token back."""
+"""Entropix: the entropy and varentropy of the logits choose the filters, and may rewind a token."""
 
 import math
 from dataclasses import dataclass, replace
@@ -48,12 +48,12 @@ def choose_mode(uncertainty: Uncertainty, settings: Settings) -> Mode:
 
 
 def likeliest_of_draws(log_p: Floats, draws: int) -> Floats:
-    """The log-chance that each token, of tokens in falling order, is the best of `draws`."""
+    """The log-probability that each token is the best of `draws` samples. `log_p` is sorted."""
     p = np.exp(log_p)
     from_here = np.cumsum(p[::-1])[::-1]
-    after = np.append(from_here[1:], 0.0)
-    # from_here^n - after^n, factored so that nothing cancels.
-    factor = sum(from_here**i * after ** (draws - 1 - i) for i in range(draws))
+    rest = np.append(from_here[1:], 0.0)
+    # from_here^n - rest^n, factored so that nothing cancels.
+    factor = sum(from_here**i * rest ** (draws - 1 - i) for i in range(draws))
     chances: Floats = log_p + np.log(np.maximum(factor, 1e-300))
     return chances
 
@@ -65,10 +65,10 @@ class Entropix:
     mode: Mode = "argmax"
     steps: int = 0
     has_inserted: bool = False
-    """Whether the think text went in during this stretch of the think mode."""
+    """Whether `think_text` has been inserted since the think mode began."""
     inserting: tuple[int, ...] = ()
 
-    def seeing(self, uncertainty: Uncertainty, settings: Settings) -> Self:
+    def after(self, uncertainty: Uncertainty, settings: Settings) -> Self:
         recent = (uncertainty, *self.recent[: _WINDOW - 1])
         mode = self.mode
         if self.steps % settings.entropix_interval == 0 and not self.inserting:
@@ -81,14 +81,17 @@ class Entropix:
 
 
 class GoBack:
-    """Its depth outlives a rewind. It raises the bar past any row's entropy, so retries end."""
+    """Rejects a token that leaves the model very uncertain.
+
+    Each rejection raises `depth`, and with it the threshold, so the retries always end.
+    """
 
     def __init__(self) -> None:
         self.depth = 0.0
 
-    def rejects(self, uncertainty: Uncertainty, written: int) -> bool:
-        """Judges the last token by the row that follows it."""
-        is_lost = written > 4 and min(uncertainty) > 5 + 2 * self.depth
+    def rejects(self, uncertainty: Uncertainty, generated: int) -> bool:
+        """`uncertainty` is that of the logits after the token."""
+        is_lost = generated > 4 and min(uncertainty) > 5 + 2 * self.depth
         self.depth = self.depth + 1 if is_lost else max(0.0, self.depth - 0.5)
         return is_lost
 

@@ -1,4 +1,4 @@
-"""Mirostat and adaptive-p: they steer each draw by how the earlier ones came out."""
+"""Mirostat and adaptive-p, which adjust each draw by the probabilities of the earlier ones."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,18 +19,14 @@ _ADAPTIVE_SHARPNESS = 10.0
 class Mirostat:
     settings: Settings
     mu: float
-    """The most surprise, in bits, that is allowed now."""
-
-    @classmethod
-    def start(cls, settings: Settings) -> Self:
-        return cls(settings, 2 * settings.mirostat_tau)
+    """The maximum surprise, in bits, for the next token."""
 
     def shape(self, pool: Pool) -> Floats:
-        """Cuts the pool, and returns the log-weights of the draw."""
+        """Truncates the pool, and returns the log-weights of the draw."""
         if self.settings.mirostat == 1:
             pool.keep_top(self._zipf_count(pool))
         else:
-            pool.keep_from((pool.whole_normaliser() - self.mu * math.log(2)) * pool.scale)
+            pool.keep_from((pool.log_normaliser() - self.mu * math.log(2)) * pool.scale)
         return pool.log_probabilities()
 
     def after(self, log_p: float) -> Self:
@@ -39,9 +35,8 @@ class Mirostat:
 
     def _zipf_count(self, pool: Pool) -> int:
         """How many tokens give a surprise of `mu`, if the row follows Zipf's law."""
-        gaps = (
-            -np.diff(pool.row[top_tokens(pool.row, _ZIPF_SAMPLE)].astype(np.float64)) / pool.scale
-        )
+        logits = pool.row[top_tokens(pool.row, _ZIPF_SAMPLE)].astype(np.float64)
+        gaps = -np.diff(logits) / pool.scale
         steps = np.diff(np.log(np.arange(1, len(gaps) + 2)))
         with np.errstate(all="ignore"):
             slope = (steps * gaps).sum() / (steps * steps).sum()
@@ -54,11 +49,7 @@ class Mirostat:
 class AdaptiveP:
     settings: Settings
     average: float
-    """Of the chosen tokens' probabilities, with decay."""
-
-    @classmethod
-    def start(cls, settings: Settings) -> Self:
-        return cls(settings, settings.adaptive_target)
+    """The moving average of the chosen tokens' probabilities."""
 
     def shape(self, pool: Pool) -> Floats:
         """The log-weights of the draw: highest at the probability that restores the average."""
@@ -77,5 +68,5 @@ Feedback = Mirostat | AdaptiveP
 
 def start_feedback(settings: Settings) -> Feedback | None:
     if settings.mirostat:
-        return Mirostat.start(settings)
-    return AdaptiveP.start(settings) if settings.adaptive_target >= 0 else None
+        return Mirostat(settings, mu=2 * settings.mirostat_tau)
+    return AdaptiveP(settings, settings.adaptive_target) if settings.adaptive_target >= 0 else None

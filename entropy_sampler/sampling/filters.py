@@ -13,8 +13,8 @@ _FLAT = 1e-12
 
 def top_n_sigma(pool: Pool, n: float) -> None:
     peak = pool.peak
-    logits = pool.row if pool.is_whole else pool.row[pool.tokens]
-    # A token that DRY has sunk by 1e30 is as good as masked, and would swamp the deviation.
+    logits = pool.row if pool.is_unfiltered else pool.row[pool.tokens]
+    # A token that DRY has penalised by 1e30 is as good as masked, and would swamp the deviation.
     if logits.min() < peak - 1e9:
         logits = logits[logits >= peak - 1e9]
     pool.keep_from(peak - n * float(logits.std()))
@@ -24,8 +24,8 @@ def top_p(pool: Pool, p: float, min_keep: int) -> None:
     def count(log_p: Floats) -> int:
         return int(np.searchsorted(np.cumsum(np.exp(log_p)), p)) + 1
 
-    if pool.is_whole:  # The answer is nearly always in the head, which saves sorting the rest.
-        normaliser = pool.whole_normaliser()
+    if pool.is_unfiltered:  # The top 512 nearly always suffice, which saves sorting the rest.
+        normaliser = pool.log_normaliser()
         head = pool.row[top_tokens(pool.row, 512)].astype(np.float64) / pool.scale - normaliser
         if (needed := count(head)) <= len(head):
             pool.keep_top(max(needed, min_keep))
@@ -46,15 +46,15 @@ def typical(pool: Pool, p: float, min_keep: int) -> None:
 
 
 def tail_free(pool: Pool, z: float, min_keep: int) -> None:
-    """Cuts where the sorted probabilities stop bending. The last two have no bend, and go."""
-    bends = np.abs(np.diff(np.exp(pool.log_probabilities()), n=2))
-    total = bends.sum()
-    running = np.cumsum(bends) / total if total > _FLAT else np.zeros_like(bends)
+    """Cuts by the second derivative of the sorted probabilities. The last two tokens always go."""
+    curvature = np.abs(np.diff(np.exp(pool.log_probabilities()), n=2))
+    total = curvature.sum()
+    running = np.cumsum(curvature) / total if total > _FLAT else np.zeros_like(curvature)
     pool.keep_top(max(1, min_keep, int(np.count_nonzero(running <= z))))
 
 
 def top_h(pool: Pool, share: float, min_keep: int) -> None:
-    """Keeps the likeliest tokens while their renormalised entropy is within `share` of all's."""
+    """Keeps the top tokens while their renormalised entropy is within `share` of the total."""
     log_p = pool.log_probabilities()
     p = np.exp(log_p)
     mass = np.cumsum(p)

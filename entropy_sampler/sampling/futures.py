@@ -1,4 +1,4 @@
-"""What a candidate's future is worth, judged by the row of logits that follows it."""
+"""Scores a candidate by the logits that follow it."""
 
 import reprlib
 from collections.abc import Callable
@@ -17,17 +17,14 @@ class FutureScore:
     measure: Callable[[Row], float]
     """Gives H, from 0 to 1, for the row after a candidate."""
     bound: float
-    """No future is worth more than this, which lets a search skip candidates that cannot win."""
-
-    def worth(self, measured: float) -> float:
-        return min(measured, self.bound)
+    """H is capped at this, which lets a search skip candidates that cannot win."""
 
 
-def own_score(function: Callable[[Row], float], settings: Settings) -> FutureScore:
-    """A caller's score. Its values are checked, since the lazy search relies on their range."""
+def custom_score(function: Callable[[Row], float], settings: Settings) -> FutureScore:
+    """Wraps the caller's `future_score`, and checks its range, on which the search relies."""
 
     def measure(row: Row) -> float:
-        value = function(row.copy())  # The row itself is a view that dies at the next decode.
+        value = function(row.copy())  # The next decode overwrites the row itself.
         if not (isinstance(value, Real | np.bool_) and 0 <= float(value) <= 1):
             raise GenerationError(
                 f"future_score must return a number from 0 to 1, not {reprlib.repr(value)}."

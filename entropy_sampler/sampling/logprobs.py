@@ -13,9 +13,9 @@ class Scored:
     token: int
     logprob: float
     top: list[tuple[int, float]]
-    """The likeliest tokens in its place, with their log-probabilities."""
+    """The likeliest tokens at its position, with their log-probabilities."""
     healed: bytes = b""
-    """What all of these tokens start with, because the prompt ended in it."""
+    """The end of the prompt that token healing removed, and all of these tokens start with."""
 
 
 def score_token(row: Row, token: int, top_count: int, healed: bytes = b"") -> Scored:

@@ -1,7 +1,8 @@
-"""The loop guard: it notices a text that has begun to repeat itself."""
+"""The loop guard, which detects a completion that has begun to repeat itself."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, pairwise
 
@@ -17,7 +18,7 @@ _SEARCHED_CHARACTERS = 32_768
 _MAX_WANTED_REPEATS = 16
 _STRICT_CHARACTERS = 100
 _MAX_FAILURES = 7
-_RESTING_TOKENS = 256
+_COOLDOWN_TOKENS = 256
 _REQUEST_CHARACTERS = 1000
 _LINE_BYTES = 80
 _VERSE_BYTES = 2000
@@ -32,37 +33,30 @@ _ASKS_FOR_REPEATS = re.compile(
 _CODE_OR_TABLE = re.compile(r"[{}=<>|\\\t\[\]]|\w[(_]\w|\w\(\)|(\d+\W+){6}|[;:]\n +\S")
 
 
+@dataclass(eq=False)
 class LoopGuard:
-    """A run of `RUN_WORDS` words may stand once, and once more for each time the prompt has it.
+    """A run of `RUN_WORDS` words may occur once, and once more for each time the prompt has it.
 
-    Code, tables, a refrain in verse, and what the prompt asks to be repeated may stand far more
+    Code, tables, a refrain in verse, and what the prompt asks to be repeated may occur far more
     often. With `is_chat`, that includes a passage that the prompt quotes.
     """
 
-    def __init__(
-        self,
-        prompt: Sequence[int],
-        vocab: Vocabulary,
-        reasoning_ends: tuple[bytes, ...] = (),
-        *,
-        is_chat: bool = False,
-    ) -> None:
-        self._reasoning_ends = reasoning_ends
-        self._is_chat = is_chat
-        self._prompt = prompt
-        self._vocab = vocab
-        self._broken_at: int | None = None
-        self._failures = 0
-        self._rests_until = 0
-        self._answer_from = 0
+    prompt: Sequence[int]
+    vocab: Vocabulary
+    reasoning_ends: tuple[bytes, ...] = ()
+    is_chat: bool = field(default=False, kw_only=True)
+    _broken_at: int | None = None
+    _failures: int = 0
+    _disabled_until: int = 0
+    _answer_from: int = 0
 
     def review(self, history: WordHistory) -> tuple[int | None, bool]:
-        """The offset from which the text's end is a repeat, if it is, and whether to go back."""
-        if len(history) < self._rests_until:
+        """The offset from which the text's end is a repeat, if any, and whether to rewind to it."""
+        if len(history) < self._disabled_until:
             return None, False
-        is_tag = self._vocab.piece(history.tokens[-1], special=True) in self._reasoning_ends
-        if is_tag or history.written.endswith(self._reasoning_ends):
-            self._answer_from = len(history.words) - 1  # An answer may repeat its own draft.
+        is_tag = self.vocab.piece(history.tokens[-1], special=True) in self.reasoning_ends
+        if is_tag or history.written.endswith(self.reasoning_ends):
+            self._answer_from = len(history.words) - 1  # An answer may repeat its reasoning.
         words, start = history.words, None
         since = max(self._answer_from, len(words) - _SEARCHED_CHARACTERS)
         count = 0.0
@@ -75,21 +69,22 @@ class LoopGuard:
                 return start, self._is_unwanted(history, start, since)
         return start, False
 
-    def broke_loop_at(self, history: WordHistory, place: int) -> None:
-        offset = history.end_of_word_before(place)
-        # Going back to the same word again means that the last break did not hold.
+    def record_break(self, history: WordHistory, position: int) -> None:
+        """Records that a loop was broken by rewinding to `position`."""
+        offset = history.end_of_word_before(position)
+        # Rewinding to the same word again means that the last break failed.
         has_failed = self._broken_at is not None and offset <= self._broken_at
-        self._failures, self._broken_at = (self._failures + 1) * has_failed, offset
-        if self._failures == _MAX_FAILURES:  # The masks seem to leave nothing else to write.
-            self._rests_until = place + _RESTING_TOKENS
+        self._failures, self._broken_at = self._failures + 1 if has_failed else 0, offset
+        if self._failures == _MAX_FAILURES:  # The masks seem to allow nothing else.
+            self._disabled_until = position + _COOLDOWN_TOKENS
 
     def discouraged(self, history: WordHistory) -> set[int]:
-        """For a while after a break, the tokens that began a word after the last two words before.
+        """For a while after a break, the tokens that followed the last two words earlier on.
 
-        Without this, a model changes one word or adds a comma, and goes on with its loop.
+        Without this, a model changes one word or adds a comma, and continues its loop.
         """
         words, starts = history.words, list(islice(history.word_starts(), 2))
-        if self._broken_at is None or len(starts) < 2 or len(history) < self._rests_until:
+        if self._broken_at is None or len(starts) < 2 or len(history) < self._disabled_until:
             return set()
         if not 0 <= len(words) - self._broken_at < _STRICT_CHARACTERS:
             return set()
@@ -97,9 +92,9 @@ class LoopGuard:
             return set()
         context = re.compile(f"(?=({re.escape(words[starts[-1] :].rstrip())}) .)")
         found = context.finditer(words, max(0, len(words) - _SEARCHED_CHARACTERS))
-        tokens = {history.tokens[history.place_of(each.end(1))] for each in found}
+        tokens = {history.tokens[history.position_of(each.end(1))] for each in found}
         ending = bytes(history.written[-4:])
-        return {token for token in tokens if not continues_word(ending, self._vocab.piece(token))}
+        return {token for token in tokens if not continues_word(ending, self.vocab.piece(token))}
 
     def _is_unwanted(self, history: WordHistory, start: int, since: int) -> bool:
         run = history.words[start:]
@@ -116,7 +111,7 @@ class LoopGuard:
 
     @cached_property
     def _prompt_text(self) -> str:
-        return text_of(self._vocab, self._prompt)
+        return text_of(self.vocab, self.prompt)
 
     @cached_property
     def _prompt_words(self) -> str:
@@ -128,14 +123,14 @@ class LoopGuard:
 
     @cached_property
     def _quoted_words(self) -> str:
-        request = self._prompt_text[-_REQUEST_CHARACTERS:] if self._is_chat else ""
+        request = self._prompt_text[-_REQUEST_CHARACTERS:] if self.is_chat else ""
         return "|".join(map(plain_words, _QUOTATION.findall(request)))
 
 
 def _is_refrain(history: WordHistory, start: int, since: int) -> bool:
     """Whether the repeat at `start` is a few lines of verse that come back between new ones.
 
-    It goes by the text's form, which is the same in every language.
+    This uses only the layout of the lines, so it works in any language.
     """
     words, recent = history.words, history.written[-_VERSE_BYTES:].decode(errors="replace")
     lines = [line.strip() for line in recent.split("\n")]

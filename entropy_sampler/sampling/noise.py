@@ -25,7 +25,7 @@ class Noise:
         return np.random.default_rng(self._key).standard_normal(size, dtype=np.float32)
 
     def gumbel(self, tokens: Tokens) -> Floats:
-        # SplitMix64, jumped to each token's place in the stream.
+        # SplitMix64, jumped to each token's position in the stream.
         bits = tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(self._key)
         bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)

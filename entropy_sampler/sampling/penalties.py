@@ -1,4 +1,4 @@
-"""The stages that lower the logits of tokens that would repeat the text, as llama.cpp's do."""
+"""The repetition penalties and DRY, as in llama.cpp."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def penalise_repeats(pool: Pool, history: Sequence[int], settings: Settings) -> 
 
 
 class Dry:
-    """Penalises a token by the length of the earlier passage that it would go on repeating."""
+    """Penalises a token by the length of the earlier passage that it would continue to repeat."""
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self._settings = settings
@@ -79,19 +79,19 @@ def _window(history: Sequence[int], last_n: int) -> Tokens:
 
 
 def _repeats(window: Tokens, shortest: int) -> tuple[Tokens, Tokens]:
-    """Where the window's ending stands earlier too, and for how many tokens."""
+    """The positions at which the window's last tokens also occur earlier, and the match lengths."""
     last = len(window) - 1
     ends = np.arange(last) if shortest == 0 else (window[:last] == window[last]).nonzero()[0]
     lengths = np.zeros(len(ends), dtype=np.intp)
     padded = np.concatenate([np.full(_LONGEST_REPEAT, -1), window])
-    going, start = np.arange(len(ends)), 0
+    matching, start = np.arange(len(ends)), 0
     # Most matches end within a few tokens, so they are compared in growing blocks.
     for stop in (4, 16, 64, 128, 256, _LONGEST_REPEAT):
         back = _LONGEST_REPEAT - np.arange(start, stop)
-        same = padded[ends[going, None] + back] == padded[last + back]
+        same = padded[ends[matching, None] + back] == padded[last + back]
         is_whole = same.all(axis=1)
-        lengths[going] += np.where(is_whole, stop - start, same.argmin(axis=1))
-        going, start = going[is_whole], stop
-        if not len(going):
+        lengths[matching] += np.where(is_whole, stop - start, same.argmin(axis=1))
+        matching, start = matching[is_whole], stop
+        if not len(matching):
             break
     return ends[lengths >= shortest], lengths[lengths >= shortest]

@@ -1,4 +1,4 @@
-"""The tokens that are still in the running, as the chain's stages see them."""
+"""The tokens that remain as the sampler chain runs, like llama.cpp's `llama_token_data_array`."""
 
 import math
 
@@ -15,7 +15,7 @@ class DeadEndError(Exception):
 
 
 class Pool:
-    """`row` stays in the model's units; the temperature is applied to what a stage reads.
+    """`row` keeps the model's own scale, and the temperature is applied when a stage reads it.
 
     Nothing is sorted or copied until a stage needs it.
     """
@@ -27,7 +27,7 @@ class Pool:
         self._tokens: Tokens | None = None  # None is the whole row.
 
     @property
-    def is_whole(self) -> bool:
+    def is_unfiltered(self) -> bool:
         return self._tokens is None
 
     @property
@@ -53,18 +53,18 @@ class Pool:
         return self._tokens
 
     def logits(self) -> Floats:
-        """Of `tokens`, less the largest, before the temperature."""
+        """The logits of `tokens` minus the largest, before the temperature."""
         logits = self.row[self.tokens].astype(np.float64)
         logits -= logits[0]
         return logits
 
     def log_probabilities(self) -> Floats:
-        """Of `tokens`, at the temperature, renormalised."""
+        """The log-probabilities of `tokens` at the temperature, renormalised."""
         scaled = self.logits() / self.scale
         return scaled - math.log(np.exp(scaled).sum())
 
-    def whole_normaliser(self) -> float:
-        """`row / scale` less this is a log-probability, before anything is dropped."""
+    def log_normaliser(self) -> float:
+        """Subtract this from `row / scale` for log-probabilities over the whole vocabulary."""
         return log_sum_exp(self.row, self.peak, self.scale)
 
     def set_row(self, row: Row) -> None:
@@ -74,19 +74,18 @@ class Pool:
     def set_logits(self, tokens: Tokens, logits: Floats) -> None:
         if not self._owns_row:
             self.set_row(self.row.copy())
-        self.row[tokens] = np.where(
-            np.isinf(logits), logits, logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        )
+        clipped = logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        self.row[tokens] = np.where(np.isinf(logits), logits, clipped)
         if self._tokens is not None:
             self._tokens = self._tokens[(-self.row[self._tokens]).argsort(kind="stable")]
 
     def keep(self, tokens: Tokens) -> None:
-        """`tokens` are some of ours, in order."""
+        """`tokens` must be a subset of the current ones, likeliest first."""
         self._tokens = tokens
 
     def keep_top(self, count: int) -> None:
         if self._tokens is None:
-            self.peak  # noqa: B018 - it raises on a row that has no order
+            self.peak  # noqa: B018 - raises if the row is all masked, or has a NaN
             self._tokens = top_tokens(self.row, count)
         else:
             self._tokens = self._tokens[:count]

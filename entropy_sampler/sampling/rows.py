@@ -13,12 +13,9 @@ _COLUMNS = 1024
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def top_tokens(row: Row, count: int, floor: float = -math.inf) -> Tokens:
-    """The `count` likeliest tokens with a logit of at least `floor`, likeliest first.
-
-    Ties go to the lower id, and masked tokens never appear.
-    """
-    floor = max(floor, _LOWEST)
+def top_tokens(row: Row, count: int) -> Tokens:
+    """The `count` likeliest unmasked tokens, likeliest first. Ties go to the lower id."""
+    floor = _LOWEST
     if count <= _COLUMNS // 2 and len(row) >= 4 * _COLUMNS:
         # Fold the row into columns: `count` column maxima are `count` tokens, so the least of
         # them is a floor. That is several times faster than partitioning the whole row.
@@ -38,7 +35,7 @@ def log_sum_exp(row: Row, peak: float, scale: float = 1.0) -> float:
 
 
 def log_probabilities(row: Row, tokens: Tokens) -> Floats:
-    """Those of `tokens`, over the whole row."""
+    """The log-probabilities of `tokens`, normalised over the whole row."""
     return row[tokens].astype(np.float64) - log_sum_exp(row, float(row.max()))
 
 

@@ -1,4 +1,4 @@
-"""Draws a candidate in proportion to score^(1/T), measuring as few futures as it can.
+"""Draws a candidate in proportion to score^(1/T), decoding as few candidates as possible.
 
 By Gumbel-max the winner maximises `a log p + b log min(H, ceiling) + T G`. (That is the usual
 form times T, which covers T = 0 too.) With H at the ceiling it is an upper bound that needs no
@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from entropy_sampler.config.settings import MAX_CANDIDATES, Settings
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.config.stages import MAX_CANDIDATES
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.fork_width import MAX_FORK_WIDTH, best_width
 from entropy_sampler.sampling.futures import FutureScore
@@ -51,24 +52,24 @@ class Search:
         self.is_gated = confident is not None
 
         self._future_weight = 1 - max(0.0, -alpha)
-        luck = candidates.temperature and candidates.temperature * noise.gumbel(candidates.tokens)
-        keys = candidates.logits + luck
+        gumbel = candidates.temperature and candidates.temperature * noise.gumbel(candidates.tokens)
+        keys = candidates.logits + gumbel
         self.winner = self.plain_winner = int(keys.argmax())
         """`plain_winner` is the draw at alpha -1, with the same noise."""
         if confident is not None:
             self.winner = confident
             return
         if alpha > 0:
-            keys = (1 - alpha) * candidates.logits + luck
+            keys = (1 - alpha) * candidates.logits + gumbel
             self.winner = int(keys.argmax())
         if self.is_exhaustive or (self._future_weight > 0 and len(candidates) > 1):
-            self._bases: list[float] = keys.tolist()
+            self._base_keys: list[float] = keys.tolist()
             self._waiting = np.argsort(-keys, kind="stable").tolist()
             self._best = (-math.inf, -len(candidates))
 
     def is_needed(self, index: int) -> bool:
         """Whether this candidate could still win, and so has to be measured."""
-        return self.is_exhaustive or self._standing(index, self.score.bound) > self._best
+        return self.is_exhaustive or self._rank_key(index, self.score.bound) > self._best
 
     @property
     def next_needed(self) -> int | None:
@@ -81,9 +82,9 @@ class Search:
         costs: Sequence[float] = (),
         first_cost: Callable[[int], float] | None = None,
     ) -> list[int]:
-        """Up to `width` candidates to decode together. With each width's cost, only those that pay.
+        """Up to `width` candidates to decode together. Given `costs`, only as many as save time.
 
-        `first_cost` replaces `costs` for this decode, if it is to hold a draft too.
+        `first_cost` replaces `costs` for this decode, if it will also have draft tokens.
         """
         waiting = [index for index in self._waiting if self.is_needed(index)]
         if costs and len(waiting) > 1:
@@ -95,28 +96,28 @@ class Search:
     def report(self, index: int, measured: float) -> bool:
         """Records a candidate's H, and returns whether that candidate is now the best."""
         self.measured[index] = measured
-        if (standing := self._standing(index, measured)) <= self._best:
+        if (rank_key := self._rank_key(index, measured)) <= self._best:
             return False
-        self._best, self.winner = standing, index
+        self._best, self.winner = rank_key, index
         return True
 
     def _chances_needed(self, waiting: list[int]) -> list[float]:
-        """For each waiting candidate, the chance that none before it will rule it out."""
+        """For each waiting candidate, the chance that no earlier one will rule it out."""
         if self.is_exhaustive:
             return [1.0] * len(waiting)
 
-        def chance_to_survive(index: int, before: int) -> float:
-            gap = self._bases[index] - self._bases[before]
+        def chance_to_survive(index: int, earlier: int) -> float:
+            gap = self._base_keys[index] - self._base_keys[earlier]
             return min(1, self.score.bound * math.exp(gap / self._future_weight) / _USUAL_MAX_H)
 
         return [
-            math.prod(chance_to_survive(index, before) for before in waiting[:place])
-            for place, index in enumerate(waiting)
+            math.prod(chance_to_survive(index, earlier) for earlier in waiting[:rank])
+            for rank, index in enumerate(waiting)
         ]
 
-    def _standing(self, index: int, measured: float) -> tuple[float, int]:
+    def _rank_key(self, index: int, measured: float) -> tuple[float, int]:
         """Higher is better, and a tie goes to the likelier token."""
-        key, worth = self._bases[index], self.score.worth(measured)
+        key, capped = self._base_keys[index], min(measured, self.score.bound)
         if self._future_weight > 0:
-            key += self._future_weight * math.log(worth) if worth > 0 else -math.inf
+            key += self._future_weight * math.log(capped) if capped > 0 else -math.inf
         return key, -index

@@ -1,4 +1,4 @@
-"""From a row of logits to a step's candidates, by one request's settings."""
+"""Turns a row of logits into a step's candidates, by one request's settings."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from entropy_sampler.config.settings import BAN, MAX_CANDIDATES, Settings
+from entropy_sampler.config.settings import BAN, Settings
+from entropy_sampler.config.stages import MAX_CANDIDATES
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.events import Attention, Mode
 from entropy_sampler.sampling import entropix
@@ -46,7 +47,7 @@ class Selection:
 
 
 class Selector:
-    """With `reports_p` off, `log_p` is worked out only if the confidence threshold needs it."""
+    """Without `reports_p`, `log_p` is computed only if the confidence threshold needs it."""
 
     def __init__(self, settings: Settings, vocab: Vocabulary, *, reports_p: bool = True) -> None:
         self.settings = settings
@@ -98,28 +99,28 @@ class Selector:
         history: Sequence[int],
         state: State,
         noise: Noise,
-        heat: float = 0,
+        boost: float = 0,
         attention: Attention | None = None,
     ) -> Selection:
-        """Runs the chain. `heat` is added to the temperature of a token that is drawn again."""
+        """Runs the sampler chain. `boost` is added to the temperature when a token is redrawn."""
         uncertainty, modes, chain = None, state.entropix, None
         if modes is not None:
             uncertainty = entropix.measure_uncertainty(pool.row, pool.peak)
             if attention is None:
-                modes = modes.seeing(uncertainty, self.settings)
+                modes = modes.after(uncertainty, self.settings)
             elif not modes.inserting:
                 mode, chosen = choose_draw(uncertainty, attention, self.settings)
-                chain = self._build_chain(chosen, heat)
+                chain = self._build_chain(chosen, boost)
                 modes = Entropix(mode=mode, has_inserted=self._ends_in_think_text(history))
             modes = self._insert_think_text(modes, pool, history)
             state = replace(state, entropix=replace(modes, inserting=modes.inserting[1:]))
             if modes.inserting:
                 pool.keep(np.array(modes.inserting[:1]))
                 return Selection(self._candidates(pool, pool.logits(), 1), state, uncertainty)
-        if heat:
+        if boost:
             pool.set_row(pool.row + noise.normal(len(pool.row)) * np.float32(entropix.REDRAW_NOISE))
 
-        for stage in self._chain(modes.mode if modes else None, heat) if chain is None else chain:
+        for stage in self._chain(modes.mode if modes else None, boost) if chain is None else chain:
             stage(pool, history, noise)
         if self.settings.looks_ahead:
             pool.keep_top(MAX_CANDIDATES)
@@ -147,26 +148,29 @@ class Selector:
         has_gate = threshold < 1 and self.settings.looks_ahead
         return has_gate and threshold * float(np.exp(pool.logits()).sum()) <= 1.001
 
-    def _chain(self, mode: Mode | None, heat: float) -> list[Stage]:
-        if (mode, heat) not in self._chains:
+    def _chain(self, mode: Mode | None, boost: float) -> list[Stage]:
+        if (mode, boost) not in self._chains:
             settings = self.settings
             if mode is not None:
                 settings = settings.updated(entropix.MODES[mode])
-            self._chains[mode, heat] = self._build_chain(settings, heat)
-        return self._chains[mode, heat]
+            self._chains[mode, boost] = self._build_chain(settings, boost)
+        return self._chains[mode, boost]
 
-    def _build_chain(self, settings: Settings, heat: float) -> list[Stage]:
-        if settings.mirostat:  # It does its own cutting, as in llama.cpp.
+    def _build_chain(self, settings: Settings, boost: float) -> list[Stage]:
+        if settings.mirostat:  # Mirostat replaces the other stages, as in llama.cpp.
             settings = replace(settings, samplers=("temperature",), dynatemp_range=0)
-            settings = replace(settings, tfs_z=1, top_h=1)
-        return build_chain(replace(settings, temperature=settings.temperature + heat), self._vocab)
+            settings = replace(settings, tfs_z=1, top_h=1)  # `samplers` cannot turn these off.
+        return build_chain(replace(settings, temperature=settings.temperature + boost), self._vocab)
 
     def _ends_in_think_text(self, history: Sequence[int]) -> bool:
         text = self.settings.think_text
         return bool(text) and text_of(self._vocab, history[-len(text.encode()) :]).endswith(text)
 
     def _insert_think_text(self, modes: Entropix, pool: Pool, history: Sequence[int]) -> Entropix:
-        """Starts it between words, once in a stretch of the think mode. A mask ends it."""
+        """Starts `think_text` between words, once each time the think mode begins.
+
+        The insertion stops early if its next token is masked.
+        """
         text = self.settings.think_text
         if text and modes.mode == "think" and not modes.has_inserted:
             ending = b"".join(map(self._vocab.piece, history[-4:]))

@@ -1,4 +1,4 @@
-"""Spells text so that forms which a reader takes for the same compare equal."""
+"""Normalises text, so that spellings which look the same to a reader compare equal."""
 
 import unicodedata
 from functools import lru_cache
@@ -7,7 +7,7 @@ _PLAIN_FORMS = {
     **dict.fromkeys("\u2018\u2019\u201a\u201b\u02bc\u2032\u00b4", "'"),
     **dict.fromkeys("\u201c\u201d\u201e\u201f\u2033", '"'),
     **dict.fromkeys("\u2010\u2011", "-"),
-    **dict.fromkeys("\u00ad\u200b\u2060\ufeff", ""),  # They take up no room.
+    **dict.fromkeys("\u00ad\u200b\u2060\ufeff", ""),  # Zero-width.
 }
 _TURKISH_CASE = str.maketrans("I\u0130", "\u0131i")  # There, I has no dot in lower case either.
 
@@ -37,7 +37,7 @@ def forms_of_phrase(phrase: str) -> set[str]:
         return {phrase.lower(), phrase.translate(_TURKISH_CASE).lower()}
     composed = unicodedata.normalize("NFC", phrase)
     spellings = {phrase, composed, composed.translate(_TURKISH_CASE)}
-    # Whoever bans a curly quote or a no-break space by itself wants the plain one in its place.
+    # A ban on a lone curly quote or no-break space must not ban the plain form too.
     has_words = len(phrase) > 1 and any(map(str.isalpha, phrase))
     return {"".join(map(plain_form if has_words else exact_form, each)) for each in spellings}
 

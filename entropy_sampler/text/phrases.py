@@ -1,4 +1,4 @@
-"""Finds banned phrases in a text as it is written, in any case, typography and tokens."""
+"""Finds banned phrases in streamed text, whatever their case, typography or tokenization."""
 
 import codecs
 from bisect import bisect_left
@@ -15,12 +15,12 @@ from entropy_sampler.text.folding import (
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """The state after some token. Places are indices of tokens."""
+    """The matcher's state after a token. Positions are token indices."""
 
     partials: tuple[tuple[int, str], ...] = ()
-    """Each ending of the text that a phrase starts with, and where it began. Oldest first."""
+    """Each suffix of the text that a phrase starts with, and its position. Oldest first."""
     unfinished: bytes = b""
-    """Part of a character."""
+    """Incomplete UTF-8."""
     unfinished_from: int = 0
     found_at: int | None = None
     """Where a phrase that the token completed began."""
@@ -34,7 +34,7 @@ class Scan:
 
 
 class Phrases:
-    """A sorted list and bisection: a character costs a few comparisons, however many there are."""
+    """Bisects a sorted list, so a character costs a few comparisons even with many phrases."""
 
     def __init__(self, phrases: tuple[str, ...]) -> None:
         self._sorted = _folded(phrases)
@@ -42,16 +42,16 @@ class Phrases:
     def __bool__(self) -> bool:
         return bool(self._sorted)
 
-    def mention(self, name: str) -> bool:
-        """Whether a phrase has this name of a control token in it."""
+    def mentions(self, name: str) -> bool:
+        """Whether any phrase contains this control token's name."""
         folded = "".join(map(plain_form, name))
         return any(folded in phrase for phrase in self._sorted)
 
-    def advance(self, scan: Scan, piece: bytes, place: int) -> Scan:
+    def advance(self, scan: Scan, piece: bytes, position: int) -> Scan:
         data = scan.unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         partials = list(scan.partials)
-        start = scan.unfinished_from if scan.unfinished else place
+        start = scan.unfinished_from if scan.unfinished else position
         for character in text:
             grown: list[tuple[int, str]] = []
             for form in forms_of_character(character):
@@ -59,17 +59,18 @@ class Phrases:
                 if found_at is not None:
                     return Scan(found_at=found_at)
                 grown += open_ones
-            partials, start = sorted(set(grown)), place
+            partials, start = sorted(set(grown)), position
         return Scan(tuple(partials), data[used:], start)
 
     def _read(
         self, form: str, partials: list[tuple[int, str]], start: int
     ) -> tuple[int | None, list[tuple[int, str]]]:
         """Reads one character. No phrase begins or ends between a letter and its accent."""
-        for position, letter in enumerate(form):
-            may_begin = position == 0 or not is_attached(letter)
-            may_end = position + 1 == len(form) or not is_attached(form[position + 1])
-            grown = [(at, seen + letter) for at, seen in partials] + [(start, letter)] * may_begin
+        for i, letter in enumerate(form):
+            may_begin = i == 0 or not is_attached(letter)
+            may_end = i + 1 == len(form) or not is_attached(form[i + 1])
+            grown = [(at, seen + letter) for at, seen in partials]
+            grown += [(start, letter)] if may_begin else []
             partials = []
             for at, seen in grown:
                 index = bisect_left(self._sorted, seen)

@@ -13,12 +13,12 @@ SENTENCE_END = (
 _ENDS_SENTENCE = regex.compile(rf"(?V1){SENTENCE_END}\Z")
 # Single quotation marks cannot be told from apostrophes.
 _QUOTATION_MARK = regex.compile(r"(?V1)[\p{Quotation_Mark}--['\u2018-\u201b\uff07]]")
-# After an opening mark, which only French follows with a space. `'s` and `'ll` go on with a word.
+# After an opening mark, which only French follows with a space. `'s` and `'ll` continue a word.
 _FIRST_LETTER = regex.compile(
     r"(?!['\u2019](?:[sdtm]|ll|re|ve)\b)"
     r"(?:[\u00ab\u2039\u2014]\p{Zs}|[\p{Quotation_Mark}\p{Ps}\p{Sc}*_\u00bf\u00a1])*([\p{L}\p{N}])"
 )
-_GOES_ON = regex.compile(r" *[\p{Ll}\p{Terminal_Punctuation})\u2014]")
+_MID_SENTENCE = regex.compile(r" *[\p{Ll}\p{Terminal_Punctuation})\u2014]")
 
 
 def ends_sentence(text: str) -> bool:
@@ -26,7 +26,8 @@ def ends_sentence(text: str) -> bool:
 
 
 def starts_in_sentence(text: str) -> bool:
-    return bool(_GOES_ON.match(text))
+    """Whether the text begins in the middle of a sentence."""
+    return bool(_MID_SENTENCE.match(text))
 
 
 def has_unpaired_quote(text: str) -> bool:

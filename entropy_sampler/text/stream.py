@@ -1,4 +1,4 @@
-"""Turns tokens' bytes into text that is safe to show."""
+"""Turns tokens' bytes into streamed text, and finds stop strings."""
 
 import codecs
 from collections.abc import Iterable
@@ -8,20 +8,20 @@ _Found = tuple[int, int, str]
 
 
 class TextStream:
-    """Holds back half a character, and whatever may turn out to be a stop string."""
+    """Holds back incomplete UTF-8, and text that may be the start of a stop string."""
 
     def __init__(self, stops: Iterable[str] = ()) -> None:
         self.stopped_by: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self._controls: list[tuple[int, str]] = []  # Each one's place in `_held`, and its name.
-        self._floor = 0  # The place of the last that was forgotten. No stop with a name spans it.
+        self._controls: list[tuple[int, str]] = []  # Each one's offset in `_held`, and its name.
+        self._floor = 0  # No stop string with a control token in it can start before this offset.
 
     def push(self, piece: bytes, *, final: bool = False, control: str = "") -> str:
         """The text that `piece` releases. `final` releases all that is held.
 
-        `control` names a token that writes nothing. Only stops with that name in them see it.
+        `control` is the name of a token that adds no text. Only stops that contain it can match it.
         """
         if self.stopped_by is not None:
             return ""
@@ -42,13 +42,13 @@ class TextStream:
         return text[:cut]
 
     def push_unsearched(self, piece: bytes) -> str:
-        """Releases all that is held, and `piece`. No stop string reaches into it."""
+        """Releases all that is held, and `piece`, without looking for stop strings."""
         text, self._held = self._held + self._decoder.decode(piece), ""
         self._controls, self._floor = [], 0
         return text
 
     def _search_with_names(self, text: str) -> tuple[list[_Found], int]:
-        """`_search` with the control tokens spelt out. It forgets those that no stop can use."""
+        """`_search` with control tokens spelt out. Forgets those that no stop can now match."""
         floor = self._floor
         named, spans, done = "", [], floor
         for at, name in self._controls:
@@ -60,21 +60,21 @@ class TextStream:
         if useless := sum(end <= cut for _, end in spans):
             self._floor, self._controls = self._controls[useless - 1][0], self._controls[useless:]
 
-        def in_text(place: int) -> int:
-            spelt = sum(min(end, place) - start for start, end in spans if start < place)
-            return floor + place - spelt
+        def in_text(offset: int) -> int:
+            spelt = sum(min(end, offset) - start for start, end in spans if start < offset)
+            return floor + offset - spelt
 
         return [(in_text(end), in_text(start), stop) for end, start, stop in found], in_text(cut)
 
 
 def _search(text: str, stops: list[str]) -> tuple[list[_Found], int]:
-    """The stops in `text`, and where one may be under way."""
+    """The stop strings in `text`, and the offset of the first partial match."""
     found = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
     return found, min((start_of_partial(text, stop) for stop in stops), default=len(text))
 
 
 def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that `stop` begins with starts."""
+    """The offset of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

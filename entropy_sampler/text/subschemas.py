@@ -10,7 +10,7 @@ _BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties")
 
 
 def referred_to(schema: Schema, root: Schema) -> list[Schema]:
-    """What its `$ref` points at, if that is a place in `root`."""
+    """The target of the schema's `$ref`, if that points into `root`."""
     pointer = schema.get("$ref")
     if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
         return []
@@ -34,7 +34,7 @@ def parts(schema: Schema, root: Schema) -> list[Schema]:
 
 
 def members(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
-    """The schemas of the values inside its value, each with its key where that is known."""
+    """The schemas of an object's or array's members, each with its key if that is known."""
     for keyword in _BY_NAME:
         for name, member in mapping(schema, keyword).items():
             if isinstance(member, dict):

@@ -29,58 +29,57 @@ def _fold(text: str) -> str:
 class WordHistory:
     """`words` is as `plain_words` gives it, but has no last space while a word may go on.
 
-    A place is the index of a token, and an offset is an index into `words`.
+    A position is the index of a token, and an offset is an index into `words`.
     """
 
     def __init__(self) -> None:
         self.words = " "
         self.tokens: list[int] = []
         self.written = bytearray()
-        """The text itself."""
-        self._after: list[tuple[int, int, bytes]] = []  # Both lengths, and part of a character.
+        """The text as it was generated."""
+        self._ends: list[tuple[int, int, bytes]] = []
+        """After each token: the lengths of `words` and `written`, and any incomplete UTF-8."""
 
     def __len__(self) -> int:
-        return len(self._after)
+        return len(self._ends)
 
     def fork(self) -> Self:
         fork = copy.copy(self)
-        fork.tokens, fork.written, fork._after = self.tokens[:], self.written[:], self._after[:]
+        fork.tokens, fork.written, fork._ends = self.tokens[:], self.written[:], self._ends[:]
         return fork
 
     def push(self, token: int, piece: bytes) -> None:
-        data = (self._after[-1][2] if self._after else b"") + piece
+        data = (self._ends[-1][2] if self._ends else b"") + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         folded = _fold(text)
         self.words += folded.removeprefix(" ") if self.words.endswith(" ") else folded
         self.written += piece
         self.tokens.append(token)
-        self._after.append((len(self.words), len(self.written), data[used:]))
+        self._ends.append((len(self.words), len(self.written), data[used:]))
 
     def take_back(self, count: int) -> None:
-        del self._after[len(self) - count :]
+        del self._ends[len(self) - count :]
         del self.tokens[len(self) :]
         self.words = self.words[: self.offset_of(len(self))]
         del self.written[self._byte_of(len(self)) :]
 
-    def offset_of(self, place: int) -> int:
-        return self._after[place - 1][0] if place else 1
+    def offset_of(self, position: int) -> int:
+        return self._ends[position - 1][0] if position else 1
 
-    def end_of_word_before(self, place: int) -> int:
-        """An offset that stays the same while only spaces and punctuation are written."""
-        offset = self.offset_of(place)
+    def end_of_word_before(self, position: int) -> int:
+        """An offset that does not change while only spaces and punctuation are added."""
+        offset = self.offset_of(position)
         return offset - (self.words[offset - 1] == " ")
 
-    def place_of(self, offset: int) -> int:
+    def position_of(self, offset: int) -> int:
         """The token in which the word after the space at `offset` begins."""
-        return self.start_of_character(
-            bisect_right(self._after, offset + 1, key=lambda after: after[0])
-        )
+        return self.start_of_character(bisect_right(self._ends, offset + 1, key=lambda end: end[0]))
 
-    def start_of_character(self, place: int) -> int:
-        """`place`, or an earlier one if a character that spans tokens is under way there."""
-        while place and self._after[place - 1][2]:
-            place -= 1
-        return place
+    def start_of_character(self, position: int) -> int:
+        """`position`, or the first token of a character that is incomplete there."""
+        while position and self._ends[position - 1][2]:
+            position -= 1
+        return position
 
     def word_starts(self, end: int | None = None) -> Iterator[int]:
         """The offsets of the spaces before the words up to `end`, nearest first."""
@@ -94,10 +93,10 @@ class WordHistory:
 
     def text_around(self, start: int, end: int, margin: int) -> str:
         """The text of the words between two offsets, and up to `margin` more bytes of its lines."""
-        first, last = (self._byte_of(self.place_of(offset)) for offset in (start, end))
+        first, last = (self._byte_of(self.position_of(offset)) for offset in (start, end))
         before = self.written[max(0, first - margin) : first].rpartition(b"\n")[2]
         after = self.written[last : last + margin].partition(b"\n")[0]
         return (before + self.written[first:last] + after).decode(errors="replace")
 
-    def _byte_of(self, place: int) -> int:
-        return self._after[place - 1][1] if place else 0
+    def _byte_of(self, position: int) -> int:
+        return self._ends[position - 1][1] if position else 0

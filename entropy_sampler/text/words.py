@@ -1,28 +1,13 @@
-"""Tells whether a token goes on with the word before it."""
+"""Tells whether a token continues the word before it."""
 
 import unicodedata
 from functools import lru_cache
 
 # In these scripts a run of letters is a whole clause, not a word.
 _UNSPACED_SCRIPTS = (
-    "BALINESE",
-    "BOPOMOFO",
-    "CJK",
-    "HALFWIDTH KATAKANA",
-    "HIRAGANA",
-    "IDEOGRAPHIC",
-    "JAVANESE",
-    "KATAKANA",
-    "KHMER",
-    "LAO",
-    "MYANMAR",
-    "NEW TAI",
-    "TAI ",
-    "THAI",
-    "TIBETAN",
-    "VARIATION",
-    "YI ",
-)
+    "BALINESE", "BOPOMOFO", "CJK", "HALFWIDTH KATAKANA", "HIRAGANA", "IDEOGRAPHIC", "JAVANESE",
+    "KATAKANA", "KHMER", "LAO", "MYANMAR", "NEW TAI", "TAI ", "THAI", "TIBETAN", "VARIATION", "YI ",
+)  # fmt: skip
 
 
 def continues_word(text: bytes, piece: bytes) -> bool:

@@ -119,7 +119,7 @@ def test_cancelling_at_any_point_frees_both_models(both):
 def test_a_draft_model_that_cannot_take_the_text_is_refused(tiny, smol, make_tiny, tmp_path):
     with pytest.raises(ModelError, match="token 0 is '<unk>'"):
         EntropySampler(tiny.path, draft_model=write_model(tmp_path / "other.gguf", "gemma3"))
-    with pytest.raises(ModelError, match="it has 320 tokens, and the main model 49,152"):
+    with pytest.raises(ModelError, match="it has 320 tokens, and the target model 49,152"):
         EntropySampler(smol.path, draft_model=tiny.path)
     with pytest.raises(SettingsError, match="at most 128 tokens"):
         EntropySampler(tiny.path, draft_model=make_tiny(max_position_embeddings=128))

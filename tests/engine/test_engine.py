@@ -205,7 +205,7 @@ def test_our_count_of_free_cells_is_the_librarys(tiny, operations):
         def extend(branch, count):
             batch = Batch(count)
             for offset in range(count):
-                batch.add(1, branch.length + offset, branch.sequence, logits=offset == 0)
+                batch.add(1, branch.length + offset, branch.seq_id, logits=offset == 0)
             context.decode(batch)
             for _ in range(count):
                 branch.append(1)

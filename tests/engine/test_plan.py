@@ -41,7 +41,7 @@ FEATURES = {
     "contrast_premise": ({"contrast_premise": 1}, lambda p, _: p.contrasts[0].weight == 1),
     "negative prompt": (
         {"negative_prompt": "x", "negative": (120,)},
-        lambda p, _: p.contrasts[-1].opening == (120,),
+        lambda p, _: p.contrasts[-1].prompt == (120,),
     ),
     "style": ({"style": "Plain."}, lambda _, request: request.layout.is_chat),
     "reasoning_budget": ({"reasoning_budget": 5}, lambda _, request: request.layout.is_chat),

@@ -125,7 +125,7 @@ def test_an_engine_for_one_text_has_an_id_for_joins(tiny, make_engine, preset):
     settings = build_settings(preset, {"max_tokens": 20, "go_back": True, "seed": 1})
     request = Request([97], settings, layout=PromptLayout(suffix=" and so on"))
     job = engine.submit(engine.prepare(request, events.append))
-    assert job.sequences <= engine.context.n_seq_max
+    assert job.plan.seq_ids <= engine.context.n_seq_max
     drain(engine)
     assert events[-1].result.finish_cause == "end"
 

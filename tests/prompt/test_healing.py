@@ -99,4 +99,6 @@ def test_a_bias_for_a_token_leaves_a_line_break_healed(sampler, smol):
     (she,) = smol.vocab.tokenize("She")
     assert sampler.generate(STORY, 1, raw=True, seed=1, logit_bias={she: 50}) == "She"
     *_, last = sampler.stream(STORY, 1, raw=True, seed=1, logit_bias={she: 50})
-    assert len(last.result.prompt_token_ids) < len(sampler.encode(STORY, raw=True))
+    # The blank line is one token at the end of a text, and two before a word.
+    assert last.result.prompt_token_ids != sampler.encode(STORY, raw=True)
+    assert [*last.result.prompt_token_ids, she] == sampler.encode(f"{STORY}She", raw=True)

@@ -62,7 +62,7 @@ def test_the_sizes_for_the_real_shapes():
         ours, theirs = 10 * (cells + 256) + 52 * (windows * 1024 + 512), 10 * cells + 52 * 4608
         assert ours <= 1.25 * theirs
     assert SERVE.windows("gemma3", 1024, 4096 + 256, options) is None
-    assert SERVE.sequences(is_recurrent=True) == 80 // 4
+    assert SERVE.seq_ids(is_recurrent=True) == 80 // 4
 
 
 @pytest.mark.parametrize("architecture", ["gemma3", "jamba", "mamba"])
@@ -70,7 +70,7 @@ def test_the_estimate_of_the_cache_is_what_libllama_takes(library, tmp_path, arc
     path = write_model(tmp_path / "m.gguf", architecture, 12, window=256, length=32_768)
     options = LoadOptions(n_ctx=8000)
     with Model(library, path) as model:
-        taken = cache_megabytes(lambda: open_engine(model, options, **SERVE._asdict()).context)
+        taken = cache_megabytes(lambda: open_engine(model, options, SERVE).context)
     layers = Footprint(library, path).layers(options, SERVE)
     assert sum(layer.cache for layer in layers) / 2**20 == pytest.approx(sum(taken), rel=0.01)
     assert 0.8 < sum(layer.weights for layer in layers) / path.stat().st_size < 1

@@ -16,6 +16,7 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import BUILT_IN, build_settings
 from entropy_sampler.engine.request import Request
 from entropy_sampler.runtime.engines import open_engine
+from entropy_sampler.runtime.sizes import Capacity
 from entropy_sampler.sampling.candidates import Candidates
 from llama_capi import Context
 
@@ -33,7 +34,7 @@ SHAPES = {"open": [12, 11.6, 11.1, 10.2, 9.6, 9, 8.1, 7], "confident": [14, 11.1
 @pytest.fixture(scope="module")
 def engine(tiny):
     options = LoadOptions(n_ctx=512, threads=1, attention=True)
-    engine = open_engine(tiny, options, parallel=16, cached_prefixes=2)
+    engine = open_engine(tiny, options, Capacity(parallel=16, cached_prefixes=2))
     yield engine
     engine.context.close()
 

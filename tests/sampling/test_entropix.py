@@ -40,7 +40,7 @@ def test_the_modes(uncertainty, mode):
 def test_the_mode_follows_a_decaying_average_of_50_tokens_at_its_interval():
     def modes(entropies, **changes):
         state, settings = Entropix(), Settings(**{"entropix_interval": 1, **changes})
-        return [(state := state.seeing((entropy, 0), settings)).mode for entropy in entropies]
+        return [(state := state.after((entropy, 0), settings)).mode for entropy in entropies]
 
     # (0 + 0.95 * 2.1) / 1.95 is just above 1, and with 2 just below.
     assert (modes([2.1, 0])[1], modes([2, 0])[1]) == ("think", "argmax")

@@ -157,11 +157,11 @@ def test_costs_are_not_timed_when_nothing_needs_them(rows_decoded, tiny, tmp_pat
 def test_stored_costs_stay_however_they_were_timed(rows_decoded, tmp_path, monkeypatch, first):
     """New costs would change the fork width, and so the text that a seed gives."""
     turns = itertools.cycle(first)
-    monkeypatch.setattr(calibration, "_time_round", lambda _, rows: next(turns) * rows)
+    monkeypatch.setattr(calibration, "_time_decode", lambda _, rows: next(turns) * rows)
     rows = rows_decoded()
     (path,) = tmp_path.glob("home/costs/*.json")
     path.write_text(stored := json.dumps(json.loads(path.read_text()) | {"retries": 3}))
-    monkeypatch.setattr(calibration, "_time_round", lambda *_: 0.1)
+    monkeypatch.setattr(calibration, "_time_decode", lambda *_: 0.1)
     assert [rows_decoded() for _ in range(3)] == [rows] * 3
     assert path.read_text() == stored
 

@@ -117,7 +117,7 @@ def test_it_does_not_stand_without_end(smol, prompt, text):
 
 def test_an_answer_may_repeat_reasoning_that_a_control_token_ends(library, tmp_path):
     with Model(library, write_scripted(tmp_path)) as model:
-        backtracker = Backtracker(model.vocab, LoopGuard([], model.vocab), None)
+        backtracker = Backtracker(model.vocab, LoopGuard([], model.vocab, (b"</think>",)), None)
         tokens = [*LINE.encode(), END_THINK, *LINE.encode()]
         assert not any(backtracker.read(token, model.vocab.piece(token), 32) for token in tokens)
 
@@ -188,7 +188,7 @@ def test_a_stream_is_held_back_by_a_bounded_number_of_words(tiny, make_engine):
     run, lags = Run(engine, [100], **loopy(tiny)), []
     while engine.has_work:
         engine.step()
-        held = run.job.transcript.tokens[run.job.transcript.settled :]
+        held = run.job.transcript.tokens[run.job.transcript.committed :]
         assert len(held) <= MAX_HELD_TOKENS
         lags.append(
             len(split_words(b"".join(map(tiny.vocab.piece, held)).decode(errors="replace")))
