@@ -1,13 +1,12 @@
-"""The memory of the KV cache and of recurrent states, beside what llama-server would take."""
+"""Memory used by the KV cache and recurrent states, compared with llama-server."""
 
 import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from logging.handlers import BufferingHandler
-from typing import Any
 
-from entropy_sampler.bench.common import describe_setup
+from entropy_sampler.bench.common import Arguments, Report, describe_setup
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.runtime.engines import open_engine
 from entropy_sampler.runtime.models import open_context, open_model
@@ -18,8 +17,9 @@ from llama_capi import Context
 _LLAMA_SERVER_SLOTS = 4
 
 
-def run(options: LoadOptions) -> dict[str, Any]:
-    """llama-server's row is a context with its defaults: four slots in one pool of cells."""
+def run(args: Arguments) -> Report:
+    """llama-server's row is for a context with its defaults: four slots in a unified KV cache."""
+    options = args.options
     with open_model(options) as model:
 
         def serve(chosen: LoadOptions) -> Context:
@@ -38,19 +38,14 @@ def run(options: LoadOptions) -> dict[str, Any]:
         sizes = {name: cache_megabytes(make) for name, make in contexts.items()}
         theirs = sum(sizes["llama-server"])
         results = [
-            {
-                "measure": name,
-                "cells_mb": kv,
-                "states_mb": states,
-                "overhead": (kv + states) / theirs,
-            }
-            for name, (kv, states) in sizes.items()
+            {"measure": name, "cells_mb": kv, "states_mb": rs, "overhead": (kv + rs) / theirs}
+            for name, (kv, rs) in sizes.items()
         ]
-        return {"setup": describe_setup(model, options) | {"context": cells}, "results": results}
+        return {"setup": describe_setup(model, options, context=cells), "results": results}
 
 
 def cache_megabytes(make: Callable[[], Context]) -> tuple[float, float]:
-    """The sizes of the KV cache and of the states, as libllama logs them for a new context."""
+    """The sizes of a new context's KV cache and recurrent states, from libllama's log."""
     logger, lines = logging.getLogger("llama_capi"), BufferingHandler(capacity=1 << 30)
     level = logger.level
     logger.addHandler(lines)

@@ -1,17 +1,14 @@
-"""What the sampler's stages cost for each token, beside libllama's own."""
+"""Time per token in each sampling stage, compared with libllama's samplers."""
 
 import random
 import statistics
-import time
 from array import array
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from entropy_sampler.bench.common import PROMPTS, describe_setup
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report, describe_setup, seconds_taken
 from entropy_sampler.bench.llama_samplers import LlamaChain
-from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.runtime.models import open_model
 from entropy_sampler.sampling.backtracking import Backtracker
@@ -28,8 +25,8 @@ from llama_capi import Vocab
 _VOCAB_SIZE = 150_000
 _HISTORY = 4000
 _PHRASES = 5000
-_USUAL = {"repeat_penalty": 1.1, "dry_multiplier": 0.8, "top_k": 40, "xtc_probability": 0.5}
-_USUAL_STAGES = ("penalties", "dry", "top_k", "min_p", "xtc", "temperature")
+_COMMON = {"repeat_penalty": 1.1, "dry_multiplier": 0.8, "top_k": 40, "xtc_probability": 0.5}
+_COMMON_STAGES = ("penalties", "dry", "top_k", "min_p", "xtc", "temperature")
 
 
 class _PaddedVocab:
@@ -48,15 +45,16 @@ class _PaddedVocab:
         return self._vocab.piece(token % len(self._vocab), special=special)
 
 
-def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
-    """Rows are random. The text is the prompts' words in random order, so phrases do recur."""
+def run(args: Arguments) -> Report:
+    """The logits are random. The text is random words from the prompts, so that phrases recur."""
+    options, tokens = args.options, args.tokens
     choose, words = random.Random(0), " ".join(PROMPTS).split()
     with open_model(options) as model:
         vocab = _PaddedVocab(model.vocab)
         text = vocab.tokenize(" ".join(choose.choices(words, k=_HISTORY + tokens)))
         history, following = array("q", text[:_HISTORY]), text[_HISTORY : _HISTORY + tokens]
-        usual = Settings().updated(_USUAL)
-        theirs = LlamaChain(model, usual, _USUAL_STAGES, len(vocab))
+        common = Settings().updated(_COMMON)
+        theirs = LlamaChain(model, common, _COMMON_STAGES, len(vocab))
         theirs.accept(history)
         banned = Phrases(tuple(" ".join(choose.choices(words, k=5)) for _ in range(_PHRASES)))
         scan = Scan()
@@ -76,7 +74,9 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
             nonlocal scan
             scan = banned.advance(scan, vocab.piece(history[-1]), len(history))
 
-        def edits(guard: LoopGuard | None, cliches: ClicheFilter | None) -> Callable[[], object]:
+        def backtrack(
+            guard: LoopGuard | None, cliches: ClicheFilter | None
+        ) -> Callable[[], object]:
             backtracker = Backtracker(vocab, guard, cliches)
             for token in history:
                 backtracker.read(token, vocab.piece(token), 0)
@@ -85,25 +85,26 @@ def run(options: LoadOptions, tokens: int) -> dict[str, Any]:
         listed = (" ".join(choose.choices(words, k=choose.randint(2, 5))) for _ in range(_PHRASES))
         cliches = ClicheFilter(Profile(phrases=tuple(listed)), 1, [], vocab, "")
         steps = {
-            "ours: penalties, DRY, top-k, min-p, XTC": ours(usual),
-            "ours: the same, reporting p": ours(usual, reports_p=True),
+            "ours: penalties, DRY, top-k, min-p, XTC": ours(common),
+            "ours: the same, reporting p": ours(common, reports_p=True),
             "libllama: the same": theirs.apply,
-            "ours: top-k and min-p alone": ours(Settings(top_k=usual.top_k)),
+            "ours: top-k and min-p alone": ours(Settings(top_k=common.top_k)),
             f"ours: {_PHRASES} banned phrases": scan_text,
-            f"ours: a profile of {_PHRASES} entries": edits(None, cliches),
-            "ours: the loop guard": edits(LoopGuard([], vocab), None),
+            f"ours: a profile of {_PHRASES} entries": backtrack(None, cliches),
+            "ours: the loop guard": backtrack(LoopGuard([], vocab), None),
         }
         times: dict[str, list[float]] = {name: [] for name in steps}
         rows = np.random.default_rng(0)
         for token in following:
             row = rows.gumbel(0, 1.5, len(vocab)).astype(np.float32)
             theirs.fill(row)
-            for name in choose.sample(list(steps), len(steps)):  # The first finds the row cold.
-                started = time.perf_counter()
-                steps[name]()
-                times[name].append(time.perf_counter() - started)
+            # The order is random because the first stage to run pays for the CPU cache misses.
+            for name in choose.sample(list(steps), len(steps)):
+                times[name].append(seconds_taken(steps[name]))
             history.append(token)
             theirs.accept([token])
-        setup = {**describe_setup(model, options), "vocabulary": len(vocab), "history": _HISTORY}
+        setup = describe_setup(
+            model, options, vocabulary=len(vocab), history=_HISTORY, tokens=tokens
+        )
     results = [{"measure": n, "milliseconds": 1000 * statistics.mean(t)} for n, t in times.items()]
-    return {"setup": {**setup, "tokens": tokens}, "results": results}
+    return {"setup": setup, "results": results}

@@ -1,4 +1,4 @@
-"""Starts a server on loopback, and talks to it as a client does."""
+"""Starts a server on loopback, and sends it HTTP requests."""
 
 import http.client
 import json
@@ -27,7 +27,7 @@ class Server:
 
     @contextmanager
     def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-        """A GET, or with a body a POST. Leaving the block closes the connection."""
+        """A POST if there is a body, else a GET. Leaving the block closes the connection."""
         with closing(self.send(path, body)) as connection, connection.getresponse() as response:
             yield response
 
@@ -38,13 +38,19 @@ class Server:
         connection.request(method, path, data, {"Content-Type": "application/json"})
         return connection
 
-    def stream(self, path: str, body: dict[str, Any]) -> list[tuple[float, Any]]:
-        """Each event, with the time at which it came."""
-        with self.request(path, {**body, "stream": True}) as response:
+    @contextmanager
+    def post(self, path: str, body: object) -> Iterator[http.client.HTTPResponse]:
+        """Like `request`, but raises unless the status is 200."""
+        with self.request(path, body) as response:
             if response.status != 200:
                 raise GenerationError(
-                    f"{self.name} answered {response.status}: {response.read(300)!r}"
+                    f"{self.name} answered {path} with {response.status}: {response.read(300)!r}"
                 )
+            yield response
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[tuple[float, Any]]:
+        """Each server-sent event, with its arrival time."""
+        with self.post(path, {**body, "stream": True}) as response:
             lines = (line for line in response if line.startswith(b"data: {"))
             return [(time.perf_counter(), json.loads(line[6:])) for line in lines]
 

@@ -1,7 +1,12 @@
-"""What every benchmark shares: its prompts, and a description of where it ran."""
+"""What the benchmarks share: arguments, prompts, timing, and a description of the machine."""
 
 import dataclasses
+import multiprocessing
+import statistics
 import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from entropy_sampler.config.declared import flag_names
@@ -11,7 +16,11 @@ from entropy_sampler.prompt.encoder import EncodedPrompt, PromptEncoder
 from entropy_sampler.provision import machine
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.runtime.models import thread_count
+from entropy_sampler.terminal import with_progress
 from llama_capi import Model
+
+Report = dict[str, Any]
+"""`setup` describes the run. Every other key holds a table, as a list of rows."""
 
 PROMPTS = (
     "Write the opening of a ghost story.",
@@ -23,21 +32,40 @@ PROMPTS = (
     "Write a poem about the last tram of the night.",
     "Tell the story of a baker who finds a key inside a loaf.",
 )
-_USUAL_OPTIONS = LoadOptions(reasoning="off")
+_DEFAULT_OPTIONS = LoadOptions(reasoning="off")
 _WEATHER = ("fog until noon", "a fresh wind from the west", "rain", "calm", "squalls after dark")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """The flags of `entropy-sampler bench`. Each mode uses those that apply to it."""
+
+    options: LoadOptions
+    settings: Mapping[str, Any]
+    methods: list[str]
+    top_ks: list[int]
+    tokens: int
+    repeats: int
+    context: int
+    clients: int
+    requests: int
+    samples: int
+    text: str | None
+    baseline_lib: str | None
+    measures_memory: bool
+
+
 def prompt_tokens(
-    model: Model, index: int, filler: int = 0, *, options: LoadOptions = _USUAL_OPTIONS
+    model: Model, index: int, filler: int = 0, *, options: LoadOptions = _DEFAULT_OPTIONS
 ) -> list[int]:
-    """After about `filler` tokens of other text."""
-    return fitted_prompt(model, index, filler, options, Settings()).tokens
+    """One of `PROMPTS`, preceded by about `filler` tokens of other text."""
+    return encode_prompt(model, index, filler, options, Settings()).tokens
 
 
-def fitted_prompt(
+def encode_prompt(
     model: Model, index: int, filler: int, options: LoadOptions, settings: Settings
 ) -> EncodedPrompt:
-    """The same, with the style and the negative prompt that `settings` have."""
+    """Like `prompt_tokens`, but with the style and negative prompt from `settings`."""
     encoder = PromptEncoder(model, model.n_ctx_train, options=options)
     text = PROMPTS[index % len(PROMPTS)]
     if filler:
@@ -47,7 +75,7 @@ def fitted_prompt(
 
 
 def long_text(model: Model, tokens: int) -> str:
-    """Whole lines, with about this many tokens or a few more."""
+    """A ship's log of at least this many tokens."""
     lines: list[str] = []
     while tokens > 0:
         lines.append(log_entry(len(lines) + 1))
@@ -59,7 +87,7 @@ def log_entry(day: int) -> str:
     return f"Day {day}: {_WEATHER[day % len(_WEATHER)]}; {day * 37 % 90} miles made.\n"
 
 
-def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
+def describe_setup(model: Model, options: LoadOptions, **details: object) -> dict[str, Any]:
     gpus = [device.description for device in model.library.devices if device.is_gpu]
     return {
         "model": model.path.name,
@@ -68,11 +96,38 @@ def describe_setup(model: Model, options: LoadOptions) -> dict[str, Any]:
         "processor": machine.processor_name(),
         "gpus": gpus if options.n_gpu_layers else [],
         "threads": thread_count(options),
+        **details,
     }
 
 
+def seconds_taken(function: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def median_seconds(timers: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """Runs the timers in order, `repeats` times, and returns the median of each."""
+    runs = [
+        {name: timer() for name, timer in timers.items()}
+        for _ in with_progress("Timing", range(repeats), repeats)
+    ]
+    return {name: statistics.median(run[name] for run in runs) for name in timers}
+
+
+def tokens_per_second(timings: Sequence[tuple[float, float]]) -> float:
+    return sum(tokens for tokens, _ in timings) / sum(seconds for _, seconds in timings)
+
+
+def child_process(max_tasks: int | None = None) -> ProcessPoolExecutor:
+    """One worker process, which is replaced after `max_tasks`."""
+    return ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=max_tasks
+    )
+
+
 def command_line(*arguments: str, options: LoadOptions | None = None) -> list[str]:
-    """Starts `entropy-sampler` in a new process."""
+    """The command that runs `entropy-sampler`, with `options` turned into flags."""
     command = [sys.executable, "-m", "entropy_sampler", *arguments]
     for field in dataclasses.fields(LoadOptions) if options else ():
         value, flag = getattr(options, field.name), flag_names(field)[0]

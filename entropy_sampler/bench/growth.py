@@ -1,4 +1,4 @@
-"""How a request's time and memory grow with ten times the input, below the server's limits."""
+"""How a request's time and memory grow when its input is ten times as large."""
 
 import json
 import time
@@ -8,20 +8,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import command_line, describe_setup
+from entropy_sampler.bench.common import (
+    Arguments,
+    Report,
+    command_line,
+    describe_setup,
+)
 from entropy_sampler.bench.memory import status_megabytes
-from entropy_sampler.config.options import LoadOptions
-from entropy_sampler.errors import GenerationError, SettingsError
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.runtime.models import open_model
-from entropy_sampler.terminal import progress
+from entropy_sampler.terminal import with_progress
 
 _ONE_TOKEN = {"prompt": "Once", "max_tokens": 1, "model": "plain"}
-_LISTING = {"ignore_eos": True, "return_steps": True, "top_k": 256, "min_p": 0}
+_WITH_STEPS = {"ignore_eos": True, "return_steps": True, "top_k": 256, "min_p": 0}
 
 
 class _Input(NamedTuple):
     size: int
-    """The larger of the two."""
+    """The larger of the two sizes. It is within the server's limits."""
     body: Callable[[int], dict[str, Any]]
     route: str = "/v1/completions"
 
@@ -53,56 +57,53 @@ def _inputs(control_token: str) -> dict[str, _Input]:
         "banned phrases": _Input(100_000, lambda n: _ONE_TOKEN | {"banned_strings": words(n)}),
         "a grammar's choices": _Input(4000, lambda n: _ONE_TOKEN | {"grammar": grammar(n)}),
         "a schema's properties": _Input(1000, lambda n: _ONE_TOKEN | {"json_schema": schema(n)}),
-        "tokens with steps": _Input(1000, lambda n: _ONE_TOKEN | _LISTING | {"max_tokens": n}),
+        "tokens with steps": _Input(1000, lambda n: _ONE_TOKEN | _WITH_STEPS | {"max_tokens": n}),
     }
 
 
-def run(options: LoadOptions, repeats: int) -> dict[str, Any]:
-    """Each size has a fresh server, since memory that an earlier one freed would be reused."""
+def run(args: Arguments) -> Report:
+    """Each size gets a fresh server, because memory freed by an earlier request would be reused."""
+    options = args.options
     if status_megabytes("self", "VmHWM") is None:
-        raise SettingsError("bench growth reads a process's memory in a way that needs Linux.")
+        raise SettingsError("bench growth needs Linux, since it reads memory use from /proc.")
     with open_model(options) as model:
         setup = describe_setup(model, options)
         inputs = _inputs(model.vocab.text(min(model.vocab.control_tokens, default=0)))
         if not model.chat_template:
             del inputs["messages"]
         command = command_line("serve", options=replace(options, model=str(model.path)))
-    results: list[dict[str, Any]] = []
-    with progress("Timing") as show:
-        for name, given in inputs.items():
-            sizes = (given.size // 10, given.size)
-            costs = [_cost(command, given, size, repeats) for size in sizes]
-            seconds, megabytes = zip(*costs, strict=True)
-            results.append(
-                {
-                    "input": name,
-                    "sizes": ", ".join(f"{size:,}" for size in sizes),
-                    "both_seconds": seconds,
-                    "time_growth": seconds[1] / seconds[0],
-                    "both_mb": megabytes,
-                }
-            )
-            show(len(results) / len(inputs))
+    results = []
+    for name, given in with_progress("Timing", inputs.items(), len(inputs)):
+        sizes = (given.size // 10, given.size)
+        costs = [_cost(command, given, size, args.repeats) for size in sizes]
+        seconds, megabytes = zip(*costs, strict=True)
+        results.append(
+            {
+                "input": name,
+                "sizes": ", ".join(f"{size:,}" for size in sizes),
+                "both_seconds": seconds,
+                "time_growth": seconds[1] / seconds[0],
+                "both_mb": megabytes,
+            }
+        )
     return {"setup": setup, "results": results}
 
 
 def _cost(command: list[str], given: _Input, size: int, repeats: int) -> tuple[float, float]:
-    """The least seconds, and the rise in peak memory for the first request."""
+    """The fastest request's seconds, and how far the first request raised peak memory."""
     with running(command) as server:
-        _time(server, given.route, given.body(2))  # What is done only once is left out.
-        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # It resets the peak.
+        _time(server, given, 2)  # A warm-up.
+        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # This resets the peak.
         before = status_megabytes(server.pid, "VmHWM") or 0
-        first = _time(server, given.route, given.body(size))
+        first = _time(server, given, size)
         megabytes = (status_megabytes(server.pid, "VmHWM") or 0) - before
-        # Each is a little smaller, so that no compiled grammar is reused.
-        later = [_time(server, given.route, given.body(size - n)) for n in range(1, repeats)]
+        # Each repeat is a little smaller, so that no compiled grammar is reused.
+        later = [_time(server, given, size - n) for n in range(1, repeats)]
         return min([first, *later]), megabytes
 
 
-def _time(server: Server, route: str, body: dict[str, Any]) -> float:
-    data, started = json.dumps(body).encode(), time.perf_counter()
-    with server.request(route, data) as response:
-        answer = response.read()
-        if response.status != 200:
-            raise GenerationError(f"{route} answered {response.status}: {answer[:300]!r}")
+def _time(server: Server, given: _Input, size: int) -> float:
+    data, started = json.dumps(given.body(size)).encode(), time.perf_counter()
+    with server.post(given.route, data) as response:
+        response.read()
     return time.perf_counter() - started

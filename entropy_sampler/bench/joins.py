@@ -1,18 +1,17 @@
-"""Cuts sentences out of a text, writes into the gaps, and scores how well the rest follows."""
+"""Removes sentences from a text, fills the gaps, and scores how well the suffix follows."""
 
 import re
 import statistics
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from entropy_sampler.bench.common import describe_setup
-from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.bench.common import Arguments, Report, describe_setup
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.plan import SUFFIX_TOKENS
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.scheduler import Engine
-from entropy_sampler.errors import PromptError
+from entropy_sampler.errors import PromptError, SettingsError
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import RawPrompt
 from entropy_sampler.runtime.batches import run_batch, score_request
@@ -37,15 +36,17 @@ class _Gap(NamedTuple):
     after: str
 
 
-def run(options: LoadOptions, text: str) -> dict[str, Any]:
-    gaps = _cut_gaps(text)
+def run(args: Arguments) -> Report:
+    if args.text is None:
+        raise SettingsError("bench joins needs a --text to cut sentences from.")
+    options, gaps = args.options, _cut_gaps(args.text)
     scores: dict[str, list[tuple[float, float, int]]] = {}
     with Runtime(options, Capacity(cached_prefixes=2)) as runtime:
         engine, encoder = runtime.open_engine(), runtime.encoder
-        for seed, gap in enumerate(with_progress("Writing into gaps", gaps, len(gaps))):
+        for seed, gap in enumerate(with_progress("Filling gaps", gaps, len(gaps))):
             for way, middle in _fill(engine, encoder, gap, seed).items():
                 scores.setdefault(way, []).append(_score(engine, encoder, gap, middle.rstrip(" ")))
-        setup = describe_setup(runtime.model, options) | {"passages": len(gaps)}
+        setup = describe_setup(runtime.model, options, passages=len(gaps))
     results = []
     for way, rows in scores.items():
         join, later, words = map(statistics.mean, zip(*rows, strict=True))
@@ -58,7 +59,7 @@ def run(options: LoadOptions, text: str) -> dict[str, Any]:
 
 
 def _cut_gaps(text: str) -> list[_Gap]:
-    """Evenly spread through the text. Line breaks are dropped, since many texts are wrapped."""
+    """Evenly spaced gaps. Line breaks are dropped, because many texts are hard-wrapped."""
     sentences = _BETWEEN_SENTENCES.split(" ".join(text.split()))
     size = _SENTENCES_BEFORE + 1 + _SENTENCES_AFTER
     if len(sentences) < _PASSAGES * size:
@@ -75,23 +76,21 @@ def _cut_gaps(text: str) -> list[_Gap]:
 
 
 def _fill(engine: Engine, encoder: PromptEncoder, gap: _Gap, seed: int) -> dict[str, str]:
-    """Each way has the same seed, so they are one text that is ended in different places."""
+    """The gap's text by each method. They share a seed, so they differ only in where they stop."""
     settings = Settings(seed=seed, max_tokens=_MAX_TOKENS, ignore_eos=True)
     tokens, layout = encoder.encode(RawPrompt([gap.before], gap.after), settings)
     joined = _complete(engine, Request(tokens, settings, layout=layout)).output.token_ids
-    request = Request(
-        encoder.tokenize(RawPrompt([gap.before])), replace(settings, max_tokens=3 * _FIXED_TOKENS)
-    )
-    unaware = _complete(engine, request).output.token_ids
+    prompt = encoder.tokenize(RawPrompt([gap.before]))
+    request = Request(prompt, replace(settings, max_tokens=3 * _FIXED_TOKENS))
+    without_suffix = _complete(engine, request).output.token_ids
     decode = encoder.tokenizer.decode
-    text, fixed = decode(unaware), decode(unaware[:_FIXED_TOKENS])
-    next_end = _SENTENCE_END.search(text, max(0, len(fixed) - 1))
+    text, fixed = decode(without_suffix), decode(without_suffix[:_FIXED_TOKENS])
+    match = _SENTENCE_END.search(text, max(0, len(fixed) - 1))
+    end = match.end() if match else None
     return {
         _JOIN: decode(joined),
         f"{_FIXED_TOKENS} tokens": fixed,
-        f"{_FIXED_TOKENS} tokens, and on to the sentence's end": text[
-            : next_end and next_end.end()
-        ],
+        f"{_FIXED_TOKENS} tokens, and on to the sentence's end": text[:end],
         "the author's sentence": gap.sentence,
     }
 
@@ -99,12 +98,10 @@ def _fill(engine: Engine, encoder: PromptEncoder, gap: _Gap, seed: int) -> dict[
 def _score(
     engine: Engine, encoder: PromptEncoder, gap: _Gap, middle: str
 ) -> tuple[float, float, int]:
-    """The mean log p of the tokens that choose a join, that of later ones, and the gap's words."""
+    """The mean log p of the suffix's first tokens and of its later ones, and the word count."""
     before = encoder.tokenize(RawPrompt([gap.before + middle]))
-    after = tokenize_continuation(encoder.tokenizer.vocab, gap.after)[
-        : SUFFIX_TOKENS + _LATER_TOKENS
-    ]
-    request = score_request(before, after)
+    after = tokenize_continuation(encoder.tokenizer.vocab, gap.after)
+    request = score_request(before, after[: SUFFIX_TOKENS + _LATER_TOKENS])
     logprobs = [scored.logprob for scored in _complete(engine, request).output.prompt_logprobs]
     first, later = logprobs[:SUFFIX_TOKENS], logprobs[SUFFIX_TOKENS:]
     return statistics.mean(first), statistics.mean(later or first), len(middle.split())

@@ -1,4 +1,4 @@
-"""libllama's own samplers, as the yardstick for ours in `bench chain` and in the tests."""
+"""libllama's own samplers, to compare ours with in `bench chain` and in the tests."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class _TokenDataArray(ctypes.Structure):
 
 
 class LlamaChain:
-    """The stages in `names`, set as `settings` say. It is usable while the model is open."""
+    """A chain of the samplers in `names`. Use it only while the model is open."""
 
     def __init__(self, model: Model, settings: Settings, names: Iterable[str], size: int) -> None:
         self._library = ctypes.CDLL(str(model.library.path))
@@ -45,7 +45,7 @@ class LlamaChain:
         self._data["id"], self._data["logit"] = self._ids, row
 
     def apply(self) -> NDArray[Any]:
-        """The survivors of the row that was filled in, each with `id` and `logit`."""
+        """Runs the chain on the row given to `fill`. Returns each survivor's `id` and `logit`."""
         array = _TokenDataArray(self._data.ctypes.data, len(self._data), -1, False)
         for stage in self._stages:
             self._library.llama_sampler_apply(c_void_p(stage.pointer), ctypes.byref(array))
@@ -55,20 +55,21 @@ class LlamaChain:
         return survivors
 
     def _create(self, name: str, s: Settings) -> int:
-        def window(last_n: int) -> c_int32:
-            return c_int32(_WHOLE_TEXT if last_n < 0 else last_n)
+        def last_n(count: int) -> c_int32:
+            return c_int32(_WHOLE_TEXT if count < 0 else count)
 
-        # Two of these changed their arguments in the release that brought llama_version.
+        # The penalties and DRY changed their arguments in the release that added llama_version.
         is_new = hasattr(self._library, "llama_version")
         size, keep, seed = c_int32(len(self._data)), c_size_t(s.min_keep), c_uint32(1)
         vocab = c_void_p(self._model.library.api.llama_model_get_vocab(self._model.pointer))
         breakers = [breaker.encode() for breaker in s.dry_sequence_breakers]
         penalties = (s.repeat_penalty, s.frequency_penalty, s.presence_penalty)
-        dry = (s.dry_multiplier, s.dry_base, s.dry_allowed_length, window(s.dry_penalty_last_n))
+        dry = (s.dry_multiplier, s.dry_base, s.dry_allowed_length, last_n(s.dry_penalty_last_n))
         listed = ((c_char_p * len(breakers))(*breakers), c_size_t(len(breakers)))
+        vocab_size, context_size = ([size], []) if is_new else ([], [c_int32(_WHOLE_TEXT)])
         calls: dict[str, tuple[Any, ...]] = {
-            "penalties": ("penalties", *[size] * is_new, window(s.repeat_last_n), *penalties),
-            "dry": ("dry", vocab, *[c_int32(_WHOLE_TEXT)] * (not is_new), *dry, *listed),
+            "penalties": ("penalties", *vocab_size, last_n(s.repeat_last_n), *penalties),
+            "dry": ("dry", vocab, *context_size, *dry, *listed),
             "top_n_sigma": ("top_n_sigma", s.top_n_sigma),
             "top_k": ("top_k", s.top_k),
             "typ_p": ("typical", s.typical_p, keep),

@@ -1,4 +1,4 @@
-"""Reads a process's memory."""
+"""Reads a process's memory use."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def peak_megabytes() -> float | None:
-    """The most resident memory that this process has had, where the system tells."""
+    """This process's peak resident memory, or None if the OS does not report it."""
     if sys.platform == "linux":  # getrusage would count the parent's peak too.
         return status_megabytes("self", "VmHWM")
     if sys.platform == "darwin":

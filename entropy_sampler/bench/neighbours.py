@@ -1,24 +1,30 @@
-"""What a harmful request does to the others: to /health, and to a short request beside it."""
+"""Noisy neighbours: how an expensive request delays /health and a short concurrent request."""
 
 import json
-import multiprocessing
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from itertools import count
 from typing import Any, NamedTuple
 
 from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup
+from entropy_sampler.bench.common import (
+    PROMPTS,
+    Arguments,
+    Report,
+    child_process,
+    command_line,
+    describe_setup,
+    seconds_taken,
+)
 from entropy_sampler.bench.memory import status_megabytes
-from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.runtime.models import open_model
-from entropy_sampler.terminal import progress
+from entropy_sampler.terminal import with_progress
 
 _ROUTE = "/v1/completions"
 _LONG = {"prompt": PROMPTS[0], "max_tokens": 400, "ignore_eos": True}
@@ -34,7 +40,7 @@ class _Neighbour(NamedTuple):
 
 
 def _neighbours(control_token: str) -> dict[str, _Neighbour]:
-    listing = {"n": 128, "return_steps": True, "top_k": 256, "min_p": 0, "temperature": 2}
+    with_steps = {"n": 128, "return_steps": True, "top_k": 256, "min_p": 0, "temperature": 2}
     words = [f"word{number} " * 4 for number in range(100_000)]
     choices = "|".join(f'"{number:x}"' for number in range(9000))
     keys: dict[str, Any] = {f"{number:x}": {} for number in range(6000)}
@@ -42,7 +48,7 @@ def _neighbours(control_token: str) -> dict[str, _Neighbour]:
     return {
         "one long text": _Neighbour(_LONG),
         "128 texts": _Neighbour(_LONG | {"n": 128}),
-        "128 texts with steps": _Neighbour(_LONG | listing),
+        "128 texts with steps": _Neighbour(_LONG | with_steps),
         "40 prompts of control tokens": _Neighbour(
             {"prompt": f"{control_token}a " * 40_000}, clients=40
         ),
@@ -61,21 +67,21 @@ def _neighbours(control_token: str) -> dict[str, _Neighbour]:
     }
 
 
-def run(options: LoadOptions) -> dict[str, Any]:
-    """Each neighbour is sent again as soon as it is answered. The times are the longest seen."""
+def run(args: Arguments) -> Report:
+    """Each expensive request is sent again as soon as it is answered. Reports the worst times."""
+    options = args.options
     with open_model(options) as model:
         setup = describe_setup(model, options)
         neighbours = _neighbours(model.vocab.text(min(model.vocab.control_tokens, default=0)))
     results: list[dict[str, Any]] = []
     with (
         running(command_line("serve", options=options)) as server,
-        # Here the probes would wait for the interpreter's lock behind the neighbours' clients.
-        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as prober,
-        progress("Timing") as show,
+        # In this process the probes would compete with the other clients for the GIL.
+        child_process() as prober,
     ):
         prober.submit(_time_short_request, server, 0).result()
         _cap_memory(server.pid)
-        for name, neighbour in neighbours.items():
+        for name, neighbour in with_progress("Timing", neighbours.items(), len(neighbours)):
             with _sending(server, neighbour) as statuses:
                 health, short = prober.submit(_probe, server).result()
             results.append(
@@ -88,7 +94,6 @@ def run(options: LoadOptions) -> dict[str, Any]:
                     "peak_memory_mb": status_megabytes(server.pid, "VmHWM"),
                 }
             )
-            show(len(results) / len(neighbours))
     return {"setup": setup, "results": results}
 
 
@@ -102,7 +107,7 @@ def _cap_memory(process: int) -> None:
 
 @contextmanager
 def _sending(server: Server, neighbour: _Neighbour) -> Iterator[set[int]]:
-    """Gives the statuses of the answers that come while the block runs."""
+    """Keeps sending the request during the block. Yields a set that collects the statuses."""
     statuses: set[int] = set()
     connections: list[HTTPConnection] = []
     body, is_over = json.dumps(neighbour.body).encode(), threading.Event()
@@ -126,7 +131,7 @@ def _sending(server: Server, neighbour: _Neighbour) -> Iterator[set[int]]:
         finally:
             is_over.set()
             for connection in list(connections):
-                with suppress(OSError, AttributeError):  # It may have been closed meanwhile.
+                with suppress(OSError, AttributeError):  # The socket may be closed already.
                     connection.sock.shutdown(socket.SHUT_RDWR)
 
 
@@ -154,8 +159,5 @@ def _probe(server: Server) -> tuple[float, float]:
 
 
 def _time_short_request(server: Server, seed: int) -> float:
-    started = time.perf_counter()
-    server.stream(
-        _ROUTE, {"prompt": PROMPTS[1], "max_tokens": 24, "ignore_eos": True, "seed": seed}
-    )
-    return time.perf_counter() - started
+    body = {"prompt": PROMPTS[1], "max_tokens": 24, "ignore_eos": True, "seed": seed}
+    return seconds_taken(server.stream, _ROUTE, body)

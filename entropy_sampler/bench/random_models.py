@@ -64,9 +64,9 @@ def write_random_model(path: Path, shape: Shape, weights: Literal["F32", "Q4_K"]
 
 
 def _tensors(shape: Shape) -> dict[str, tuple[tuple[int, ...], float]]:
-    """Each one's size, and the standard deviation of its values."""
+    """Each tensor's shape, and the standard deviation of its values."""
     width, inner, unit = shape.width, shape.feed_forward, shape.width**-0.5
-    # Larger updates would drown the last token in a deep model, which would then only loop.
+    # Larger residual updates would swamp the last token's embedding, and the model would loop.
     update = shape.layers**-0.5
     layer: dict[str, tuple[tuple[int, ...], float]] = {
         "attn_norm": ((width,), 0),
@@ -95,13 +95,13 @@ def _random_q4_k(random: np.random.Generator, size: int, deviation: float) -> ND
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    """SentencePiece's, in which every token is a word but for the bytes."""
-    opening = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    """A SentencePiece vocabulary of control tokens, bytes and whole words."""
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     letters = chain.from_iterable(product(string.ascii_lowercase, repeat=n) for n in count())
-    words = [f"\u2581{''.join(word)}" for word in islice(letters, size - len(opening))]
+    words = [f"\u2581{''.join(word)}" for word in islice(letters, size - len(fixed))]
     kind = gguf.TokenType
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(opening + words)
+    writer.add_token_list(fixed + words)
     writer.add_token_scores([0.0] * size)
     writer.add_token_types(
         [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 256, *[kind.NORMAL] * len(words)]

@@ -3,34 +3,41 @@
 import random
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from entropy_sampler.bench.baseline import open_baseline
+from entropy_sampler.bench import common
+from entropy_sampler.bench.baseline import Baseline
 from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import command_line, describe_setup, long_text, prompt_tokens
+from entropy_sampler.bench.common import (
+    Arguments,
+    Report,
+    command_line,
+    describe_setup,
+    prompt_tokens,
+)
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.provision.libraries import find_library
 from entropy_sampler.runtime.models import open_context, open_model, thread_count
-from entropy_sampler.terminal import notice, progress
+from entropy_sampler.terminal import notice, with_progress
 from llama_capi import Batch, Model
 
 _CHAT_TOKENS = 1500
-_LONE_TEXTS = 4
+_SINGLE_CLIENT_RUNS = 4
 
-# Given a number of clients and the turn: tokens, and the seconds that they took.
+# Takes the number of clients and the turn. Returns the tokens generated and the seconds taken.
 _Measure = Callable[[int, int], tuple[float, float]]
 
 
-def run(
-    options: LoadOptions, clients: int, tokens: int, repeats: int, baseline_lib: str | None = None
-) -> dict[str, Any]:
-    """llama-server is taken from beside `baseline_lib`, or else from beside our library."""
+def run(args: Arguments) -> Report:
+    """Looks for llama-server next to `--baseline-lib` if given, else next to our library."""
+    options, clients, tokens = args.options, args.clients, args.tokens
     with open_model(options) as model, ExitStack() as servers:
         setup = describe_setup(model, options)
         serve = command_line("serve", "--parallel", str(clients), options=options)
@@ -40,29 +47,26 @@ def run(
             "default": partial(throughput, ours, "default", model, tokens),
             "plain": partial(throughput, ours, "plain", model, tokens),
         }
-        if baseline_lib:
-            baseline = servers.enter_context(open_baseline(options, baseline_lib))
-            setup["baseline"] = baseline.describe()
+        if args.baseline_lib:
+            child = servers.enter_context(common.child_process())
+            baseline = Baseline(child, options, args.baseline_lib)
+            setup["baseline"] = baseline.library
             measures["bare decodes, baseline"] = partial(baseline.call, _bare, tokens)
-        if command := _llama_server(model, options, clients, baseline_lib):
+        if command := _llama_server(model, options, clients, args.baseline_lib):
             theirs = servers.enter_context(running(command, "llama-server"))
             measures["llama-server"] = partial(throughput, theirs, "plain", model, tokens)
         else:
-            notice("There is no llama-server beside this library, so it is left out.")
+            notice("There is no llama-server next to this library, so it is left out.")
 
-        samples: dict[tuple[str, int], list[tuple[float, float]]] = {
-            (name, load): [] for load in (1, clients) for name in measures
-        }
-        # Cost depends on the text and the machine drifts, so lone texts are many and alternate.
-        loads = ([1] * _LONE_TEXTS + [clients]) * repeats
-        with progress("Timing") as show:
-            for turn, load in enumerate(loads):
-                for name in random.Random(turn).sample(list(measures), len(measures)):
-                    samples[name, load].append(measures[name](load, turn))
-                show((turn + 1) / (len(loads) + 1))
-            turns = _chat_turns(ours, model) if model.chat_template else []
+        timings: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
+        # One client's speed varies with the text and over time, so it gets several spread-out runs.
+        loads = ([1] * _SINGLE_CLIENT_RUNS + [clients]) * args.repeats
+        for turn, load in enumerate(with_progress("Timing", loads, len(loads))):
+            for name in random.Random(turn).sample(list(measures), len(measures)):
+                timings[name, load].append(measures[name](load, turn))
+        turns = _chat_turns(ours, model) if model.chat_template else []
 
-    speeds = {key: sum(t for t, _ in got) / sum(s for _, s in got) for key, got in samples.items()}
+    speeds = {key: common.tokens_per_second(each) for key, each in timings.items()}
     results = [
         {
             "measure": name,
@@ -72,7 +76,7 @@ def run(
         }
         for name in measures
     ]
-    setup |= {"clients": clients, "tokens": tokens, "repeats": repeats}
+    setup |= {"clients": clients, "tokens": tokens, "repeats": args.repeats}
     return {"setup": setup, "results": results, "chat": turns}
 
 
@@ -82,14 +86,9 @@ def _llama_server(model: Model, options: LoadOptions, clients: int, lib: str | N
     found = (shutil.which("llama-server", path=f) for f in (folder, folder.parent / "bin"))
     if (program := next(filter(None, found), None)) is None:
         return []
-    flags = {
-        "-m": model.path,
-        "-c": options.n_ctx,
-        "-t": thread_count(options),
-        "--parallel": clients,
-    }
-    flags["-ngl"] = options.n_gpu_layers
-    return [program, *(str(word) for pair in flags.items() for word in pair)]
+    flags = ["-m", model.path, "-c", options.n_ctx, "-t", thread_count(options)]
+    flags += ["--parallel", clients, "-ngl", options.n_gpu_layers]
+    return [program, *map(str, flags)]
 
 
 def throughput(
@@ -105,12 +104,12 @@ def throughput(
         return [at for at, event in server.stream("/completion", body) if not event.get("stop")]
 
     with ThreadPoolExecutor(clients) as threads:
-        texts = list(threads.map(client, range(clients)))
-    start, end = max(times[0] for times in texts), min(times[-1] for times in texts)
+        arrivals = list(threads.map(client, range(clients)))
+    start, end = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
     if end <= start:
         raise GenerationError("the clients never streamed at the same time. Raise --tokens.")
-    # A step's tokens arrive spread over an instant, so each client's rate is taken by itself.
-    spans = [[at for at in times if start <= at <= end] for times in texts]
+    # Clients receive one step's tokens at slightly different times, so each gets its own rate.
+    spans = [[at for at in times if start <= at <= end] for times in arrivals]
     rate = sum((len(span) - 1) / (span[-1] - span[0]) for span in spans if len(span) > 1)
     return rate * (end - start), end - start
 
@@ -118,7 +117,7 @@ def throughput(
 def _bare(
     model: Model, options: LoadOptions, tokens: int, rows: int, turn: int
 ) -> tuple[float, float]:
-    """Decodes of one row for each of several sequences, and nothing else."""
+    """Times `llama_decode` alone, on one token for each of `rows` sequences."""
     prompt = prompt_tokens(model, turn)
     cells = len(prompt) + rows * tokens
     with open_context(model, options, max(cells, rows), rows, is_shared=True) as context:
@@ -152,7 +151,7 @@ def _chat_turns(server: Server, model: Model) -> list[dict[str, Any]]:
         }
         return figures, "".join(c["choices"][0]["delta"].get("content", "") for _, c in chunks)
 
-    chat = [{"role": "user", "content": long_text(model, _CHAT_TOKENS)}]
+    chat = [{"role": "user", "content": common.long_text(model, _CHAT_TOKENS)}]
     chat += [{"role": "assistant", "content": ask(chat)[1]}]
     chat += [{"role": "user", "content": "Now make it sadder, and set it in winter."}]
     return [

@@ -1,16 +1,14 @@
-"""Many mixed requests, some dropped and some malformed: nothing may fail, leak or grow."""
+"""A soak test: sends mixed, dropped and malformed requests, and counts failures and leaks."""
 
 import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
 
 from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report, command_line, describe_setup
 from entropy_sampler.bench.memory import status_megabytes
-from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import progress
@@ -28,9 +26,10 @@ _MALFORMED: tuple[object, ...] = (
 )
 
 
-def run(options: LoadOptions, clients: int, requests: int) -> dict[str, Any]:
+def run(args: Arguments) -> Report:
+    options, clients, requests = args.options, args.clients, args.requests
     with open_model(options) as model:
-        setup = describe_setup(model, options)
+        setup = describe_setup(model, options, clients=clients)
         routes = ["/v1/completions", "/completion"]
         routes += ["/v1/chat/completions"] if model.chat_template else []
     outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "dropped", "refused", "failed"), 0))
@@ -45,18 +44,18 @@ def run(options: LoadOptions, clients: int, requests: int) -> dict[str, Any]:
             for outcome in threads.map(lambda number: _send(server, routes, number), numbers):
                 outcomes[outcome] += 1
                 show(outcomes.total() / requests)
-            metrics = _at_rest(server)
+            metrics = _idle_metrics(server)
             leaks = {
                 "leaked_cells": metrics["cells_used"] - metrics["cells_cached"],
                 "leaked_ids": metrics["sequences_used"] - metrics["sequences_cached"],
                 "memory_mb": status_megabytes(server.pid, "VmRSS"),
             }
             results.append({"requests": outcomes.total(), **outcomes, **leaks})
-    return {"setup": {**setup, "clients": clients}, "results": results}
+    return {"setup": setup, "results": results}
 
 
 def _send(server: Server, routes: list[str], number: int) -> str:
-    """`failed` is any reply but the one that is due, a 5xx among them."""
+    """Returns the outcome. `failed` means any unexpected reply, including a 5xx."""
     choose = random.Random(number)
     route = choose.choice(routes)
     if number % 10 == 3:
@@ -89,7 +88,7 @@ def _send(server: Server, routes: list[str], number: int) -> str:
     return "ok" if is_fine else "failed"
 
 
-def _at_rest(server: Server) -> dict[str, float]:
+def _idle_metrics(server: Server) -> dict[str, float]:
     deadline, quiet_polls = time.monotonic() + _SETTLE_SECONDS, 0
     while quiet_polls < 2 and time.monotonic() < deadline:
         time.sleep(0.1)

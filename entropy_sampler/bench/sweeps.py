@@ -1,5 +1,6 @@
-"""A sweep's throughput beside the server's, and what reporting on a large run takes."""
+"""A tuning sweep's throughput, and the cost of writing the reports for a large run."""
 
+import math
 import random
 import tempfile
 import time
@@ -7,11 +8,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from entropy_sampler.bench import serving
 from entropy_sampler.bench.clients import running
-from entropy_sampler.bench.common import PROMPTS, command_line, describe_setup, prompt_tokens
+from entropy_sampler.bench.common import (
+    PROMPTS,
+    Arguments,
+    Report,
+    command_line,
+    describe_setup,
+    prompt_tokens,
+    seconds_taken,
+    tokens_per_second,
+)
 from entropy_sampler.bench.memory import peak_megabytes
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
@@ -19,7 +28,7 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.runtime.batches import batch_capacity
 from entropy_sampler.runtime.engines import open_engine
 from entropy_sampler.runtime.models import open_model
-from entropy_sampler.terminal import progress
+from entropy_sampler.terminal import with_progress
 from entropy_sampler.tuning.batches import run_tasks
 from entropy_sampler.tuning.grid import DEFAULT_GRID, RIVALS, parse_axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
@@ -29,26 +38,24 @@ from entropy_sampler.tuning.reporting import report
 from entropy_sampler.tuning.store import Key, Sample, Score, Store, open_store
 from llama_capi import Model
 
-_TURNS_IN_REPEAT = 2
-_WORDS_IN_SAMPLE = 80
+_TURNS_PER_REPEAT = 2
+_WORDS_PER_SAMPLE = 80
 
 
-def throughput(options: LoadOptions, clients: int, tokens: int, repeats: int) -> dict[str, Any]:
-    """Both write with the default preset, in turns. Only the sweep's time includes prefills."""
-    timings: dict[str, list[tuple[float, float]]] = {"sweep": [], "server": []}
+def throughput(args: Arguments) -> Report:
+    """A sweep and the server take turns. Only the sweep's time includes prefill."""
+    options, clients, tokens = args.options, args.clients, args.tokens
+    turns, swept, served = _TURNS_PER_REPEAT * args.repeats, [], []
     serve = command_line("serve", "--parallel", str(clients), options=options)
-    with open_model(options) as model, running(serve) as server, progress("Timing") as show:
-        turns = _TURNS_IN_REPEAT * repeats
-        for turn, timing in enumerate(_sweep(model, options, tokens, turns)):
-            timings["sweep"].append(timing)
-            timings["server"].append(
-                serving.throughput(server, "default", model, tokens, clients, turn)
-            )
-            show((turn + 1) / turns)
-        setup = describe_setup(model, options) | {"clients": clients, "tokens": tokens}
+    with open_model(options) as model, running(serve) as server:
+        sweep = with_progress("Timing", _sweep(model, options, tokens, turns), turns)
+        for turn, timing in enumerate(sweep):
+            swept.append(timing)
+            served.append(serving.throughput(server, "default", model, tokens, clients, turn))
+        setup = describe_setup(model, options, clients=clients, tokens=tokens)
     results = [
-        {"measure": name, "tokens_per_second": sum(t for t, _ in got) / sum(s for _, s in got)}
-        for name, got in timings.items()
+        {"measure": "sweep", "tokens_per_second": tokens_per_second(swept)},
+        {"measure": "server", "tokens_per_second": tokens_per_second(served)},
     ]
     return {"setup": setup, "results": results}
 
@@ -56,7 +63,7 @@ def throughput(options: LoadOptions, clients: int, tokens: int, repeats: int) ->
 def _sweep(
     model: Model, options: LoadOptions, tokens: int, turns: int
 ) -> Iterator[tuple[float, float]]:
-    """One sweep, from its first prefill to its last sample. It pauses after each prompt's worth."""
+    """Runs one sweep, and yields the tokens and seconds for each prompt's samples."""
     size, settings = TuneOptions().parallel, Settings(max_tokens=tokens, ignore_eos=True)
     tasks = [
         (Key(0, turn, n), Request(prompt, replace(settings, seed=seed), lists_candidates=False))
@@ -73,31 +80,29 @@ def _sweep(
             yield size * tokens, time.perf_counter() - started
 
 
-def reporting(samples: int) -> dict[str, Any]:
-    """Every report file for at least this many samples of random words. No model is loaded."""
+def reporting(args: Arguments) -> Report:
+    """Writes every report file for samples of random words. No model is loaded."""
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder)) as store:
-        count = _fill(store, samples)
-        started = time.perf_counter()
-        report(store, None, None)
-        seconds = time.perf_counter() - started
+        count = _fill(store, args.samples)
+        seconds = seconds_taken(report, store, None, None)
     figures = {"samples": count, "seconds": seconds, "peak_memory_mb": peak_megabytes()}
     return {"setup": {}, "results": [figures]}
 
 
 def _fill(store: Store, samples: int) -> int:
-    """The default sweep, with more seeds."""
+    """Stores the default sweep with enough seeds for `samples`, and returns the actual count."""
     prompts = read_prompts(BUILT_IN_PROMPTS)
     configurations = plan_configurations(Settings(), parse_axes(DEFAULT_GRID), list(RIVALS))
-    seeds = -(-samples // (len(prompts) * len(configurations)))
-    store.claim({"name": "random words", "fingerprint": ""}, prompts)
-    numbers = store.number_settings([each.settings for each in configurations])
+    seeds = math.ceil(samples / (len(prompts) * len(configurations)))
+    store.pin_inputs({"name": "random words", "fingerprint": ""}, prompts)
+    numbers = store.settings_ids([each.settings for each in configurations])
     plan = Plan(configurations, numbers, prompts, store.halves(), seeds, seeds, "random scores", "")
     plan.save(store)
     words = " ".join([*PROMPTS, *(prompt.text for prompt in prompts)]).split()
-    chance, keys = random.Random(0), plan.keys_to_write()
+    chance, keys = random.Random(0), plan.keys_to_generate()
     with store.transaction():
         for key in keys:
-            text = " ".join(chance.choices(words, k=_WORDS_IN_SAMPLE))
+            text = " ".join(chance.choices(words, k=_WORDS_PER_SAMPLE))
             store.add_sample(Sample(key, 0, text, 100, "length", 140, 20, 2.0))
             store.add_score("", key, Score(-chance.uniform(100, 200), 100))
     return len(keys)

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from entropy_sampler.terminal import printable
 
-# key: (heading, format), where the key and the plain value will not do
+# Each key's heading and format. Other keys are printed as they are.
 _COLUMNS = {
     "top_k": ("top-k", "{}"),
     "milliseconds": ("ms a token", "{:.3f}"),

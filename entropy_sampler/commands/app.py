@@ -1,4 +1,4 @@
-"""Puts the commands together, and turns failures into short messages."""
+"""Registers the commands, and turns exceptions into short error messages."""
 
 import errno
 import functools
@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from entropy_sampler.commands.bench import OTHER_MODES, bench
+from entropy_sampler.commands.bench import MODES_HELP, bench
 from entropy_sampler.commands.chat import chat
 from entropy_sampler.commands.doctor import doctor
 from entropy_sampler.commands.fetch import pull, setup
@@ -25,12 +25,13 @@ from entropy_sampler.terminal import notice
 
 DEBUG_VARIABLE = "ENTROPY_SAMPLER_DEBUG"
 _CLOSED_PIPE_STATUS = 141
+_COMMANDS = (generate, chat, serve, tune, profile, bench, pull, setup, doctor)
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich alone takes longer to import than all of `--help` may.
+    rich_markup_mode=None,  # Importing rich would make `--help` slow.
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
@@ -49,7 +50,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Write with a sampler that looks one token ahead, and prefers to leave the text open."""
+    """Generate text with a sampler that looks one token ahead and favours high future entropy."""
 
 
 def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -89,7 +90,7 @@ def _discard_output() -> None:
 
 
 def main() -> None:
-    for name in ("stdout", "stderr"):  # Python gives None for one that the shell closed.
+    for name in ("stdout", "stderr"):  # These are None if the shell closed them.
         if getattr(sys, name) is None:
             setattr(sys, name, io.StringIO())
     if os.environ.get(DEBUG_VARIABLE):
@@ -99,22 +100,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
-    # OpenBLAS's idle threads spin at start-up beside ggml's, and we give it no work.
+    # We do not use OpenBLAS, but its idle threads would spin at start-up and compete with ggml's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    commands: tuple[Callable[..., None], ...] = (
-        generate,
-        chat,
-        serve,
-        tune,
-        profile,
-        bench,
-        pull,
-        setup,
-        doctor,
-    )
-    # Typer builds every flag of every command that it is given, and there are many.
-    named = [command for command in commands if sys.argv[1:2] == [command.__name__]]
-    for command in named or commands:
-        epilog = OTHER_MODES if command is bench else None
+    # Typer is slow to build so many flags, so register only the command that was named.
+    named = [command for command in _COMMANDS if sys.argv[1:2] == [command.__name__]]
+    for command in named or _COMMANDS:
+        epilog = MODES_HELP if command is bench else None
         app.command(cls=GroupedHelp, epilog=epilog)(_reporting_errors(command))
     app(prog_name="entropy-sampler")

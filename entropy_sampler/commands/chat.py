@@ -5,17 +5,8 @@ import sys
 
 import typer
 
-from entropy_sampler.commands.flags import (
-    ChatTemplateFlag,
-    Given,
-    PresetFlag,
-    PromptCacheFlag,
-    SystemFlag,
-    TraceFlag,
-    TraceStepsFlag,
-    read_chat_template,
-    with_flags,
-)
+from entropy_sampler.commands import flags
+from entropy_sampler.commands.flags import Given, with_flags
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.files.paths import config_folder
@@ -26,22 +17,22 @@ from entropy_sampler.terminal import notice
 @with_flags("settings", Settings)
 def chat(
     *,
-    system: SystemFlag = None,
-    chat_template: ChatTemplateFlag = None,
-    preset: PresetFlag = None,
-    prompt_cache: PromptCacheFlag = None,
-    trace: TraceFlag = False,
-    trace_steps: TraceStepsFlag = False,
+    system: flags.SystemFlag = None,
+    chat_template: flags.ChatTemplateFlag = None,
+    preset: flags.PresetFlag = None,
+    prompt_cache: flags.PromptCacheFlag = None,
+    trace: flags.TraceFlag = False,
+    trace_steps: flags.TraceStepsFlag = False,
     settings: Given,
     options: Given,
 ) -> None:
-    """Talk with a model. /help lists the chat's commands.
+    """Chat with a model. Type /help for the chat commands.
 
     \b
     entropy-sampler chat --system "You are a ship's cook." --trace
     printf 'Name a ship.\\n/set alpha 0.5\\n/retry\\n' | entropy-sampler chat
     """
-    template = read_chat_template(chat_template)
+    template = flags.read_chat_template(chat_template)
 
     from entropy_sampler.console import reader
     from entropy_sampler.console.chat import Chat
@@ -55,18 +46,18 @@ def chat(
         **options,
         **settings,
     ) as sampler:
-        # A template that is missing or refuses the system prompt shows before any typing.
+        # Fail before the user types if the template is missing or rejects the system prompt.
         sampler.encode([{"role": "user", "content": "Hello."}], system=system)
         tracing = Trace(sampler.settings, trace_steps) if trace or trace_steps else None
-        if is_typed := sys.stdin is not None and sys.stdin.isatty():
-            notice("Type a message. /help lists the commands, and Ctrl-D leaves.")
+        if is_interactive := sys.stdin is not None and sys.stdin.isatty():
+            notice("Type a message. /help lists the commands, and Ctrl-D exits.")
             for name in {"SIGHUP", "SIGTERM"} & signal.Signals.__members__.keys():
-                # A closed terminal must not cost the conversation.
+                # Exit by an exception, so that the chat is saved if the terminal closes.
                 signal.signal(signal.Signals[name], lambda number, _: sys.exit(128 + number))
             session = Chat(sampler, system, tracing, config_folder() / "unsaved-chat.json")
             session.run(reader.typed_messages(Chat.completions()))
         else:
             session = Chat(sampler, system, tracing, None)
             session.run(reader.piped_messages())
-    if session.has_failed and not is_typed:
+    if session.has_failed and not is_interactive:
         raise typer.Exit(1)

@@ -11,7 +11,7 @@ from entropy_sampler.terminal import printable
 if TYPE_CHECKING:
     from llama_capi import Library
 
-# The processor's name for an instruction set, and ggml's.
+# Maps CPU flags to ggml's feature names.
 _FAST_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}
 
 
@@ -19,7 +19,7 @@ _FAST_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}
 def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
     """Show the library and devices in use, and how to go faster.
 
-    It downloads and builds nothing.
+    Nothing is downloaded or built.
     """
     from entropy_sampler.provision import libraries, machine, native
     from entropy_sampler.provision.cache import cache_home
@@ -39,8 +39,10 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
         "threads": machine.usable_cores(),
         "compiler": machine.find_compiler(),
         "cache": str(cache_home()),
-        "advice": _advice(library) + [libraries.PATCH_ADVICE] * bool(found and found.lacks_patch),
+        "advice": _advice(library),
     }
+    if found and found.lacks_patch:
+        report["advice"].append(libraries.PATCH_ADVICE)
     print(json.dumps(report, indent=2) if as_json else printable(_as_text(report)))
 
 
@@ -49,13 +51,13 @@ def _advice(library: "Library | None") -> list[str]:
     from entropy_sampler.provision.libraries import idle_gpu_advice
 
     if library is None:
-        return ["There is no libllama yet. `entropy-sampler setup` gets one, as does a first run."]
+        return ["There is no libllama yet. `entropy-sampler setup` or the first run installs one."]
     if library.has_gpu:
         return []
     advice = idle_gpu_advice(library)
     flags, features = machine.processor_flags(), library.features
-    unused = [name for flag, name in _FAST_INSTRUCTIONS.items() if flag in flags]
-    if unused := [name for name in unused if name not in features]:
+    supported = [name for flag, name in _FAST_INSTRUCTIONS.items() if flag in flags]
+    if unused := [name for name in supported if name not in features]:
         start = "Run" if machine.find_compiler() else "Install a C++ compiler, then run"
         advice.append(
             f"This library does not use your processor's {' or '.join(unused)}. "

@@ -12,10 +12,10 @@ from entropy_sampler.terminal import notice
 
 def pull(
     model: Annotated[
-        str | None, typer.Argument(help="As for --model. Without it, the default model.")
+        str | None, typer.Argument(help="As for --model. If omitted, the default model.")
     ] = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Fetch it again if it has changed on the Hub.")
+        bool, typer.Option("--update", help="Download again if it changed on the Hub.")
     ] = False,
 ) -> None:
     """Download or convert a model, and print its GGUF's path.
@@ -31,24 +31,24 @@ def pull(
 def setup(
     kind: Annotated[
         Literal["native", "prebuilt", "cuda"] | None,
-        typer.Argument(case_sensitive=False, help="Without it, the best for this machine."),
+        typer.Argument(case_sensitive=False, help="Default: the best for this machine."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace it if it is there.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Reinstall if it is present.")] = False,
     patch: Annotated[
-        bool, typer.Option(help="Whether a native build gets our kernels for a few rows at once.")
+        bool, typer.Option(help="Patch a native build with our faster small-batch CPU kernels.")
     ] = True,
     backend: Annotated[
         Literal["cpu", "cuda", "metal", "vulkan"] | None,
         typer.Option(
             case_sensitive=False,
-            help="What a native build is for. Default: the GPU, if its toolkit is installed.",
+            help="The backend of a native build. Default: the GPU, if its toolkit is installed.",
         ),
     ] = None,
 ) -> None:
-    """Get a libllama, make it the one in use, and print its path.
+    """Install a libllama, make it the default, and print its path.
 
     \b
-    native    compiled for this machine, with CUDA, Metal or Vulkan if it can be: the fastest
+    native    the fastest: compiled for this machine, with CUDA, Metal or Vulkan if available
     prebuilt  conda-forge's build: no compiler needed; Metal on macOS
     cuda      conda-forge's build for NVIDIA GPUs
     """
@@ -67,4 +67,4 @@ def setup(
     libraries.prefer_library(found)
     print(found.path)
     if os.environ.get(LIBRARY_VARIABLE):
-        notice(f"{LIBRARY_VARIABLE} is set, and wins over this library until you unset it.")
+        notice(f"{LIBRARY_VARIABLE} is set, and overrides this library until you unset it.")

@@ -1,4 +1,4 @@
-"""Makes flags out of declared values."""
+"""Flags that commands share, and flags generated from the fields of settings and options."""
 
 import dataclasses
 import functools
@@ -20,10 +20,11 @@ from entropy_sampler.terminal import notice
 
 Command = Callable[..., None]
 Given = dict[str, Any]
+"""The values of the flags that the user gave, by field name."""
 
 _GROUPS = {"settings": "Sampling", "options": "Model", "server": "Server", "tuning": "Tuning"}
-_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}  # As llama.cpp reads its flags.
-_MEANT_OTHERWISE = {
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}  # The same escapes as in llama.cpp's flags.
+_LIKELY_MISTAKES = {
     r'^\[\s*"': "For several texts, repeat the flag.",
     r"\w\.(txt|json|csv)$": "A file of phrases goes to --banned-strings-file.",
 }
@@ -32,8 +33,8 @@ PresetFlag = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="A TOML file, SillyTavern's JSON, text-generation-webui's YAML, one of yours by name, "
-        f"or: {', '.join(BUILT_IN)}. Flags win over it.",
+        help="A TOML file, a SillyTavern JSON or text-generation-webui YAML preset, the name of "
+        f"one that you saved, or: {', '.join(BUILT_IN)}. Flags override it.",
         rich_help_panel=_GROUPS["settings"],
     ),
 ]
@@ -49,7 +50,9 @@ ChatTemplateFlag = Annotated[
 SystemFlag = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
 PromptCacheFlag = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Keep the prompt's state here, so as not to read it twice."),
+    typer.Option(
+        metavar="FILE", help="Save the prompt's KV cache here, to skip prefill next time."
+    ),
 ]
 TraceFlag = Annotated[
     bool, typer.Option("--trace", help="Colour each token by its future entropy.")
@@ -71,7 +74,7 @@ def read_chat_template(given: Path | None) -> str | None:
 def with_flags(
     parameter: str, declared: type[Declared], *, only: Collection[str] | None = None
 ) -> Callable[[Command], Command]:
-    """Replaces a command's `parameter` with flags; it then receives those that were given."""
+    """Adds a flag for each field of `declared`. The command gets their values in `parameter`."""
     fields = [f for f in dataclasses.fields(declared) if only is None or f.name in only]
     in_files = [field for field in fields if field.metadata["from_file"]]
 
@@ -154,17 +157,17 @@ def _with_bans(given: Given, path: Path) -> Given:
     return changes
 
 
-def _warn_of_literal_texts(flag: str, texts: list[str]) -> None:
-    """Such a stop or ban never matches, and nothing else would tell."""
+def _warn_of_mistakes(flag: str, texts: list[str]) -> None:
+    """A JSON list or a file name is matched literally, so it would silently never match."""
     for text in texts:
-        for pattern, cure in _MEANT_OTHERWISE.items():
+        for pattern, hint in _LIKELY_MISTAKES.items():
             if re.search(pattern, text):
-                notice(f"warning: {flag} {text[:60]} is taken letter by letter. {cure}")
+                notice(f"warning: {flag} {text[:60]} is taken literally. {hint}")
 
 
 def _parse(field: "dataclasses.Field[Any]", value: Any) -> Any:
     if field.name in ("stop", "banned_strings"):
-        _warn_of_literal_texts(flag_names(field)[0], value)
+        _warn_of_mistakes(flag_names(field)[0], value)
     if field.name in ("stop", "banned_strings", "dry_sequence_breakers"):
         return [re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text) for text in value]
     if get_origin(field.type) is not Mapping:

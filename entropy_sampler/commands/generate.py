@@ -10,18 +10,8 @@ from typing import Annotated
 
 import typer
 
-from entropy_sampler.commands.flags import (
-    ChatTemplateFlag,
-    Given,
-    JsonFlag,
-    PresetFlag,
-    PromptCacheFlag,
-    SystemFlag,
-    TraceFlag,
-    TraceStepsFlag,
-    read_chat_template,
-    with_flags,
-)
+from entropy_sampler.commands import flags
+from entropy_sampler.commands.flags import Given, with_flags
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
@@ -35,7 +25,7 @@ from entropy_sampler.terminal import notice
 @with_flags("settings", Settings)
 def generate(
     prompt: Annotated[
-        str | None, typer.Argument(help="The prompt. Without it, stdin is read.")
+        str | None, typer.Argument(help="The prompt. If omitted, it is read from stdin.")
     ] = None,
     *,
     prompt_file: Annotated[
@@ -49,35 +39,33 @@ def generate(
     ] = None,
     prompts: Annotated[
         list[Path] | None,
-        typer.Option(
-            metavar="FILE", help="Write a text for each prompt in a text, CSV or JSONL file."
-        ),
+        typer.Option(metavar="FILE", help="Complete each prompt in a text, CSV or JSONL file."),
     ] = None,
     parallel: Annotated[
-        int, typer.Option("--parallel", "-np", min=1, max=64, help="For --prompts: texts at once.")
+        int, typer.Option("--parallel", "-np", min=1, max=64, help="Concurrent --prompts.")
     ] = 8,
     suffix: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="What follows the text to write. It implies --raw."),
+        typer.Option(metavar="TEXT", help="The text that follows the completion. Implies --raw."),
     ] = None,
     suffix_file: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Write the text that comes before this file's."),
+        typer.Option(metavar="FILE", help="Read --suffix from a file."),
     ] = None,
-    system: SystemFlag = None,
+    system: flags.SystemFlag = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
-    chat_template: ChatTemplateFlag = None,
-    preset: PresetFlag = None,
-    prompt_cache: PromptCacheFlag = None,
-    trace: TraceFlag = False,
-    trace_steps: TraceStepsFlag = False,
-    as_json: JsonFlag = False,
+    chat_template: flags.ChatTemplateFlag = None,
+    preset: flags.PresetFlag = None,
+    prompt_cache: flags.PromptCacheFlag = None,
+    trace: flags.TraceFlag = False,
+    trace_steps: flags.TraceStepsFlag = False,
+    as_json: flags.JsonFlag = False,
     settings: Given,
     options: Given,
 ) -> None:
-    """Write a text for a prompt.
+    """Generate text from a prompt.
 
     \b
     entropy-sampler generate "Write the opening of a ghost story."
@@ -89,7 +77,7 @@ def generate(
     if raw and (system is not None or chat_template is not None):
         raise PromptError("--raw uses no template. Drop it, or --system and --chat-template.")
     if suffix is not None and suffix_file is not None:
-        raise PromptError("there is a --suffix and a --suffix-file. Give one of them.")
+        raise PromptError("--suffix and --suffix-file conflict. Give one of them.")
     if prompts and (prompt is not None or prompt_file or trace or trace_steps):
         raise PromptError("--prompts takes no other prompt and no trace. Drop one of them.")
     suffix = "\n\n".join(map(read_text_file, suffix_file)) if suffix_file else suffix
@@ -97,7 +85,7 @@ def generate(
     text = "" if listed else _read_prompt(prompt, prompt_file or [])
     if not (text or listed) and (raw or prompt is None):
         raise PromptError("the prompt is empty. Give it as an argument, in a file or on stdin.")
-    template = read_chat_template(chat_template)
+    template = flags.read_chat_template(chat_template)
 
     from entropy_sampler.console import display
     from entropy_sampler.console.trace import Trace
@@ -114,9 +102,9 @@ def generate(
             display.print_results(results, texts, as_json=as_json)
             return
         tracing = Trace(sampler.settings, trace_steps) if trace or trace_steps else None
-        lists = as_json or bool(tracing)
+        candidates = as_json or bool(tracing)
         events = display.with_prompt_progress(
-            sampler.stream(text, system=system, raw=raw, suffix=suffix, candidates=lists)
+            sampler.stream(text, system=system, raw=raw, suffix=suffix, candidates=candidates)
         )
         if not as_json:
             events = display.with_text(events, tracing)
@@ -125,7 +113,7 @@ def generate(
         steps: list[Step] = []
         with closing(events):
             for number, event in enumerate(events):
-                if number == 0:  # An interruption after this no longer costs the reading.
+                if number == 0:  # Save now, so that an interruption does not lose the prefill.
                     sampler.save_prompt_cache()
                 if as_json and isinstance(event, Token):
                     steps.append(event.step)
@@ -138,16 +126,16 @@ def generate(
 
 def _read_prompt(prompt: str | None, files: list[Path]) -> str:
     if prompt is not None and files:
-        raise PromptError("there is a prompt and a --prompt-file. Give one of them.")
+        raise PromptError("a prompt and --prompt-file conflict. Give one of them.")
     if prompt is not None and prompt != "-":
-        if os.path.isfile(prompt):  # noqa: PTH113 - Path's raises for a long text
+        if os.path.isfile(prompt):  # noqa: PTH113 - Path.is_file raises for a long text
             notice(f"warning: the prompt is the name of a file. To read it, give -f {prompt}")
         return prompt
     if prompt is None and not files and sys.stdin and sys.stdin.isatty():
         return ""
     *earlier, last = [_read_file(file) for file in files or [Path("-")]]
-    # Editors and `echo` add a last line break, which would make the model start a new line.
-    # Two of them are a blank line, and are meant.
+    # Editors and `echo` add a trailing newline, which would make the model start a new line.
+    # Two newlines are deliberate.
     last = last if last.endswith("\n\n") else last.removesuffix("\n")
     return "\n\n".join([*(text.rstrip("\n") for text in earlier), last])
 

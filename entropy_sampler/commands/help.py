@@ -19,7 +19,7 @@ COMMON_OPTIONS = {
 
 
 class GroupedHelp(TyperCommand):
-    """Lists options under their `rich_help_panel`. Its epilog is only for `--help-all`."""
+    """Lists options under their `rich_help_panel`. Only `--help-all` shows the epilog."""
 
     _shows_all = False
 

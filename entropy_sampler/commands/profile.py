@@ -25,41 +25,40 @@ if TYPE_CHECKING:
 _TOKENS = 200
 _PARALLEL = 16
 _SHOWN_ENTRIES = 40
-_NO_BEARING = ("profile", "draft_model", "draft_lookup", "draft_max")
-_LOADING = [
-    field.name for field in dataclasses.fields(LoadOptions) if field.name not in _NO_BEARING
-]
+_UNUSED_OPTIONS = {"profile", "draft_model", "draft_lookup", "draft_max"}
+_OPTIONS = {field.name for field in dataclasses.fields(LoadOptions)} - _UNUSED_OPTIONS
 
 
-@with_flags("options", LoadOptions, only=_LOADING)
+@with_flags("options", LoadOptions, only=_OPTIONS)
 @with_flags("settings", Settings, only=["max_tokens", "seed", "temperature", "style"])
 def profile(
     *,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", metavar="FILE", help="Default: where this model will find it."),
+        typer.Option("--out", "-o", metavar="FILE", help="Default: this model's saved profile."),
     ] = None,
     baseline: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="A text of yours, or a folder of them. May be repeated."),
+        typer.Option(metavar="FILE", help="A file or folder of human prose. May be repeated."),
     ] = None,
     prompts: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Your prompts, as for tune.")
     ] = None,
     texts: Annotated[
-        int | None, typer.Option(min=3, max=100_000, help="Texts to write. Default: one a prompt.")
+        int | None, typer.Option(min=3, max=100_000, help="Samples. Default: one per prompt.")
     ] = None,
     ratio: Annotated[
-        float, typer.Option(min=1.5, help="List what is at least this many times too frequent.")
+        float,
+        typer.Option(min=1.5, help="List entries at least this many times as frequent as usual."),
     ] = 10,
-    language: Annotated[str, typer.Option(help="Of the general word frequencies.")] = "en",
+    language: Annotated[str, typer.Option(help="The language of the word frequency list.")] = "en",
     as_json: JsonFlag = False,
     settings: Given,
     options: Given,
 ) -> None:
     """Find the words, names and phrases that a model over-uses.
 
-    --profile-strength then has it avoid them. After an interruption, the same command carries on.
+    Use --profile-strength to avoid them. To resume an interrupted run, repeat the command.
 
     \b
     entropy-sampler profile -m story.gguf
@@ -67,7 +66,7 @@ def profile(
     """
     from entropy_sampler.config.profiles import dump_profile, saved_profile_path
     from entropy_sampler.profiling import overuse
-    from entropy_sampler.profiling.texts import built_in_prompts, write_texts
+    from entropy_sampler.profiling.texts import built_in_prompts, generate_texts
     from entropy_sampler.runtime.batches import batch_capacity
     from entropy_sampler.runtime.loader import Runtime
     from entropy_sampler.runtime.models import model_name
@@ -75,23 +74,21 @@ def profile(
     load = LoadOptions(reasoning="off").updated(options)
     configure = partial(build_settings, "plain", {"max_tokens": _TOKENS, "seed": 0} | settings)
     frequency = overuse.general_frequencies(language)
-    own = [read_text_file(file) for path in baseline or () for file in _text_files(path)]
+    human_texts = [read_text_file(file) for path in baseline or () for file in _text_files(path)]
     asked = [each for file in prompts or () for each in read_prompt_file(file).values()]
     asked = asked or built_in_prompts()
     if out:
         check_writable(out)
     with Runtime(load, batch_capacity(_PARALLEL), configure) as runtime:
         name = model_name(runtime.model)
-        written = write_texts(runtime, asked, texts or len(asked))
-    entries = overuse.find_overuse([(p.text, text) for p, text in written], frequency, own, ratio)
+        samples = generate_texts(runtime, asked, texts or len(asked))
+    entries = overuse.find_overuse(samples, frequency, human_texts, ratio)
     if not entries:
-        raise PromptError(
-            "nothing was over-used for three prompts. Give more --texts or --prompts."
-        )
+        raise PromptError("nothing was over-used across three prompts. Add --texts or --prompts.")
 
     path = out or saved_profile_path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    description = f"What {name} over-used in {len(written):,} texts, the worst first."
+    description = f"What {name} over-used in {len(samples):,} texts, the worst first."
     content = dump_profile(overuse.as_profile(entries), description).encode()
     if path.exists() and path.read_bytes() != content:  # It may have been edited.
         copy = copy_aside(path, lambda number: f"{path.name}.{number}.old")
@@ -101,8 +98,8 @@ def profile(
     if as_json:
         print(json.dumps({"path": str(path), "entries": [*map(dataclasses.asdict, entries)]}))
     else:
-        _print_table(entries[:_SHOWN_ENTRIES], len({prompt for prompt, _ in written}))
-    flags = f"--profile {path} " * bool(out) + "--profile-strength 1"
+        _print_table(entries[:_SHOWN_ENTRIES], len({prompt for prompt, _ in samples}))
+    flags = f"--profile {path} --profile-strength 1" if out else "--profile-strength 1"
     notice(f"Saved {len(entries):,} entries to {path}. To avoid them, give {flags}.")
 
 

@@ -27,31 +27,32 @@ _SWEEP_OPTIONS = {"rivals", "seeds", "scorer", "scored_seeds", "scheduler", "slo
 def tune(
     *,
     out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="FOLDER", help="Where the run is kept.")
+        Path, typer.Option("--out", "-o", metavar="FOLDER", help="Where the run is stored.")
     ] = Path("run"),
     grid: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME=A,B",
-            help="A setting, or preset, and its values. May be repeated. "
-            "Default: alpha by confidence_threshold.",
+            help="A setting (or `preset`) and the values to try. May be repeated. "
+            "Default: a grid of alpha and confidence_threshold.",
         ),
     ] = None,
     prompts: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Your prompts: one to a line, CSV, or JSON Lines."),
+        typer.Option(metavar="FILE", help="Your prompts: one per line, CSV, or JSON Lines."),
     ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompts, with no chat template.")
     ] = False,
     report_only: Annotated[
-        bool, typer.Option("--report-only", help="Report on what is stored, and load no model.")
+        bool, typer.Option("--report-only", help="Report on the stored run; load no model.")
     ] = False,
     ballots: Annotated[
         BallotKind | None,
         typer.Option(
-            help="Write blind ballots for this half of the prompts. Or, for both halves: all "
-            "against the reference, or the grid's first against each other one."
+            help="Write blind A/B ballots. choosing and reporting use that half of the prompts. "
+            "On all prompts, all compares each configuration with the reference, and first "
+            "compares the grid's first configuration with each of the others."
         ),
     ] = None,
     verdicts: Annotated[
@@ -66,8 +67,8 @@ def tune(
 ) -> None:
     """Find good settings, and see whether look-ahead beats other samplers.
 
-    The sampler's flags set what the grid leaves alone. A sample has 100 tokens unless -n says
-    otherwise. After an interruption, the same command carries on.
+    The sampling flags apply to settings that are not in the grid. Samples are 100 tokens long
+    unless -n is given. To resume an interrupted run, repeat the command.
 
     \b
     entropy-sampler tune --out run
@@ -75,9 +76,9 @@ def tune(
     entropy-sampler tune --out run --report-only --ballots choosing
     """
     chosen, load = TuneOptions().updated(tuning), LoadOptions().updated(options)
-    build_settings(preset, settings)  # A mistake is reported before the model loads.
+    build_settings(preset, settings)  # Report a mistake before the model loads.
     if report_only and (grid or prompts or raw or preset or settings or _SWEEP_OPTIONS & {*tuning}):
-        raise SettingsError("--report-only takes the last sweep as it was. Drop the sweep's flags.")
+        raise SettingsError("--report-only cannot change the stored sweep. Drop the sweep's flags.")
     if chosen.judge_model and not chosen.judge:
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
 
@@ -104,7 +105,7 @@ def tune(
     )
     with ExitStack() as stack:
         judge = None
-        if chosen.judge:  # A wrong address shows now, and not after the sweep.
+        if chosen.judge:  # Connect first, so that a wrong URL fails before the sweep.
             judge = JudgeClient(chosen.judge, chosen.judge_model, os.getenv(JUDGE_KEY_VARIABLE))
             stack.callback(judge.close)
         if chosen.scheduler:

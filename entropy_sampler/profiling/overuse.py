@@ -1,4 +1,4 @@
-"""Compares a model's texts with people's, and ranks what it uses far more often."""
+"""Ranks the words and phrases that a model uses far more often than people do."""
 
 import math
 import re
@@ -17,11 +17,11 @@ from entropy_sampler.tuning.texts import split_words
 
 Gram = tuple[str, ...]
 
-_LONGEST_PHRASE = 5
-_FEWEST_PROMPTS = 3
-_COMMON_RATE = 4e-4  # Words this frequent are grammar, such as "the", "had" and "into".
-_RAREST_RATE = 1e-7
-_PHRASE_SHARE = 0.01  # With no count for a phrase, it is taken as this share of its rarest word.
+_MAX_PHRASE_WORDS = 5
+_MIN_PROMPTS = 3
+_COMMON_RATE = 4e-4  # More frequent words are function words, such as "the", "had" and "into".
+_MIN_RATE = 1e-7
+_PHRASE_SHARE = 0.01  # A phrase's rate is estimated as this share of its rarest word's rate.
 _CLAUSE_BREAK = regex.compile(r"[\p{Sentence_Terminal};:\n\"\u201c-\u201e\u00ab\u00bb*#()\u2014]")
 
 
@@ -30,9 +30,9 @@ class Entry:
     kind: Literal["names", "words", "phrases"]
     text: str
     prompts: int
-    """For how many prompts the model used it unprompted."""
+    """The number of prompts that did not contain it, but whose completions did."""
     ratio: float
-    """A cautious estimate of how many times more often the model uses it than people do."""
+    """A conservative estimate of how many times more often the model uses it than people do."""
 
 
 def general_frequencies(language: str) -> Callable[[str], float]:
@@ -49,21 +49,21 @@ def general_frequencies(language: str) -> Callable[[str], float]:
             f"there are no word frequencies for the language {language[:20]!r}. "
             "Give a code such as en, de or fr."
         ) from None
-    return cache(lambda word: wordfreq.word_frequency(word, language, minimum=_RAREST_RATE))
+    return cache(lambda word: wordfreq.word_frequency(word, language, minimum=_MIN_RATE))
 
 
 def find_overuse(
     texts: Sequence[tuple[str, str]],
     frequency: Callable[[str], float],
     baseline: Sequence[str],
-    least_ratio: float,
+    min_ratio: float,
 ) -> list[Entry]:
-    """The most over-used first. `texts` has pairs of a prompt and the model's text for it.
+    """The most over-used first. `texts` holds (prompt, completion) pairs.
 
-    People's rate is the general one, or that in the `baseline` texts where that is higher.
+    The human rate is the higher of `frequency` and the rate in the `baseline` texts.
     """
-    users: defaultdict[Gram, set[str]] = defaultdict(set)
-    in_texts: Counter[Gram] = Counter()  # A text that harps on a word counts once.
+    prompts_of: defaultdict[Gram, set[str]] = defaultdict(set)
+    in_texts: Counter[Gram] = Counter()  # Repeats within one text count once.
     spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
     total = 0
     for prompt, text in texts:
@@ -76,26 +76,26 @@ def find_overuse(
             spellings[word.casefold()][word] += 1
         for gram in {gram for clause in clauses for gram in _grams(clause)}:
             if not any(word[:5] in given for word in gram):
-                users[gram].add(prompt)
+                prompts_of[gram].add(prompt)
                 in_texts[gram] += 1
 
     def is_candidate(gram: Gram) -> bool:
-        """An entry starts and ends with a word of substance, so that going back changes one."""
+        """An entry starts and ends with a content word, so that backtracking replaces one."""
         has_digit = any(character.isdigit() for character in "".join(gram))
-        has_substance = max(frequency(gram[0]), frequency(gram[-1])) < _COMMON_RATE
+        has_content_words = max(frequency(gram[0]), frequency(gram[-1])) < _COMMON_RATE
         is_contraction = len(gram) == 1 and "'" in gram[0]
         is_plain = not (has_digit or is_contraction)
-        return len(users[gram]) >= _FEWEST_PROMPTS and is_plain and has_substance
+        return len(prompts_of[gram]) >= _MIN_PROMPTS and is_plain and has_content_words
 
     candidates = set(filter(is_candidate, in_texts))
-    own_rates = _rates_in(baseline, candidates)
+    baseline_rates = _rates_in(baseline, candidates)
     found: dict[Gram, Entry] = {}
     for gram in sorted(candidates, key=lambda gram: (len(gram), gram)):
         general = min(map(frequency, gram)) * (1 if len(gram) == 1 else _PHRASE_SHARE)
         count = in_texts[gram]
-        ratio = (count - math.sqrt(count)) / total / max(general, own_rates.get(gram, 0))
-        if ratio >= least_ratio and not any(part in found for part in _grams(gram)):
-            found[gram] = _entry(gram, spellings[gram[0]], len(users[gram]), ratio)
+        ratio = (count - math.sqrt(count)) / total / max(general, baseline_rates.get(gram, 0))
+        if ratio >= min_ratio and not any(part in found for part in _grams(gram)):
+            found[gram] = _entry(gram, spellings[gram[0]], len(prompts_of[gram]), ratio)
     return sorted(
         found.values(), key=lambda entry: (-entry.prompts * math.log(entry.ratio), entry.text)
     )
@@ -116,7 +116,7 @@ def _rates_in(texts: Sequence[str], wanted: set[Gram]) -> dict[Gram, float]:
     counts: Counter[Gram] = Counter()
     total = 0
     for text in texts:
-        # People's files are often wrapped, so a single line break is only a space.
+        # Files are often hard-wrapped, so a single line break counts as a space.
         for clause in _clauses(re.sub(r"(?<!\n)\n(?!\n)", " ", text)):
             total += len(clause)
             counts.update(gram for gram in _grams(clause) if gram in wanted)
@@ -130,5 +130,5 @@ def _clauses(text: str) -> Iterator[list[str]]:
 
 def _grams(words: Sequence[str]) -> Iterator[Gram]:
     folded = [word.casefold() for word in words]
-    for size in range(1, _LONGEST_PHRASE + 1):
+    for size in range(1, _MAX_PHRASE_WORDS + 1):
         yield from zip(*(folded[start:] for start in range(size)), strict=False)

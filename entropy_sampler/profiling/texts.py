@@ -1,4 +1,4 @@
-"""Has a model write the texts that its profile is made from, and keeps each as it finishes."""
+"""Generates the samples for a model's profile, and saves each one so that a run can resume."""
 
 import hashlib
 import json
@@ -27,15 +27,15 @@ _FORMS = (
 
 
 def built_in_prompts() -> list[Prompt]:
-    """No subject comes twice, so a word that recurs is the model's own. None is one of `tune`'s."""
+    """Each subject appears once, so a recurring word comes from the model. `tune` uses others."""
     subjects = Path(__file__).with_name("subjects.txt").read_text("utf-8").splitlines()
     return [Prompt(_FORMS[n % len(_FORMS)].format(subject)) for n, subject in enumerate(subjects)]
 
 
-def write_texts(
+def generate_texts(
     runtime: Runtime, prompts: Sequence[Prompt], count: int
-) -> list[tuple[Prompt, str]]:
-    """`count` texts, for the prompts in turn. Those that an earlier run wrote are read back."""
+) -> list[tuple[str, str]]:
+    """`count` (prompt, completion) pairs, cycling through the prompts. Reuses saved samples."""
     options, settings, encoder = runtime.options, runtime.settings, runtime.encoder
     wanted = [(prompts[n % len(prompts)], n // len(prompts)) for n in range(count)]
     keys = [_digest(prompt.text, prompt.raw, repeat) for prompt, repeat in wanted]
@@ -52,7 +52,7 @@ def write_texts(
         f"{count:,} texts of up to {settings.max_tokens} tokens, {count - len(missing):,} stored."
     )
     requests = []
-    for number in missing:  # A faulty prompt is reported before any text is written.
+    for number in missing:  # Encode first, so that a bad prompt fails before generation.
         prompt, key = wanted[number][0], keys[number]
         tokens, layout = encoder.encode(encoder.from_text(prompt.text, raw=prompt.raw), settings)
         seeded = replace(settings, seed=int(_digest(settings.seed, key)[:8], 16))
@@ -60,13 +60,13 @@ def write_texts(
     finished = run_batch(runtime.open_engine(), requests)
     with storage_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for key, result, _ in with_progress("Writing", finished, len(requests)):
+        for key, result, _ in with_progress("Generating", finished, len(requests)):
             texts[key] = result.text
             record = {"version": FORMAT_VERSION, "key": key, "text": result.text}
             with path.open("a", encoding="ascii") as file:
-                # The line break comes first, since a kill may have torn the last line.
+                # The newline comes first, since a killed run may have left a partial line.
                 file.write("\n" + json.dumps(record))
-    return [(prompt, texts[key]) for (prompt, _), key in zip(wanted, keys, strict=True)]
+    return [(prompt.text, texts[key]) for (prompt, _), key in zip(wanted, keys, strict=True)]
 
 
 def _read_stored(path: Path) -> dict[str, str]:

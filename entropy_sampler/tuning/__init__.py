@@ -1,1 +1,1 @@
-"""Sweeps over settings, what is measured of them, and the reports."""
+"""`entropy-sampler tune`: sweeps over settings, measures the samples, and writes reports."""

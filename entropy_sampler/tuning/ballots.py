@@ -1,4 +1,4 @@
-"""Blind ballots for outside judges: writing them, and reading their verdicts back."""
+"""Writes blind A/B ballots for outside judges, and reads their verdicts back."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from entropy_sampler.errors import TuningError
 from entropy_sampler.files.records import Columns, read_records
@@ -25,6 +25,8 @@ from entropy_sampler.tuning.preferences import (
 )
 from entropy_sampler.tuning.store import Key, Store
 
+_Record = dict[str, str]
+
 _NAMES = ("id", "better", "sense_a", "sense_b")
 _COLUMNS = Columns("id", {name.replace("_", gap): name for name in _NAMES for gap in "_- "})
 _POINTS = {"a": 1.0, "b": 0.0, "tie": 0.5}
@@ -38,22 +40,18 @@ INSTRUCTIONS = (
 )
 
 
-class _Written(NamedTuple):
-    ballot: Ballot
-    record: dict[str, Any]
-
-
 def write_ballots(findings: Findings, store: Store, kind: BallotKind) -> Path:
-    """Writes them as CSV and as JSON Lines, and returns the path of the first."""
-    written = {each.record["id"]: each for each in _ballots(findings, store, kind)}
-    if not written:
+    """Writes a CSV file and a JSON Lines file, and returns the CSV file's path."""
+    ballots = list(_ballots(findings, store, kind))
+    if not ballots:
         raise TuningError("every pair of texts is the same, so there is nothing to judge.")
-    known = stored_ballots(store) | {name: each.ballot for name, each in written.items()}
-    store.set_fact(BALLOTS_FACT, known)
-    records = [written[name].record for name in sorted(written)]  # The ids are hashes.
+    keys = {record["id"]: ballot for ballot, record in ballots}
+    store.set_fact(BALLOTS_FACT, stored_ballots(store) | keys)
+    by_id = {record["id"]: record for _, record in ballots}
+    records = [by_id[name] for name in sorted(by_id)]  # The ids are hashes, so this shuffles.
     path = store.folder / f"ballots-{kind}.csv"
     files = {
-        path: exports.as_csv(records, has_mark=True),
+        path: exports.as_csv(records, with_bom=True),
         path.with_suffix(".jsonl"): exports.as_json_lines(records),
     }
     for target, pieces in files.items():
@@ -64,7 +62,7 @@ def write_ballots(findings: Findings, store: Store, kind: BallotKind) -> Path:
 
 
 def read_verdicts(store: Store, path: Path) -> int:
-    """Stores them as one judge's, and returns how many there were."""
+    """Stores a file's verdicts under one judge, and returns their number."""
     known, verdicts = stored_ballots(store), dict[str, Verdict]()
     for place, record in read_records(path, _COLUMNS, _MAX_BYTES):
         name = str(record.get("id") or "").strip().lower()
@@ -89,7 +87,7 @@ def read_verdicts(store: Store, path: Path) -> int:
 
 
 def _judge_of(store: Store, path: Path, replies: Mapping[str, str]) -> str:
-    """Each file is one judge's, also after it has been edited or moved."""
+    """The name of the file's judge, which stays the same if the file is edited or moved."""
     files: dict[str, str] = store.fact(_FILES_FACT) or {}
     if str(path) in files:
         return files[str(path)]
@@ -105,27 +103,34 @@ def _judge_of(store: Store, path: Path, replies: Mapping[str, str]) -> str:
     return judge
 
 
-def _ballots(findings: Findings, store: Store, kind: BallotKind) -> Iterator[_Written]:
+def _ballots(
+    findings: Findings, store: Store, kind: BallotKind
+) -> Iterator[tuple[Ballot, _Record]]:
+    """Each ballot's hidden key, and the record that the judge sees."""
     is_for_both = kind in ("all", "first")
     prompts = findings.both if is_for_both else getattr(findings, kind)
     for ours, theirs in _pairings(findings, store, kind):
         places = [(prompt, repeat) for prompt in prompts for repeat in range(findings.plan.seeds)]
-        # Each side comes first equally often, so that a judge's bias for a place cancels.
-        random.Random(f"{kind}:{ours.number}:{theirs.number}").shuffle(places)
+        # Each side comes first equally often, so that a judge's position bias cancels out.
+        random.Random(f"{kind}:{ours.settings_id}:{theirs.settings_id}").shuffle(places)
         for turn, (prompt, repeat) in enumerate(places):
             first, second = (ours, theirs) if turn % 2 else (theirs, ours)
-            ballot = Ballot(ours.number, theirs.number, prompt, repeat, first is ours, is_for_both)
-            a, b = (findings.samples[Key(r.number, prompt, repeat)].text for r in (first, second))
+            ballot = Ballot(
+                ours.settings_id, theirs.settings_id, prompt, repeat, first is ours, is_for_both
+            )
+            a, b = (
+                findings.samples[Key(r.settings_id, prompt, repeat)].text for r in (first, second)
+            )
             if a != b:
                 task = findings.plan.prompts[prompt].task
-                # The letter keeps a spreadsheet from taking it for a number.
+                # The letter stops a spreadsheet from reading the id as a number.
                 name = "b" + hashlib.sha256(repr((ballot, a, b)).encode()).hexdigest()[:10]
                 record = {"id": name, "prompt": task, "text_a": a, "text_b": b}
-                yield _Written(ballot, record | {"better": "", "sense_a": "", "sense_b": ""})
+                yield ballot, record | dict.fromkeys(_NAMES[1:], "")
 
 
 def _pairings(findings: Findings, store: Store, kind: BallotKind) -> list[tuple[Row, Row]]:
-    """To choose, all meet the reference. To report, one of ours meets it and each opponent."""
+    """Pairs every configuration with the reference, or one of ours with each opponent."""
     reference, *others = findings.rows
     if kind in ("choosing", "all"):
         return [(row, reference) for row in others]

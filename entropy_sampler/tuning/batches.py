@@ -15,7 +15,7 @@ Task = tuple[Key, Request]
 class Outcome:
     sample: Sample
     score: Score
-    """Of the prompt's tokens from `scores_from`."""
+    """For a scoring request, the log-likelihood of the tokens from `scores_from` on."""
 
 
 def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Outcome]:

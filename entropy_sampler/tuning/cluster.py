@@ -25,8 +25,8 @@ from entropy_sampler.tuning.batches import Outcome, Task, run_tasks
 from entropy_sampler.tuning.store import Key
 
 _CONNECT_SECONDS = 10
-_BATCHES_IN_CHUNK = 4  # A chunk's last batches are part empty, so chunks are long.
-_CHUNKS_FOR_WORKER = 2
+_BATCHES_PER_CHUNK = 4  # Long chunks waste less, since their last batches are partly empty.
+_CHUNKS_PER_WORKER = 2
 _POLL_SECONDS = 5
 
 
@@ -40,7 +40,7 @@ class Assignment:
 
 
 def assign(options: LoadOptions, model: Path, parallel: int) -> Assignment:
-    """A worker has its own working folder and environment, so nothing may depend on ours."""
+    """Resolves paths and defaults, since a worker has its own directory and environment."""
 
     def absolute(path: str) -> str:
         return str(user_path(path))
@@ -63,7 +63,7 @@ def connect(address: str) -> Iterator[Any]:
         import distributed
     except ImportError:
         raise TuningError(f"--scheduler needs Dask. {how_to_install('cluster')}") from None
-    # Dask logs a lost connection with its traceback, and we report that ourselves.
+    # Dask would log a traceback for a lost connection, which we report ourselves.
     if not logging.getLogger("entropy_sampler").isEnabledFor(logging.DEBUG):
         for name in ("distributed", "distributed.client"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -77,7 +77,7 @@ def connect(address: str) -> Iterator[Any]:
 
 
 def run_on_cluster(client: Any, assignment: Assignment, tasks: Iterable[Task]) -> Iterator[Outcome]:
-    """Each outcome once, as it finishes. Dask gives a lost worker's chunk to another."""
+    """Yields each outcome once, as it finishes. Dask reassigns the chunks of a lost worker."""
     topic = f"entropy-sampler-{uuid.uuid4().hex}"
     arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
     client.subscribe_topic(topic, lambda event: arrivals.put(pickle.loads(event[1])))
@@ -89,11 +89,11 @@ def run_on_cluster(client: Any, assignment: Assignment, tasks: Iterable[Task]) -
         if had_workers and not workers:
             notice("Waiting for a worker to join the cluster...")
         had_workers = workers > 0
-        while len(futures) < _CHUNKS_FOR_WORKER * max(1, workers) and (
-            chunk := list(itertools.islice(pending, _BATCHES_IN_CHUNK * assignment.parallel))
+        while len(futures) < _CHUNKS_PER_WORKER * max(1, workers) and (
+            chunk := list(itertools.islice(pending, _BATCHES_PER_CHUNK * assignment.parallel))
         ):
             awaited.update(key for key, _ in chunk)
-            # As bytes, since Dask would search the chunk for tasks of its own.
+            # Pickled, or Dask would search the chunk for nested tasks.
             future = client.submit(_run_chunk, pickle.dumps((assignment, chunk)), topic, pure=False)
             future.add_done_callback(arrivals.put)
             futures.add(future)
@@ -114,7 +114,7 @@ def _count_workers(client: Any) -> int:
     with suppress(OSError):
         if client.status == "running":
             return len(client.nthreads())
-    raise TuningError("the cluster's scheduler is gone. The same command carries on.")
+    raise TuningError("the cluster's scheduler is gone. Repeat the command to resume.")
 
 
 def _result_of(future: Any) -> list[Outcome]:
@@ -125,7 +125,7 @@ def _result_of(future: Any) -> list[Outcome]:
     except Exception as error:
         cause = " ".join(str(error).split())
         raise TuningError(
-            f"the cluster failed ({type(error).__name__}: {cause}). The same command carries on."
+            f"the cluster failed ({type(error).__name__}: {cause}). Repeat the command to resume."
         ) from error
     return outcomes
 
@@ -135,7 +135,7 @@ _loaded: dict[Assignment, Engine] = {}
 
 
 def _run_chunk(work: bytes, topic: str) -> list[Outcome]:
-    """On a worker. Outcomes are announced at once, and returned too, as news can be lost."""
+    """Runs on a worker. Outcomes are sent as events, and returned too in case an event is lost."""
     import distributed
 
     assignment, tasks = pickle.loads(work)

@@ -10,20 +10,13 @@ from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.measures import MEASURES
 
 _ESSENTIAL = ("variety", "coherence", "rows_per_token")
-_FURTHER = (
-    "slop",
-    "sameness",
-    "similarity",
-    "loops",
-    "long_loops",
-    "non_words",
-    "accuracy",
-    "length",
-    "gated",
-    "overhead",
-)
+# Shown in this order, if the terminal is wide enough.
+_OPTIONAL = (
+    "slop", "sameness", "similarity", "loops", "long_loops", "non_words", "accuracy", "length",
+    "gated", "overhead",
+)  # fmt: skip
 _DECIDING = ("variety", "coherence")
-_LABEL_ROOM = 66  # With the columns that decided.
+_RESERVED_WIDTH = 66  # For the labels and the `_DECIDING` columns.
 _PIPE_WIDTH = 240
 
 
@@ -33,7 +26,7 @@ def print_findings(findings: Findings, judgement: Judgement | None) -> None:
         console.width = _PIPE_WIDTH
     console.print(printable(summary.describe_run(findings)), end="\n\n")
     console.print(_table(findings, console.width))
-    console.print("\nOn the reporting half, but for the two columns that decided.")
+    console.print("\nFigures are from the reporting half, except the last two columns.")
     console.print("* the family's best, + also on its frontier.", end="")
     console.print(summary.describe_intervals(findings), end="\n\n")
     lines = [summary.describe_comparison(findings.family, c) for c in findings.comparisons]
@@ -45,8 +38,8 @@ def print_findings(findings: Findings, judgement: Judgement | None) -> None:
 
 def _table(findings: Findings, width: int) -> Table:
     names = list(_ESSENTIAL)
-    for name in _FURTHER:
-        if _LABEL_ROOM + sum(len(MEASURES[n].heading) + 2 for n in [*names, name]) <= width:
+    for name in _OPTIONAL:
+        if _RESERVED_WIDTH + sum(len(MEASURES[n].heading) + 2 for n in [*names, name]) <= width:
             names.append(name)
     table = Table(box=None, pad_edge=False)
     table.add_column("")
@@ -59,7 +52,7 @@ def _table(findings: Findings, width: int) -> Table:
         table.add_row("", heading, style="bold")
         for row in rows:
             table.add_row(
-                "*" if row.is_best else "+" * row.on_frontier,
+                row.marker,
                 printable(row.configuration.label),
                 *(MEASURES[name].show(row.reporting[name].value) for name in names),
                 *(MEASURES[name].show(row.choosing[name]) for name in _DECIDING),

@@ -1,4 +1,4 @@
-"""The findings as files: JSON and CSV. All can be made again from the store."""
+"""Exports the findings as JSON and CSV."""
 
 import csv
 import dataclasses
@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from entropy_sampler.tuning.judging import Judgement
 from entropy_sampler.tuning.store import Key
 
 RESULTS_VERSION = 1
-# A spreadsheet that expects another separator ignores our quotes, and starts a cell after it or
-# after a line break. A line that starts like an item of a list is harmless.
+_SAMPLE_FIELDS = ("seed", "text", "tokens", "finish_reason", "rows", "gated_steps")
+# Where a spreadsheet might see a formula. One that expects another separator ignores our quotes,
+# and also starts cells after that separator and after line breaks. List bullets are harmless.
 _FORMULA_START = re.compile(
     r'(?:(?P<cell>\A\s*+)|[;\t|][ "]*+|[\r\n][ "]*+(?![-+] [^\W\d]))'
     r"(?=[-=+@\uff1d\uff0b\uff0d\uff20])"
@@ -59,7 +61,7 @@ def results(findings: Findings, judgement: Judgement | None) -> dict[str, Any]:
 
 
 def result_records(findings: Findings) -> Iterator[dict[str, Any]]:
-    """Flat, with a column for each setting that was swept."""
+    """One record per configuration, with a column for each setting that was swept."""
     swept = dict.fromkeys(name for row in findings.rows for name in row.configuration.point)
     for row in findings.rows:
         settings, point = row.configuration.settings, row.configuration.point
@@ -72,34 +74,30 @@ def result_records(findings: Findings) -> Iterator[dict[str, Any]]:
 
 
 def sample_records(findings: Findings) -> Iterator[dict[str, Any]]:
-    halves = dict.fromkeys(findings.choosing, "choosing")
+    plan, halves = findings.plan, dict.fromkeys(findings.choosing, "choosing")
     halves |= dict.fromkeys(findings.reporting, "reporting")
     for row in findings.rows:
-        for index, prompt in enumerate(findings.plan.prompts):
-            for repeat in range(findings.plan.seeds):
-                if sample := findings.samples.get(Key(row.number, index, repeat)):
-                    score = findings.scores.get(sample.key)
-                    yield _identity(row) | {
-                        "prompt": prompt.text,
-                        "half": halves.get(index),
-                        "seed": sample.seed,
-                        "text": sample.text,
-                        "tokens": sample.tokens,
-                        "finish_reason": sample.finish_reason,
-                        "rows": sample.rows,
-                        "gated_steps": sample.gated_steps,
-                        "logprob": score and score.logprob,
-                        "scored_tokens": score and score.tokens,
-                    }
+        for index, repeat in product(range(len(plan.prompts)), range(plan.seeds)):
+            if sample := findings.samples.get(Key(row.settings_id, index, repeat)):
+                score = findings.scores.get(sample.key)
+                yield _identity(row) | {
+                    "prompt": plan.prompts[index].text,
+                    "half": halves.get(index),
+                    **{name: getattr(sample, name) for name in _SAMPLE_FIELDS},
+                    "logprob": score and score.logprob,
+                    "scored_tokens": score and score.tokens,
+                }
 
 
-def as_csv(records: Iterable[dict[str, Any]], *, has_mark: bool = False) -> Iterator[str]:
-    """Excel needs the byte-order mark to see that a text is UTF-8."""
-    yield "\ufeff" * has_mark
+def as_csv(records: Iterable[dict[str, Any]], *, with_bom: bool = False) -> Iterator[str]:
+    """Excel needs the byte-order mark to recognise UTF-8."""
+    yield "\ufeff" if with_bom else ""
     line = io.StringIO()
     writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
     for index, record in enumerate(records):
-        writer.writerows([record] * (index == 0) + [map(_cell, record.values())])
+        if index == 0:
+            writer.writerow(record.keys())
+        writer.writerow(map(_cell, record.values()))
         yield line.getvalue()
         line.seek(0)
         line.truncate()
@@ -123,7 +121,7 @@ def _standing(row: Row) -> dict[str, Any]:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run a text that starts like a formula."""
+    """Escapes anything that a spreadsheet would run as a formula."""
     if isinstance(value, list | tuple | dict):
         value = json.dumps(value, ensure_ascii=False)
     return _FORMULA_START.sub(_as_text, value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""What a run shows. Every choice is made on one half of the prompts, and reported on the other."""
+"""Analyses a run. Settings are chosen on one half of the prompts, and evaluated on the other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.tuning import frontier
 from entropy_sampler.tuning.frontier import Estimate, estimate
 from entropy_sampler.tuning.grid import GRID, REFERENCE, Configuration
-from entropy_sampler.tuning.measures import MEASURES, Tally
+from entropy_sampler.tuning.measures import MEASURES, MeasureTables
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.store import Key, Sample, Score
 
@@ -20,18 +20,24 @@ Standing = Literal["ahead", "behind", "no clear difference", "too little data", 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One configuration's measures on each half of the prompts."""
+
     configuration: Configuration
-    number: int
+    settings_id: int
     choosing: Mapping[str, float | None]
     reporting: Mapping[str, Estimate]
     on_frontier: bool
     is_best: bool
-    """Of its family."""
+    """Whether it is the best of its family."""
     is_within_loss: bool
 
     @property
     def name(self) -> str:
         return f"{self.configuration.family} ({self.configuration.label})"
+
+    @property
+    def marker(self) -> str:
+        return "*" if self.is_best else "+" if self.on_frontier else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +72,9 @@ class Preference:
     pairs: int
     prompts: int
     preferred: Estimate
-    """The share of pairs that went to ours. A pair's judges are averaged, and a tie is a half."""
+    """The share of pairs that ours won. Judges are averaged, and a tie counts as half."""
     sense_gap: Estimate
-    """Our rating of sense less theirs."""
+    """Our sense rating minus theirs."""
     judges: Sequence[str]
 
 
@@ -82,15 +88,16 @@ class Findings:
     reporting: Sequence[int]
     unfinished_prompts: int
     short_pools: int
-    """Pairs of a configuration and a prompt whose texts were too short to have a variety."""
+    """The number of (configuration, prompt) pairs whose samples were too short to measure."""
     max_loss: float
     rows: Sequence[Row]
     pick: Row
-    """The best of all on the choosing half."""
+    """The best configuration on the choosing half."""
     doubt: str | None
-    """Why the reporting half does not bear the pick out."""
+    """Why the reporting half does not confirm `pick`, or None if it does."""
     comparisons: Sequence[Comparison]
     scout: str | None = None
+    """The scout model of a run from an earlier release, which changed its samples."""
     preferences: Sequence[Preference] = ()
 
     @property
@@ -103,7 +110,7 @@ class Findings:
 
     @property
     def has_intervals(self) -> bool:
-        return len(self.reporting) >= frontier.FEWEST_PROMPTS
+        return len(self.reporting) >= frontier.MIN_PROMPTS
 
     @property
     def has_favourites(self) -> bool:
@@ -111,8 +118,7 @@ class Findings:
         return any(each.half == "choosing" for each in self.preferences)
 
     @property
-    def written_by(self) -> str:
-        """The model. A stored run may also name a scout model, which changed its texts."""
+    def generated_by(self) -> str:
         return f"{self.model} with {self.scout} as scout" if self.scout else self.model
 
     @property
@@ -129,7 +135,7 @@ class Findings:
 
     @property
     def best(self) -> list[Row]:
-        """The reference, the user's family, and then the rivals."""
+        """Each family's best: the reference, the user's family, and then the rivals."""
         return [row for row in self.rows if row.is_best]
 
 
@@ -141,7 +147,7 @@ def find(
     max_loss: float,
 ) -> Findings:
     """A prompt counts only once every configuration has all its samples and scores."""
-    unfinished = {key.prompt for key in plan.keys_to_write() if key not in samples}
+    unfinished = {key.prompt for key in plan.keys_to_generate() if key not in samples}
     unfinished |= {key.prompt for key in plan.keys_to_score() if key not in scores}
     finished = [index for index in range(len(plan.prompts)) if index not in unfinished]
     choosing, reporting = (
@@ -149,15 +155,15 @@ def find(
     )
     if not (choosing and reporting):
         raise TuningError(
-            "too few prompts are written and scored for a report. The command that began the "
-            "run carries on with it."
+            "too few prompts are generated and scored for a report. Repeat the command that "
+            "began the run to resume it."
         )
-    tally = Tally(plan, finished, samples, scores)
+    tables = MeasureTables(plan, finished, samples, scores)
     checkable = [index for index in finished if plan.prompts[index].answers]
 
     def resample(name: str, half: Sequence[int]) -> Floats:
         prompts = checkable if name == "accuracy" else half
-        return tally.values(name, prompts, frontier.resampling_weights(len(prompts)))
+        return tables.values(name, prompts, frontier.resampling_weights(len(prompts)))
 
     chosen_on = {name: resample(name, choosing)[0] for name in MEASURES}
     reported = {name: resample(name, reporting) for name in MEASURES}
@@ -167,7 +173,7 @@ def find(
     floor = coherence[0] - max_loss
 
     def merit(index: int) -> tuple[bool, float]:
-        """The most varied within the loss; failing any, the most coherent."""
+        """A sort key: variety for those within `max_loss`, and coherence for the rest."""
         is_within = bool(coherence[index] >= floor)
         value = variety[index] if is_within else coherence[index]
         return is_within, -np.inf if np.isnan(value) else value
@@ -184,7 +190,7 @@ def find(
     rows = [
         Row(
             configuration=configuration,
-            number=plan.numbers[index],
+            settings_id=plan.settings_ids[index],
             choosing={
                 name: estimate(chosen_on[name][index : index + 1]).value for name in MEASURES
             },
@@ -208,7 +214,7 @@ def find(
         choosing=choosing,
         reporting=reporting,
         unfinished_prompts=len(unfinished),
-        short_pools=tally.count_missing("variety", [*choosing, *reporting]),
+        short_pools=tables.count_missing("variety", [*choosing, *reporting]),
         max_loss=max_loss,
         rows=rows,
         pick=rows[pick],
@@ -229,11 +235,11 @@ def _doubt(
         for name in ("variety", "coherence")
     }
     measure = "variety" if is_within_loss else "coherence"
-    if (least_gain := gains[measure].low) is None:
+    if (min_gain := gains[measure].low) is None:
         return "there are too few prompts to check it"
     if comparisons and all(each.gap.low is None for each in comparisons):
         return "no rival could be compared with the grid"
-    if pick and least_gain <= 0:
+    if pick and min_gain <= 0:
         return f"on the reporting half its {measure} was not clearly above the reference's"
     if is_within_loss and (gains["coherence"].value or 0) < -max_loss:
         return "on the reporting half it lost more coherence than --max-loss allows"
@@ -243,9 +249,9 @@ def _doubt(
 def _compare(
     rival: str, ours: list[int], theirs: list[int], plan: Plan, reported: Mapping[str, Floats]
 ) -> Comparison:
-    """Both sides see the same resampled prompts, so a prompt's own difficulty cancels."""
+    """Both sides see the same resampled prompts, so each prompt's difficulty cancels out."""
     if not (ours and theirs):
-        return Comparison(rival, Estimate(None, None, None), None, {})
+        return Comparison(rival, Estimate(), None, {})
     draws = list(zip(reported["coherence"], reported["variety"], strict=True))
     gaps = np.array([frontier.mean_gap(ours, theirs, *draw) for draw in draws])
     at_points = np.array([frontier.gaps_at_points(ours, theirs, *draw) for draw in draws])

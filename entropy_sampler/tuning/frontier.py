@@ -1,4 +1,4 @@
-"""Comparing families by their frontiers: variety at equal coherence."""
+"""Bootstrap intervals, and comparing Pareto frontiers by their variety at equal coherence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,40 +8,41 @@ import numpy as np
 from entropy_sampler.sampling.rows import Floats
 
 RESAMPLINGS = 2000
-FEWEST_PROMPTS = 5
+MIN_PROMPTS = 5
 _MAX_UNDEFINED = 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    value: float | None
-    low: float | None
-    """With `high`, a 95% bootstrap interval over prompts."""
-    high: float | None
+    """A value, with a 95% bootstrap interval over prompts."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
 
 
 def resampling_weights(prompts: int) -> Floats:
-    """The first row is the prompts as they are. Too few for an interval get that row alone."""
+    """A row of ones, then one row per bootstrap resample if there are enough prompts."""
     weights = np.ones((1, prompts))
-    if prompts < FEWEST_PROMPTS:
+    if prompts < MIN_PROMPTS:
         return weights
-    # Drawing all n gives intervals that are too narrow. Three fewer gives the width of Student's.
+    # Drawing all n gives intervals that are too narrow. n - 3 matches Student's t interval.
     drawn = np.random.default_rng(0).multinomial(prompts - 3, weights[0] / prompts, RESAMPLINGS)
     return np.vstack([weights, drawn])
 
 
 def estimate(values: Floats) -> Estimate:
-    """From a value for each row of `resampling_weights`."""
+    """`values` has one value for each row of `resampling_weights`."""
     if np.isnan(values[0]):
-        return Estimate(None, None, None)
+        return Estimate()
     defined = values[1:][~np.isnan(values[1:])]
     if len(defined) < RESAMPLINGS * (1 - _MAX_UNDEFINED):
-        return Estimate(float(values[0]), None, None)
+        return Estimate(float(values[0]))
     return Estimate(float(values[0]), *np.percentile(defined, [2.5, 97.5]).tolist())
 
 
 def find_frontier(members: Sequence[int], coherence: Floats, variety: Floats) -> list[int]:
-    """Those that no other member beats on both counts, most coherent first."""
+    """The Pareto-optimal members, most coherent first."""
     measured = [index for index in members if not np.isnan(coherence[index] + variety[index])]
     frontier: list[int] = []
     for index in sorted(measured, key=lambda index: (-coherence[index], -variety[index])):
@@ -53,7 +54,7 @@ def find_frontier(members: Sequence[int], coherence: Floats, variety: Floats) ->
 def variety_at(
     levels: Floats, frontier: Sequence[int], coherence: Floats, variety: Floats
 ) -> Floats:
-    """Along straight lines between the frontier's points. NaN beyond its ends."""
+    """Interpolates linearly between the frontier's points. NaN beyond its ends."""
     x, y = coherence[list(frontier)], variety[list(frontier)]
     order = np.argsort(x)
     return np.interp(levels, x[order], y[order], left=np.nan, right=np.nan)
@@ -68,10 +69,10 @@ def shared_range(ours: Sequence[int], theirs: Sequence[int], coherence: Floats) 
 def mean_gap(
     ours: Sequence[int], theirs: Sequence[int], coherence: Floats, variety: Floats
 ) -> float:
-    """Our variety less theirs, averaged over the coherence that both frontiers cover."""
+    """Our variety minus theirs, averaged over the coherence that both frontiers cover."""
     if (ends := shared_range(ours, theirs, coherence)) is None:
         return np.nan
-    # The gap is straight between these, so the trapezoid rule is exact.
+    # The gap is linear between these levels, so the trapezoid rule is exact.
     levels = np.unique(np.clip(coherence[[*ours, *theirs]], *ends))
     gaps = variety_at(levels, ours, coherence, variety)
     gaps -= variety_at(levels, theirs, coherence, variety)
@@ -81,5 +82,5 @@ def mean_gap(
 def gaps_at_points(
     ours: Sequence[int], theirs: Sequence[int], coherence: Floats, variety: Floats
 ) -> Floats:
-    """Each of our points' variety, less their frontier's at the same coherence."""
+    """Each of our points' variety, minus their frontier's at the same coherence."""
     return variety[list(ours)] - variety_at(coherence[list(ours)], theirs, coherence, variety)

@@ -1,4 +1,4 @@
-"""Which configurations a sweep runs: the user's grid, as many of each rival, and a reference."""
+"""A sweep's configurations: a reference, the user's grid, and equally many for each rival."""
 
 import dataclasses
 import itertools
@@ -15,12 +15,11 @@ from entropy_sampler.errors import SettingsError
 
 LOOK_AHEAD = "look-ahead"
 REFERENCE = "reference"
-GRID = "grid"  # For what the user sweeps, where that does not look ahead.
+GRID = "grid"  # The family of grid points that do not look ahead.
 MAX_GRID = 1000
 DEFAULT_GRID = ("alpha=-0.5,0,0.5,1", "confidence_threshold=0.5,0.9")
 
-# Each rival starts from the preset of its name. A setting is spread between its two ends, evenly
-# in the logarithm.
+# Each rival starts from the preset of its name. These ranges are sampled on a log scale.
 RIVALS: Mapping[str, Mapping[str, tuple[float, float]]] = {
     "min-p": {"temperature": (0.7, 3.0), "min_p": (0.025, 0.2)},
     "top-p": {"temperature": (0.7, 1.6), "top_p": (0.6, 0.98)},
@@ -41,9 +40,9 @@ RIVALS: Mapping[str, Mapping[str, tuple[float, float]]] = {
     },
     "asked": {"temperature": (0.6, 1.5), "min_p": (0.04, 0.2)},
 }
-_ONLY_BY_NAME = ("xtc-dry", "asked")  # A run that was begun with `all` must not grow.
+_ONLY_BY_NAME = ("xtc-dry", "asked")  # Not in `all`, or a resumed run would gain rivals.
 _HALTON_BASES = (2, 3, 5, 7)
-# These are no family's method, and on one side alone they would decide the contest.
+# These settings work with any sampler, so giving them to only one side would be unfair.
 _SHARED_WITH_RIVALS = re.compile(
     r"\w+_penalty|repeat_last_n|dry_\w+|banned_strings|grammar|json_schema|logit_bias|max_tokens"
     r"|stop|ignore_eos"
@@ -56,7 +55,7 @@ Axes = Mapping[str, Sequence[Any]]
 class Configuration:
     family: str
     point: Mapping[str, Any]
-    """What sets it apart within its family."""
+    """The swept values that distinguish it within its family."""
     settings: Settings
 
     @property
@@ -90,8 +89,10 @@ def parse_axes(grids: Sequence[str]) -> Axes:
 
 def parse_rivals(listed: str) -> list[str]:
     names = [name for text in listed.lower().split(",") if (name := text.strip().replace("_", "-"))]
-    if names in (["all"], ["none"]):
-        return [name for name in RIVALS if name not in _ONLY_BY_NAME and names == ["all"]]
+    if names == ["none"]:
+        return []
+    if names == ["all"]:
+        return [name for name in RIVALS if name not in _ONLY_BY_NAME]
     if unknown := [name for name in names if name not in RIVALS]:
         raise SettingsError(
             f"there is no rival {unknown[0]!r}. Give all, none, or some of: {', '.join(RIVALS)}."
@@ -103,7 +104,7 @@ def plan_configurations(base: Settings, axes: Axes, rivals: Sequence[str]) -> li
     """The reference comes first: plain sampling, with the filters of `base`."""
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     grid = [(point, _settings_at(point, base)) for point in points]
-    # A preset of the user's with the same name must not stand in for a built-in one.
+    # Use BUILT_IN directly, since a user's preset could shadow one of these names.
     planned = [Configuration(REFERENCE, {"preset": "plain"}, base.updated(BUILT_IN["plain"]))]
     planned += [Configuration(family_of(settings), point, settings) for point, settings in grid]
     for rival in rivals:
@@ -117,12 +118,12 @@ def plan_configurations(base: Settings, axes: Axes, rivals: Sequence[str]) -> li
 
 
 def family_of(settings: Settings) -> str:
-    """A grid may hold alpha -1 or a rival's preset, which must not count for look-ahead."""
+    """A grid may hold alpha -1 or a rival's preset, which must not be credited to look-ahead."""
     return LOOK_AHEAD if settings.looks_ahead else GRID
 
 
 def spread(ranges: Mapping[str, tuple[float, float]], count: int) -> list[dict[str, float]]:
-    """A Halton sequence: even at any count, and a larger count only adds points."""
+    """A Halton sequence: evenly spread at any count, and a larger count only adds points."""
     return [
         {
             name: float(f"{low * (high / low) ** _radical_inverse(index, base):.3g}")
@@ -142,7 +143,7 @@ def _settings_at(point: Mapping[str, Any], base: Settings) -> Settings:
 
 
 def _parse_values(name: str, listed: str) -> list[Any]:
-    """Checked, and of the setting's own type."""
+    """Validates the values, and converts them to the setting's type."""
     if listed.lstrip().startswith("["):
         try:
             values = json.loads(listed)

@@ -1,4 +1,4 @@
-"""Asks a model behind an OpenAI-compatible URL."""
+"""The HTTP client for a judge model behind an OpenAI-compatible URL."""
 
 import json
 import re
@@ -13,10 +13,10 @@ from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE
 
 RETRIES = 4
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504, 529)
-_LONGEST_WAIT_SECONDS = 60
+_MAX_WAIT_SECONDS = 60
 _MAX_REPLY_BYTES = 1 << 20
-_BRIEF = {"temperature": 0, "max_tokens": 8}
-_ROOM_TO_REASON = {"max_completion_tokens": 4096}
+_SHORT_REPLY = {"temperature": 0, "max_tokens": 8}
+_LONG_REPLY = {"max_completion_tokens": 4096}
 
 
 class JudgeClient:
@@ -32,43 +32,41 @@ class JudgeClient:
         self._base = parts._replace(path=path)
         self._host = parts.netloc.rpartition("@")[2]  # Reports must not hold a password.
         if not ((key := (key or "").strip()).isascii() and key.isprintable()):
-            raise TuningError(f"{JUDGE_KEY_VARIABLE} holds characters that no key has.")
+            raise TuningError(
+                f"{JUDGE_KEY_VARIABLE} contains characters that are invalid in a key."
+            )
         self._client = httpx2.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(300, connect=10),
         )
-        self._options: dict[str, Any] = dict(_BRIEF)
+        self._options: dict[str, Any] = dict(_SHORT_REPLY)
 
         status, listing = self._send("/models")
         cards = listing.get("data") if status == 200 and isinstance(listing, dict) else None
         first = cards[0] if isinstance(cards, list) and cards else None
         first = first if isinstance(first, dict) else {}
         if status in (401, 403):
-            raise self._refusal(status, listing)
+            raise self._http_error(status, listing)
         if not (model or isinstance(first.get("id"), str)):
             raise TuningError(f"{self._host} lists no models at {path}/models. Give --judge-model.")
         self._model = model or first["id"]
         self.name = f"{self._model} at {self._host}"
         if first.get("owned_by") == "entropy-sampler":
-            self._options |= {
-                "alpha": -1,
-                "wave_period": 0,
-            }  # Its likeliest answer, not its openest.
+            # Turn off look-ahead, to get the most likely answer.
+            self._options |= {"alpha": -1, "wave_period": 0}
             self.name = f"{first.get('id')} at {self._host}"
 
     def ask(self, question: str) -> str:
-        """Briefly at first. Reasoning models refuse that, or spend it all on thinking."""
+        """Asks for a short reply, and raises the token limit if the model needs to reason."""
         body = {"model": self._model, "messages": [{"role": "user", "content": question}]}
         status, reply = self._send("/chat/completions", body | self._options)
         is_thinking = status == 200 and self._text(reply).strip()[:1] in ("", "<")
         if "max_tokens" in self._options and (status == 400 or is_thinking):
-            self._options = (
-                self._options | _ROOM_TO_REASON if is_thinking else dict(_ROOM_TO_REASON)
-            )
+            self._options = (self._options if is_thinking else {}) | _LONG_REPLY
             self._options.pop("max_tokens", None)
             return self.ask(question)
         if status != 200:
-            raise self._refusal(status, reply)
+            raise self._http_error(status, reply)
         return self._text(reply)
 
     def close(self) -> None:
@@ -110,16 +108,16 @@ class JudgeClient:
                     raise TuningError(f"the judge at {self._host} sent too long a reply.")
         return response, data
 
-    def _refusal(self, status: int, reply: Any) -> TuningError:
+    def _http_error(self, status: int, reply: Any) -> TuningError:
         error = reply.get("error", reply) if isinstance(reply, dict) else reply
         message = error.get("message", error) if isinstance(error, dict) else error
-        cure = f" Its key goes in {JUDGE_KEY_VARIABLE}." if status in (401, 403) else ""
-        return TuningError(f"the judge at {self._host} answered {status}: {message!s:.200}{cure}")
+        hint = f" Its key goes in {JUDGE_KEY_VARIABLE}." if status in (401, 403) else ""
+        return TuningError(f"the judge at {self._host} answered {status}: {message!s:.200}{hint}")
 
 
 def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
-    """What `Retry-After` asks for, or else twice as long as the last time."""
+    """`Retry-After` if the server sent it, else exponential backoff."""
     assert state.outcome is not None
     asked = "" if state.outcome.failed else state.outcome.result()[0].headers.get("retry-after", "")
     seconds = float(asked) if asked.isdecimal() else 2.0**state.attempt_number / 8
-    return min(seconds, _LONGEST_WAIT_SECONDS)
+    return min(seconds, _MAX_WAIT_SECONDS)

@@ -1,4 +1,4 @@
-"""A model's verdicts on blind pairs, after a check that it can tell prose from a scramble."""
+"""LLM-as-judge on blind pairs, after checking that the judge can tell prose from shuffled words."""
 
 import hashlib
 import random
@@ -16,7 +16,7 @@ from entropy_sampler.tuning.store import Key, Store
 
 PASS_MARK = 0.75
 _CONTROL_PAIRS = 12
-_FEWEST_WORDS = 8
+_MIN_WORDS = 8
 _QUESTION = """\
 Two writers were given this task:
 
@@ -41,7 +41,6 @@ _VERDICTS = [
     )
 ]
 
-# Takes a question, and gives the reply.
 Ask = Callable[[str], str]
 
 
@@ -57,7 +56,7 @@ class Match:
     rival: str
     pairs: int
     preferred: Estimate
-    """The share of verdicts for the user's family. Order bias cancels over the two orders."""
+    """The share of verdicts for the user's family. Each pair is asked in both orders."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +64,12 @@ class Judgement:
     judge: str
     control_pairs: int
     control_passed: int
-    """Pairs in which it chose the text over its scrambled copy in both orders."""
+    """Pairs in which the judge preferred a text to its scrambled copy in both orders."""
     is_trusted: bool
     verdicts: int
     unreadable: int
     first_place_share: float | None
-    """Of readable verdicts. With no order bias it is a half."""
+    """The share of readable verdicts for text A. It is a half if there is no position bias."""
     matches: Sequence[Match]
     labelling: str = "model-labelled"
 
@@ -80,31 +79,31 @@ class _NotAskedError(Exception):
 
 
 def judge(findings: Findings, store: Store, name: str, ask: Ask | None) -> Judgement | None:
-    """Stored replies are not asked for again. With no `ask`, None unless all are stored."""
-    panel = _Panel(findings, store, name, ask)
-    _, ours, *rivals = findings.best
+    """Reuses stored replies. Without `ask`, returns None if any reply is missing."""
+    session = _Session(findings, store, name, ask)
+    reference, ours, *rivals = findings.best
     try:
-        controls = panel.points("Checking the judge", _control_pairs(findings))
+        controls = session.points("Checking the judge", _control_pairs(findings))
         passed = int((controls.sum(axis=1) == 2).sum())
         is_trusted = passed >= max(1, PASS_MARK * len(controls))
-        matches = [panel.match(ours, rival) for rival in rivals or findings.best[:1] if is_trusted]
+        matches = [session.match(ours, row) for row in rivals or [reference]] if is_trusted else []
     except _NotAskedError:
         return None
-    readable = [letter for letter in panel.letters if letter]
+    readable = [letter for letter in session.letters if letter]
     return Judgement(
         judge=name,
         control_pairs=len(controls),
         control_passed=passed,
         is_trusted=is_trusted,
-        verdicts=len(panel.letters),
-        unreadable=len(panel.letters) - len(readable),
+        verdicts=len(session.letters),
+        unreadable=len(session.letters) - len(readable),
         first_place_share=readable.count("A") / len(readable) if readable else None,
         matches=matches,
     )
 
 
 def read_letter(reply: str) -> str | None:
-    """Only a plain verdict counts: "Text A is dull" names A, and does not choose it."""
+    """Only a clear verdict counts: "Text A is dull" mentions A, but does not choose it."""
     answer = reply.rpartition("</think>")[2].strip()[-2000:]
     found = next(filter(None, (verdict.search(answer) for verdict in _VERDICTS)), None)
     return found[1].upper() if found else None
@@ -117,18 +116,18 @@ def scramble(text: str) -> str:
 
 
 def _control_pairs(findings: Findings) -> list[Pair]:
-    """Line breaks go from both, so that only the order of words tells them apart."""
+    """Texts and their scrambled copies. Both lose their line breaks, so only word order differs."""
     pairs = [
         Pair(prompt, " ".join(words), scramble(text))
         for repeat in range(findings.plan.seeds)
         for prompt in (*findings.choosing, *findings.reporting)
-        if (text := findings.samples[Key(findings.rows[0].number, prompt, repeat)].text)
-        and len(set(words := text.split())) >= _FEWEST_WORDS
+        if (text := findings.samples[Key(findings.rows[0].settings_id, prompt, repeat)].text)
+        and len(set(words := text.split())) >= _MIN_WORDS
     ]
     return pairs[:_CONTROL_PAIRS]
 
 
-class _Panel:
+class _Session:
     def __init__(self, findings: Findings, store: Store, name: str, ask: Ask | None) -> None:
         self.letters: list[str | None] = []
         self._findings, self._store, self._name, self._ask = findings, store, name, ask
@@ -137,7 +136,10 @@ class _Panel:
     def match(self, ours: Row, rival: Row) -> Match:
         findings, family = self._findings, rival.configuration.family
         pairs = [
-            Pair(prompt, *(findings.samples[Key(r.number, prompt, n)].text for r in (ours, rival)))
+            Pair(
+                prompt,
+                *(findings.samples[Key(r.settings_id, prompt, n)].text for r in (ours, rival)),
+            )
             for prompt in findings.reporting
             for n in range(findings.plan.scored_seeds)
         ]

@@ -1,7 +1,7 @@
-"""Every measure, for each configuration and prompt.
+"""Computes every measure for each configuration and prompt.
 
-A measure is a ratio of sums over prompts. So any half of the prompts, or a resampling of them, is
-a weighted sum of the same two tables.
+Each measure is a ratio of two sums over prompts. With one table of numerators and one of
+denominators, any subset or resample of the prompts is then a weighted sum.
 """
 
 import statistics
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.sampling.loops import RUN_WORDS
 from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.text.profile import Profile
 from entropy_sampler.tuning import texts
 from entropy_sampler.tuning.plan import Plan
-from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import Key, Sample, Score
 
 _Ratio = tuple[float, float]
@@ -38,7 +38,7 @@ MEASURES: Mapping[str, Measure] = {
         f"distinct_{size}": Measure(
             f"distinct-{size}",
             "{:.3f}",
-            f"The share of different {unit} in one prompt's samples, at equal length.",
+            f"The share of distinct {unit} in one prompt's samples, at equal length.",
         )
         for size, unit in zip(_NGRAM_SIZES, ("words", "word pairs", "word triples"), strict=True)
     },
@@ -46,33 +46,35 @@ MEASURES: Mapping[str, Measure] = {
         "similarity", "{:.3f}", "The cosine between the word sets of two samples for one prompt."
     ),
     "coherence": Measure(
-        "coherence", "{:.2f}", "The scorer's log-likelihood in nats a token. Higher is safer."
+        "coherence", "{:.2f}", "The scorer's log-likelihood in nats per token. Higher is safer."
     ),
-    "loops": Measure("loops", "{:.0%}", "Samples in which four words in a row come three times."),
+    "loops": Measure("loops", "{:.0%}", "Samples in which four words in a row occur three times."),
     "long_loops": Measure(
-        "long loops", "{:.0%}", "Samples in which twelve words in a row come three times."
+        "long loops", "{:.0%}", "Samples in which twelve words in a row occur three times."
     ),
     "sameness": Measure(
-        "sameness", "{:.1%}", "The word triples of a sample that another for its prompt has too."
+        "sameness",
+        "{:.1%}",
+        "The share of word triples that two samples for one prompt have in common.",
     ),
-    "slop": Measure("slop", "{:.1f}", "Entries of the slop list in 1,000 words."),
+    "slop": Measure("slop", "{:.1f}", "Slop list entries per 1,000 words."),
     "non_words": Measure(
-        "non-words", "{:.2%}", "Words that are lower case, and in no dictionary or the prompt."
+        "non-words", "{:.2%}", "Lower-case words in neither the dictionary nor the prompt."
     ),
     "accuracy": Measure(
-        "accuracy", "{:.0%}", "Replies to the checkable prompts, all of them, that hold the answer."
+        "accuracy", "{:.0%}", "Correct replies, over all prompts that have an answer."
     ),
     "length": Measure("length", "{:.0f}", "Tokens in a sample."),
-    "rows_per_token": Measure("rows", "{:.2f}", "The writer's rows for each token written."),
-    "gated": Measure("gated", "{:.0%}", "Steps that the confidence threshold settled."),
+    "rows_per_token": Measure("rows", "{:.2f}", "Batch rows decoded per generated token."),
+    "gated": Measure("gated", "{:.0%}", "Steps where the confidence threshold skipped look-ahead."),
     "overhead": Measure(
-        "overhead", "{:.2f}x", "Time a token within the sweep's batches, over the reference's."
+        "overhead", "{:.2f}x", "Time per token in the sweep, relative to the reference."
     ),
 }
 
 
-class Tally:
-    """Tables of configurations by prompts. Only `prompts` are filled in."""
+class MeasureTables:
+    """Each measure's numerators and denominators, by configuration and prompt."""
 
     def __init__(
         self,
@@ -81,12 +83,12 @@ class Tally:
         samples: Mapping[Key, Sample],
         scores: Mapping[Key, Score],
     ) -> None:
-        shape = (2, len(plan.numbers), len(plan.prompts))
+        shape = (2, len(plan.settings_ids), len(plan.prompts))
         self._tables = {name: np.zeros(shape) for name in MEASURES}
         for prompt in prompts:
             cells = [
                 [samples[Key(number, prompt, repeat)] for repeat in range(plan.seeds)]
-                for number in plan.numbers
+                for number in plan.settings_ids
             ]
             scored = [[scores.get(s.key) for s in cell[: plan.scored_seeds]] for cell in cells]
             for row, ratios in enumerate(_measure(plan.prompts[prompt], cells, scored)):
@@ -98,9 +100,9 @@ class Tally:
 
     def values(self, name: str, prompts: Sequence[int], weights: Floats) -> Floats:
         """For each row of weights on `prompts`, each configuration's value. NaN if it has none."""
-        above, below = self._tables[name][:, :, prompts]
+        numerators, denominators = self._tables[name][:, :, prompts]
         with np.errstate(divide="ignore", invalid="ignore"):
-            values: Floats = (weights @ above.T) / (weights @ below.T)
+            values: Floats = (weights @ numerators.T) / (weights @ denominators.T)
             values[~np.isfinite(values)] = np.nan
             return values / values[:, :1] if name == "overhead" else values
 
@@ -111,7 +113,7 @@ class Tally:
 def _measure(
     prompt: Prompt, cells: list[list[Sample]], scores: list[list[Score | None]]
 ) -> list[dict[str, _Ratio]]:
-    """One prompt's ratios, for each configuration."""
+    """One prompt's ratios for each configuration. A cell holds one configuration's samples."""
     if prompt.answers:
         return [
             {"accuracy": (sum(texts.holds_answer(s.text, prompt.answers) for s in cell), len(cell))}
@@ -158,12 +160,12 @@ def _slop(prompt: Prompt, cell: list[Sample], listed: Profile) -> _Ratio:
 
 
 def _distinct_shares(cells: list[list[list[str]]], size: int) -> list[float | None]:
-    """At the length of the shortest cell. One under half the median has no value, and no say."""
+    """Distinct-n at the shortest cell's length. Cells under half the median are left out."""
     counts = [list(texts.count_ngrams(cell, size).values()) for cell in cells]
     totals = [sum(each) for each in counts]
-    least = max(1, statistics.median(totals) / 2)
-    draws = min((total for total in totals if total >= least), default=0)
+    min_total = max(1, statistics.median(totals) / 2)
+    draws = min((total for total in totals if total >= min_total), default=0)
     return [
-        texts.expected_distinct(each, draws) / draws if total >= least else None
+        texts.expected_distinct(each, draws) / draws if total >= min_total else None
         for each, total in zip(counts, totals, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""A tuning run's own options."""
+"""The options of `entropy-sampler tune`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,27 +13,27 @@ BallotKind = Literal["choosing", "reporting", "all", "first"]
 class TuneOptions(Declared):
     rivals: str = declare(
         "all",
-        "none, or some of: min-p, top-p, tail-free, xtc, top-h, entropix, xtc-dry, asked. "
-        "all is the first six.",
+        "The samplers to compare with: none, or some of min-p, top-p, tail-free, xtc, top-h, "
+        "entropix, xtc-dry, asked. all is the first six.",
     )
     seeds: int = declare(2, "Samples for each prompt and configuration.", ge=1, le=1000)
-    scorer: str | None = declare(None, "The model that scores the samples. Default: the writer.")
+    scorer: str | None = declare(None, "The model that scores the samples. Default: --model.")
     scored_seeds: int = declare(
         0, "Score and judge only this many of the seeds; 0 is all.", ge=0, le=1000
     )
     slop_list: str | None = declare(
         None,
-        "A profile, or one phrase to a line, to count slop by. Default: the model's profile, for "
-        "configurations that do not avoid it.",
+        "A profile or phrase list for the slop measure. Default: the model's profile, except for "
+        "configurations that avoid it.",
     )
     max_loss: float = declare(
         0.3,
-        "The coherence, in nats a token, that a recommendation may give up against plain sampling.",
+        "How far a recommendation's coherence may fall below plain sampling's, in nats per token.",
         ge=-100,
         le=100,
     )
     parallel: int = declare(
-        16, "Texts that one model writes at once.", ge=1, le=63, flags=("--parallel", "-np")
+        16, "Concurrent requests per model.", ge=1, le=63, flags=("--parallel", "-np")
     )
     scheduler: str | None = declare(None, "The address of a Dask scheduler to run on.")
     judge: str | None = declare(

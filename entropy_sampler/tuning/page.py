@@ -17,13 +17,13 @@ from entropy_sampler.tuning.measures import MEASURES
 from entropy_sampler.tuning.plots import plot_frontiers
 from entropy_sampler.tuning.store import Key
 
-_MAPPED = ("variety", "coherence", "rows_per_token")
-_USUAL_AXES = ("alpha", "confidence_threshold")
+_HEATMAP_MEASURES = ("variety", "coherence", "rows_per_token")
+_DEFAULT_AXES = ("alpha", "confidence_threshold")
 _SHOWN_PROMPTS, _SHOWN_SEEDS = 50, 2
 
 
 @dataclass(frozen=True, slots=True)
-class _Map:
+class _Heatmap:
     """The user's grid over two of its axes, averaged over any others."""
 
     down: str
@@ -50,6 +50,7 @@ def render_page(findings: Findings, judgement: Judgement | None, preset_name: st
     if findings.plan.seeds > 1:
         plots["Similarity against coherence"] = plot_frontiers(findings, "similarity")
     plots["Cost against coherence"] = plot_frontiers(findings, "rows_per_token")
+    grid = [row for row in findings.rows if row.configuration.family in (LOOK_AHEAD, GRID)]
     return template.render(
         findings=findings,
         judgement=judgement,
@@ -57,21 +58,23 @@ def render_page(findings: Findings, judgement: Judgement | None, preset_name: st
         summary=summary,
         measures=MEASURES,
         plots={name: base64.b64encode(svg.encode()).decode() for name, svg in plots.items()},
-        map=_map([row for row in findings.rows if row.configuration.family in (LOOK_AHEAD, GRID)]),
+        map=_heatmap(grid),
         shown=findings.reporting[:_SHOWN_PROMPTS],
         seeds=range(min(findings.plan.seeds, _SHOWN_SEEDS)),
-        sample=lambda row, prompt, repeat: findings.samples[Key(row.number, prompt, repeat)],
+        sample=lambda row, prompt, repeat: findings.samples[Key(row.settings_id, prompt, repeat)],
     )
 
 
-def _map(rows: Sequence[Row]) -> _Map:
+def _heatmap(rows: Sequence[Row]) -> _Heatmap:
     points = [{n: show_value(v) for n, v in row.configuration.point.items()} for row in rows]
     values = {name: list(dict.fromkeys(point[name] for point in points)) for name in points[0]}
-    down, *rest = sorted(values, key=lambda name: (len(values[name]) < 2, name not in _USUAL_AXES))
+    down, *rest = sorted(
+        values, key=lambda name: (len(values[name]) < 2, name not in _DEFAULT_AXES)
+    )
     across = rest[0] if rest else None
     columns = values[across] if across else [""]
     tables = {}
-    for name in _MAPPED:
+    for name in _HEATMAP_MEASURES:
         cells: dict[tuple[str, str], list[float]] = {}
         for row, point in zip(rows, points, strict=True):
             if (value := row.reporting[name].value) is not None:
@@ -88,4 +91,4 @@ def _map(rows: Sequence[Row]) -> _Map:
             ]
             for label in values[down]
         }
-    return _Map(down, across, columns, tables, any(len(values[name]) > 1 for name in rest[1:]))
+    return _Heatmap(down, across, columns, tables, any(len(values[name]) > 1 for name in rest[1:]))

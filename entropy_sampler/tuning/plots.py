@@ -10,7 +10,7 @@ from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, REFERENCE
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Okabe and Ito's colours, and a shape each, for readers who cannot tell them apart.
+# The Okabe-Ito palette, plus a marker each, for colour-blind readers.
 _STYLES = {
     REFERENCE: ("#000000", "*"),
     LOOK_AHEAD: ("#D55E00", "o"),
@@ -27,7 +27,7 @@ _STYLES = {
 _AXIS_LABELS = {
     "variety": "variety (distinct n-grams; higher is more varied)",
     "similarity": "similarity of a prompt's samples (lower is more varied)",
-    "rows_per_token": "the writer's rows a token (lower is cheaper)",
+    "rows_per_token": "rows decoded per token (lower is cheaper)",
 }
 
 
@@ -53,7 +53,7 @@ def plot_frontiers(findings: Findings, measure: str = "variety", *, choosing: bo
         if not choosing and (centre := place(best)):
             _draw_intervals(axes, best, centre, measure)
     axes.set_title("The choosing half" if choosing else "The reporting half", loc="left")
-    axes.set_xlabel("coherence (the scorer's log-likelihood, nats a token)")
+    axes.set_xlabel("coherence (the scorer's log-likelihood, nats per token)")
     axes.set_ylabel(_AXIS_LABELS[measure])
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

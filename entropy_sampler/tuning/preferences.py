@@ -1,4 +1,4 @@
-"""What the verdicts on blind ballots show."""
+"""Summarises the verdicts on blind ballots."""
 
 import json
 import math
@@ -17,7 +17,7 @@ _Z_95 = 1.96
 
 
 class Ballot(NamedTuple):
-    """The key to one ballot. `ours` and `theirs` are the store's numbers for two settings."""
+    """What a ballot hides from the judge. `ours` and `theirs` are settings ids."""
 
     ours: int
     theirs: int
@@ -40,8 +40,8 @@ def stored_ballots(store: Store) -> dict[str, Ballot]:
 
 
 def preferences(findings: Findings, store: Store) -> list[Preference]:
-    """For each two configurations of the present sweep that have been judged against each other."""
-    names = {row.number: row.name for row in reversed(findings.rows)}
+    """One for each pair of this sweep's configurations that has verdicts."""
+    names = {row.settings_id: row.name for row in reversed(findings.rows)}
     found = []
     for half in ("choosing", "reporting", "both"):
         for (ours, theirs), judged in _judged(findings, store, half).items():
@@ -51,7 +51,7 @@ def preferences(findings: Findings, store: Store) -> list[Preference]:
 
 
 def favourites(findings: Findings, store: Store) -> list[Row]:
-    """Ours, and then each rival's: its most preferred on the choosing half, else its best."""
+    """Each family's most preferred row on the choosing half, or else its best. Ours is first."""
     shares = {
         ours: _share_won(judged).value or 0
         for (ours, _), judged in _judged(findings, store, "choosing").items()
@@ -59,9 +59,13 @@ def favourites(findings: Findings, store: Store) -> list[Row]:
 
     def favourite(best: Row) -> Row:
         family = best.configuration.family
-        kin = (LOOK_AHEAD, GRID) if family == findings.family else (family,)
-        rows = [r for r in findings.rows if r.configuration.family in kin and r.number in shares]
-        return max(rows, key=lambda row: shares[row.number], default=best)
+        families = (LOOK_AHEAD, GRID) if family == findings.family else (family,)
+        rows = [
+            r
+            for r in findings.rows
+            if r.configuration.family in families and r.settings_id in shares
+        ]
+        return max(rows, key=lambda row: shares[row.settings_id], default=best)
 
     return [favourite(best) for best in findings.best[1:]]
 
@@ -70,7 +74,7 @@ _Judged = dict[Ballot, dict[str, Verdict]]
 
 
 def _judged(findings: Findings, store: Store, half: str) -> dict[tuple[int, int], _Judged]:
-    """By the two settings, then by ballot and judge."""
+    """The verdicts, by pair of settings ids, then by ballot, then by judge."""
     ballots, wanted = stored_ballots(store), set(getattr(findings, half))
     found: defaultdict[tuple[int, int], _Judged] = defaultdict(dict)
     for judge in store.judges():
@@ -94,7 +98,7 @@ def _share_won(judged: _Judged) -> Estimate:
     for ballot, by_judge in judged.items():
         first = fmean(verdict.first_points for verdict in by_judge.values())
         points[ballot.prompt].append(first if ballot.is_ours_first else 1 - first)
-    return _widened(_mean_over_prompts(points), len(judged))
+    return _widen_to_wilson(_mean_over_prompts(points), len(judged))
 
 
 def _sense_gap(judged: _Judged) -> Estimate:
@@ -106,8 +110,8 @@ def _sense_gap(judged: _Judged) -> Estimate:
     return _mean_over_prompts(gaps)
 
 
-def _widened(share: Estimate, pairs: int) -> Estimate:
-    """At least as wide as Wilson's interval, since resampling equal verdicts gives no width."""
+def _widen_to_wilson(share: Estimate, pairs: int) -> Estimate:
+    """Covers Wilson's interval too, since the bootstrap has no width if all verdicts agree."""
     if share.value is None or share.low is None or share.high is None:
         return share
     spread = _Z_95**2 / pairs
@@ -119,7 +123,7 @@ def _widened(share: Estimate, pairs: int) -> Estimate:
 
 def _mean_over_prompts(values: dict[int, list[float]]) -> Estimate:
     if not values:
-        return Estimate(None, None, None)
+        return Estimate()
     by_prompt = [values[prompt] for prompt in sorted(values)]
     weights = resampling_weights(len(by_prompt))
     return estimate((weights @ [*map(sum, by_prompt)]) / (weights @ [*map(len, by_prompt)]))

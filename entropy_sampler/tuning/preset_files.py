@@ -1,4 +1,4 @@
-"""Writes a run's presets. One that the user has edited is left as it is."""
+"""Writes a run's preset files, without overwriting any that the user has edited."""
 
 import hashlib
 from itertools import count
@@ -17,13 +17,13 @@ _WRITTEN_FACT = "written presets"
 
 
 def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
-    """Returns the file of each, by its name."""
+    """Returns each preset's path, by name."""
     rows = {f"best-{row.configuration.family}": row for row in findings.best[1:]}
     if findings.recommended:
         rows[RECOMMENDED] = findings.recommended
     if findings.has_favourites:
         rows[PREFERRED] = favourites(findings, store)[0]
-    texts = [as_preset(findings, row).encode(errors="replace") for row in findings.rows]
+    texts = [_as_preset(findings, row).encode(errors="replace") for row in findings.rows]
     unedited = {*(store.fact(_WRITTEN_FACT) or ()), *map(_digest, texts)}
     store.set_fact(_WRITTEN_FACT, sorted(unedited))
 
@@ -35,9 +35,9 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
         usual = store.folder / f"{name}.toml"
         numbered = (usual.with_suffix(f".{number}.toml") for number in count(1))
         paths[name] = usual if is_unedited(usual) else next(filter(is_unedited, numbered))
-        write_file(paths[name], [as_preset(findings, row)])
+        write_file(paths[name], [_as_preset(findings, row)])
         if paths[name] != usual:
-            notice(f"{usual} has been edited, and stays. This run's preset is {paths[name]}.")
+            notice(f"{usual} was edited, so it is kept. This run's preset is {paths[name]}.")
     for pattern in ("best-*.toml", f"{RECOMMENDED}.toml"):
         for path in store.folder.glob(pattern):
             if path.name.partition(".")[0] not in rows and is_unedited(path):
@@ -45,9 +45,9 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
     return paths
 
 
-def as_preset(findings: Findings, row: Row) -> str:
+def _as_preset(findings: Findings, row: Row) -> str:
     chosen = row.configuration
-    description = f"Tuned for {findings.written_by}: {chosen.family}, {chosen.label}"
+    description = f"Tuned for {findings.generated_by}: {chosen.family}, {chosen.label}"
     return dump_preset(chosen.settings, description, first=chosen.point)
 
 

@@ -1,4 +1,4 @@
-"""The prompts of a sweep, and the two halves that they are dealt into."""
+"""Reads a sweep's prompts, and splits them into a choosing half and a reporting half."""
 
 import random
 from collections.abc import Sequence
@@ -7,18 +7,16 @@ from pathlib import Path
 from entropy_sampler.errors import PromptError
 from entropy_sampler.files.prompts import Prompt, read_prompt_file
 
-__all__ = ["BUILT_IN_PROMPTS", "Prompt", "read_prompts", "split_halves"]
-
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 def read_prompts(*paths: Path, raw: bool = False) -> list[Prompt]:
-    """`raw` is for those that do not say."""
+    """`raw` is the default for prompts that do not set it."""
     prompts: list[Prompt] = []
     places: dict[tuple[str, bool], str] = {}
     for path in paths:
         for place, prompt in read_prompt_file(path, raw=raw).items():
-            # It would count twice, perhaps once in each half.
+            # A duplicate would count twice, perhaps once in each half.
             if first := places.get((prompt.text, prompt.raw)):
                 first = first.removeprefix(f"{path}, ")
                 raise PromptError(f"{path}, {place.name}: it repeats {first}. Keep one.")
@@ -33,9 +31,9 @@ def read_prompts(*paths: Path, raw: bool = False) -> list[Prompt]:
 
 
 def split_halves(prompts: Sequence[Prompt], *, shuffle: bool = True) -> list[list[int]]:
-    """The open prompts to choose on and to report on. Each kind is dealt out in turn."""
-    open_ones = [index for index, prompt in enumerate(prompts) if not prompt.answers]
+    """The indices in each half, stratified by kind. Prompts with an answer are in neither."""
+    open_ended = [index for index, prompt in enumerate(prompts) if not prompt.answers]
     if shuffle:  # A file may alternate between two genres.
-        random.Random(0).shuffle(open_ones)
-    dealt = sorted(open_ones, key=lambda index: prompts[index].kind)
+        random.Random(0).shuffle(open_ended)
+    dealt = sorted(open_ended, key=lambda index: prompts[index].kind)
     return [sorted(dealt[::2]), sorted(dealt[1::2])]

@@ -1,4 +1,4 @@
-"""From what a folder stores to its reports."""
+"""Turns a stored run into its report files."""
 
 import json
 from collections.abc import Iterable
@@ -23,9 +23,9 @@ PAGE_NAME = "report.html"
 def report(
     store: Store, max_loss: float | None, client: JudgeClient | None
 ) -> tuple[Findings, Judgement | None, dict[str, Path]]:
-    """Also returns the presets' files.
+    """Writes the reports, and returns the findings, the judgement and the presets' paths.
 
-    What is not given stays as it was last: the loss allowed, and the judge's verdicts.
+    Without `max_loss` or `client`, the stored value and the stored verdicts are used.
     """
     if max_loss is not None:
         store.set_fact("max_loss", max_loss)
@@ -39,7 +39,7 @@ def report(
         if client:
             judge(findings, store, client.name, client.ask)
             store.set_fact("judge", client.name)
-    finally:  # A judge that fails must not cost the rest.
+    finally:  # Write the other reports even if the judge fails.
         name = store.fact("judge")
         judgement = judge(findings, store, name, None) if name else None
         presets = write_presets(findings, store)
@@ -54,7 +54,7 @@ def _write_files(
         "results.json": [json.dumps(exports.results(findings, judgement), indent=1)],
         "results.csv": exports.as_csv(exports.result_records(findings)),
         "samples.jsonl": exports.as_json_lines(exports.sample_records(findings)),
-        "samples.csv": exports.as_csv(exports.sample_records(findings), has_mark=True),
+        "samples.csv": exports.as_csv(exports.sample_records(findings), with_bom=True),
         "frontier.svg": [plot_frontiers(findings)],
         PAGE_NAME: [render_page(findings, judgement, preset_name)],
     }

@@ -1,4 +1,4 @@
-"""A run's folder. One SQLite file holds all that was dear to make; a commit stores each piece."""
+"""A run's SQLite database. Each sample, score and verdict is committed as it arrives."""
 
 import dataclasses
 import json
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypedDict
 from entropy_sampler.config.presets import migrate_settings
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError, TuningError
-from entropy_sampler.tuning.prompts import Prompt, split_halves
+from entropy_sampler.files.prompts import Prompt
+from entropy_sampler.tuning.prompts import split_halves
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.sqlite"
@@ -38,14 +39,14 @@ COMMIT;
 """
 
 
-class Identity(TypedDict):
-    """Of a model."""
-
+class ModelIdentity(TypedDict):
     name: str
     fingerprint: str
 
 
 class Key(NamedTuple):
+    """Identifies a sample by its settings id, prompt index and repeat."""
+
     settings: int
     prompt: int
     repeat: int
@@ -74,6 +75,7 @@ class Store:
         self._database = database
 
     def fact(self, name: str) -> Any:
+        """A JSON value from the run's metadata, or None."""
         row = self._database.execute("SELECT value FROM facts WHERE name = ?", [name]).fetchone()
         return row and json.loads(row[0])
 
@@ -85,11 +87,11 @@ class Store:
         return [Prompt(**entry | {"answers": tuple(entry["answers"])}) for entry in listed]
 
     def halves(self) -> list[list[int]]:
-        """The prompts to choose on and to report on. Older runs dealt them out in order."""
+        """The prompts to choose on and to report on. Older runs split them without shuffling."""
         return self.fact("halves") or split_halves(self.prompts(), shuffle=False)
 
-    def claim(self, model: Identity, prompts: Sequence[Prompt]) -> None:
-        """Refuses other models or prompts, once there is a sample to mix them with."""
+    def pin_inputs(self, model: ModelIdentity, prompts: Sequence[Prompt]) -> None:
+        """Records the run's model and prompts, and refuses a change once it has samples."""
         if not self._database.execute("SELECT 1 FROM samples LIMIT 1").fetchone():
             self.set_fact("model", model)
             self.set_fact("scout", None)
@@ -111,19 +113,19 @@ class Store:
                 "differs. Use the same prompts, or another --out."
             )
 
-    def keep_to(self, name: str, value: str, flag: str) -> None:
-        """Records what the samples depend on, and refuses a change once there are some."""
+    def pin(self, name: str, value: str, flag: str) -> None:
+        """Records a value that the samples depend on, and refuses a change once there are any."""
         stored = self.fact(name)
         if stored not in (None, value) and self.keys():
             raise TuningError(
-                f"{self.folder} was made with another {flag}. Keep to that, or use another --out."
+                f"{self.folder} was made with another {flag}. Use the same one, or another --out."
             )
         self.set_fact(name, value)
 
     def first_release_defaults(self) -> tuple[str | None, dict[str, bool]]:
-        """The model and the settings that a run keeps if it began with the first release's.
+        """The default model and settings to resume with, if the first release began this run.
 
-        That release had another default model, and neither a loop guard nor plain reasoning.
+        That release had another default model, and no `loop_guard` or `plain_reasoning`.
         """
         first = self._database.execute("SELECT json FROM settings ORDER BY id").fetchone()
         is_old = first and "loop_guard" not in json.loads(first[0])
@@ -133,13 +135,13 @@ class Store:
             {"loop_guard": False, "plain_reasoning": False} if is_old else {},
         )
 
-    def number_settings(self, wanted: Sequence[Settings]) -> list[int]:
-        """An id for each. Equal settings share one, in whichever grid or family they stand."""
+    def settings_ids(self, wanted: Sequence[Settings]) -> list[int]:
+        """An id for each of `wanted`. Equal settings share an id, across grids and families."""
         known = {
-            dump_settings(self.load_settings(json.loads(text))): number
+            _dump_settings(self._load_settings(json.loads(text))): number
             for number, text in self._database.execute("SELECT id, json FROM settings")
         }
-        texts = [dump_settings(settings) for settings in wanted]
+        texts = [_dump_settings(settings) for settings in wanted]
         with self.transaction():
             for text in texts:
                 if text not in known:
@@ -149,10 +151,10 @@ class Store:
 
     def settings(self, number: int) -> Settings:
         found = self._database.execute("SELECT json FROM settings WHERE id = ?", [number])
-        return self.load_settings(json.loads(found.fetchone()[0]))
+        return self._load_settings(json.loads(found.fetchone()[0]))
 
-    def load_settings(self, values: dict[str, Any]) -> Settings:
-        """A setting that is newer than the run is off."""
+    def _load_settings(self, values: dict[str, Any]) -> Settings:
+        """Settings that were added after the run began are turned off."""
         try:
             return Settings().updated(migrate_settings(values, 1))
         except SettingsError as error:
@@ -162,7 +164,7 @@ class Store:
             ) from error
 
     def add_sample(self, sample: Sample) -> None:
-        """The first one for a key stays."""
+        """Does nothing if the key already has a sample."""
         values = [*sample.key, *dataclasses.astuple(sample)[1:]]
         self._database.execute("INSERT OR IGNORE INTO samples VALUES (?,?,?,?,?,?,?,?,?,?)", values)
 
@@ -199,13 +201,13 @@ class Store:
             yield
 
 
-def dump_settings(settings: Settings) -> str:
+def _dump_settings(settings: Settings) -> str:
     return json.dumps(dataclasses.asdict(settings), sort_keys=True)
 
 
 @contextmanager
 def open_store(folder: Path, *, create: bool = True) -> Iterator[Store]:
-    """One process has it at a time."""
+    """Locks the folder against other processes."""
     from filelock import FileLock, Timeout
 
     path = folder / FILE_NAME

@@ -1,4 +1,4 @@
-"""Writes and scores the samples that a run still lacks."""
+"""Generates and scores the samples that a run is missing."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +14,7 @@ from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import PromptError, PromptTooLongError, SettingsError
 from entropy_sampler.files.paths import user_path
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.prompt.encoder import EncodedPrompt
 from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
 from entropy_sampler.provision.models import resolve_model
@@ -28,7 +29,6 @@ from entropy_sampler.tuning.cluster import assign, run_on_cluster
 from entropy_sampler.tuning.grid import Axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import Plan
-from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import Key, Store
 from llama_capi import Model
 
@@ -36,7 +36,7 @@ DEFAULT_TOKENS = 100
 MAX_SAMPLES = 1_000_000
 _SCORING_PARALLEL = 4
 _Tasks = tuple[int, Iterable[Task]]
-"""How many there are, and the tasks, which are made only as they are needed."""
+"""The number of tasks, and a lazy iterable of them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Sweep:
     axes: Axes
     rivals: Sequence[str]
     client: Any = None
-    """Dask's, to run on a cluster."""
+    """A Dask client, to run on a cluster."""
 
     def run(self, store: Store) -> None:
         """Begins or resumes a sweep. Options that are not given keep their stored values."""
@@ -58,22 +58,24 @@ class Sweep:
             options,
             model=options.model if options.names_model else first_model,
             date=options.date or store.fact("date") or str(date.today()),
-            # The context stays as it is, since the samples may depend on it.
+            # Never shrink the context to fit, since the samples may depend on its size.
             fit="layers" if options.fit == "on" else options.fit,
         )
         scorer = options.for_other_model(self.tuning.scorer) if self.tuning.scorer else options
         scorer = replace(scorer, draft_model=None, attention=False)
-        # A mistyped scorer is reported before hours pass.
+        # Resolve the scorer now, so that a typo fails before hours of generation.
         scorer_path = resolve_model(scorer.model, scorer.lib)
         with self._open(options, self.tuning.parallel) as runtime:
             path = runtime.model.path
-            store.claim({"name": path.name, "fingerprint": model_fingerprint(path)}, self.prompts)
-            store.keep_to("date", options.date or "", "--date")
-            store.keep_to("reasoning", options.reasoning_in_force, "--reasoning")
-            store.keep_to("adaptation", adaptation_fingerprint(options), "--lora or RoPE flag")
+            store.pin_inputs(
+                {"name": path.name, "fingerprint": model_fingerprint(path)}, self.prompts
+            )
+            store.pin("date", options.date or "", "--date")
+            store.pin("reasoning", options.reasoning_in_force, "--reasoning")
+            store.pin("adaptation", adaptation_fingerprint(options), "--lora or RoPE flag")
             plan = self._plan(store, runtime, scorer_path.name, model_fingerprint(scorer_path))
-            tasks = _tasks_to_write(store, plan, runtime)
-            for outcome in self._run("Writing", runtime, options, self.tuning.parallel, tasks):
+            tasks = _tasks_to_generate(store, plan, runtime)
+            for outcome in self._run("Generating", runtime, options, self.tuning.parallel, tasks):
                 store.add_sample(outcome.sample)
         with self._open(scorer, _SCORING_PARALLEL) as runtime:
             tasks = _tasks_to_score(store, plan, runtime)
@@ -81,7 +83,7 @@ class Sweep:
                 store.add_score(plan.scorer_fingerprint, outcome.sample.key, outcome.score)
 
     def _open(self, options: LoadOptions, parallel: int) -> Runtime:
-        """With a cluster, the model here only tokenizes."""
+        """With a cluster, the local model only tokenizes."""
         here = replace(options, n_gpu_layers=0, fit="off") if self.client else options
         return Runtime(here, batch_capacity(parallel))
 
@@ -115,20 +117,20 @@ class Sweep:
             raise SettingsError("a sweep needs a max_tokens of 1 or more.")
         if any(each.settings.divergence for each in configurations):
             raise SettingsError(
-                "a sweep writes each sample alone, so divergence would do nothing. "
+                "a sweep generates each sample alone, so divergence would do nothing. "
                 "`bench choices` measures it."
             )
         is_avoiding = any(each.settings.profile_strength for each in configurations)
         slop_list, is_avoided = self._slop_list(store, runtime.model, is_avoiding)
-        numbers = store.number_settings([each.settings for each in configurations])
-        scored_seeds = min(self.tuning.scored_seeds or self.tuning.seeds, self.tuning.seeds)
+        numbers = store.settings_ids([each.settings for each in configurations])
+        seeds = self.tuning.seeds
         return Plan(
             configurations,
             numbers,
             store.prompts(),
             store.halves(),
-            self.tuning.seeds,
-            scored_seeds,
+            seeds,
+            min(self.tuning.scored_seeds or seeds, seeds),
             scorer,
             fingerprint,
             slop_list,
@@ -136,31 +138,31 @@ class Sweep:
         )
 
     def _slop_list(self, store: Store, model: Model, is_avoiding: bool) -> tuple[Profile, bool]:
-        """The list to count slop by, and whether the sampler is given that same list."""
+        """The list for the slop measure, and whether the sampler avoids that same list."""
         given = read_profile(user_path(self.tuning.slop_list)) if self.tuning.slop_list else None
         if given and not is_avoiding:
             return given, False
         profile = find_profile(self.options.profile, model_name(model))
         if is_avoiding:
-            store.keep_to("profile", profile.fingerprint, "profile")
+            store.pin("profile", profile.fingerprint, "profile")
         return given or profile, given is None or given.entries == profile.entries
 
 
-def sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
-    """Configurations share it, which pairs their texts. Prompts do not, or their draws would."""
+def _sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
+    """The same for all configurations, so that samples are paired, but different per prompt."""
     digest = hashlib.sha256(f"{max(seed, 0)}:{repeat}:{prompt.text}".encode()).digest()
     return int.from_bytes(digest[:4]) >> 1
 
 
-def _tasks_to_write(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
-    settings = {n: c.settings for n, c in zip(plan.numbers, plan.configurations, strict=True)}
+def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
+    settings = {n: c.settings for n, c in zip(plan.settings_ids, plan.configurations, strict=True)}
     longest = max(each.max_tokens for each in settings.values())
     encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest)), {}
     for number, each in settings.items():
         runtime.check_settings(each)
         prompts[number] = encode(each.style, each.negative_prompt if each.has_negative else "")
-    plan.save(store)  # Only now, so that a refused sweep leaves the last one to report on.
-    stored, wanted = store.keys(), plan.keys_to_write()
+    plan.save(store)  # After validation, so that a refused sweep does not replace the last plan.
+    stored, wanted = store.keys(), plan.keys_to_generate()
     missing = [key for key in wanted if key not in stored]
     notice(
         f"{len(plan.configurations)} configurations x {len(plan.prompts)} prompts x "
@@ -169,7 +171,7 @@ def _tasks_to_write(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     )
 
     def task(key: Key) -> Task:
-        seed = sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
+        seed = _sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
         seeded = replace(settings[key.settings], seed=seed)
         tokens, layout = prompts[key.settings][key.prompt]
         return key, Request(tokens, seeded, lists_candidates=False, layout=layout)
@@ -195,7 +197,7 @@ def _tasks_to_score(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
 def _encode(
     runtime: Runtime, prompts: Sequence[Prompt], room: int, style: str, negative_prompt: str
 ) -> list[EncodedPrompt]:
-    """Prompts are never cut or healed, so that every configuration continues the same text."""
+    """No truncation or token healing, so that every configuration continues the same text."""
     settings = Settings(token_healing="off", style=style, negative_prompt=negative_prompt)
     encoder, encoded = runtime.encoder, []
     for prompt in prompts:

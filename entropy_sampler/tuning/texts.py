@@ -1,9 +1,9 @@
-"""What can be measured of texts with no model. docs/tuning.md defines each measure."""
+"""Text measures that need no model. docs/tuning.md defines each one."""
 
 import math
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def count_ngrams(texts: Sequence[Words], size: int) -> Counter[tuple[str, ...]]:
 
 
 def expected_distinct(counts: Collection[int], draws: int) -> float:
-    """The mean number of kinds among `draws` items, taken without replacement (rarefaction)."""
+    """The expected number of distinct items in `draws` without replacement (rarefaction)."""
     total = sum(counts)
 
     def chance_missed(count: int) -> float:
@@ -61,11 +61,11 @@ def mean_similarity(texts: Sequence[Words]) -> float | None:
     sets = [set(words) for words in texts if words]
     if len(sets) < 2:
         return None
-    # The square of the unit vectors' sum holds every pair's cosine, so pairs need no loop.
-    summed: dict[str, float] = {}
+    # The squared norm of the unit vectors' sum includes every pair's cosine, so no pair loop.
+    summed: defaultdict[str, float] = defaultdict(float)
     for words in sets:
         for word in words:
-            summed[word] = summed.get(word, 0) + len(words) ** -0.5
+            summed[word] += len(words) ** -0.5
     square = math.fsum(value * value for value in summed.values())
     return max(0.0, square - len(sets)) / (len(sets) * (len(sets) - 1))
 
@@ -75,7 +75,7 @@ def has_loop(words: Words, size: int = _LOOP_WORDS) -> bool:
 
 
 def count_listed(text: str, prompt: str, profile: Profile) -> int:
-    """How often the profile's entries stand in the text, but for those that the prompt has."""
+    """Counts the profile's entries in the text, except those that occur in the prompt."""
     words, given = plain_words(text).split(), plain_words(prompt)
     sizes = range(1, profile.max_words + 1)
     grams = (f" {' '.join(words[at : at + n])} " for n in sizes for at in range(len(words) - n + 1))
@@ -83,7 +83,7 @@ def count_listed(text: str, prompt: str, profile: Profile) -> int:
 
 
 class Overlap(NamedTuple):
-    """The share of one text's items that another has too, averaged over pairs. None if none."""
+    """The share of one text's items that also occur in another, averaged over pairs."""
 
     trigrams: float | None
     openings: float | None
@@ -108,7 +108,7 @@ def _shared(sets: Sequence[Collection[Hashable]]) -> float | None:
 
 
 def count_non_words(words: Words, allowed: Collection[str]) -> int:
-    """Words with a capital may be names, and pass."""
+    """Capitalised words are not counted, since they may be names."""
     unknown = (w for w in words if w.islower() and w not in allowed and not _is_english(w))
     return sum(not any(map(str.isdigit, word)) for word in unknown)
 
@@ -141,7 +141,7 @@ def _fold(text: str) -> str:
 
 
 def _plain_number(text: str) -> str:
-    """With a decimal point, and no separators. A lone point is decimal, as is a comma after 0."""
+    """Removes digit grouping. A single point is a decimal point, as is a comma after 0."""
     match = re.fullmatch(r"([1-9]\d{0,2}(?:(\W)\d{3})(?:\2\d{3})*|\d+)(?:[.,](\d+))?", text)
     if re.fullmatch(r"\d+\.\d{3}", text) or not match:
         return text

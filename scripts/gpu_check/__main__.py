@@ -3,10 +3,10 @@
   scripts/gpu-check --pack     with a network: gathers wheels and source in .gpu-pack
   scripts/gpu-check            on the GPU's machine, with that folder: runs every step
   scripts/gpu-check build      one step; .gpu-work keeps what the earlier ones made
-  scripts/gpu-check --cpu      a rehearsal on the CPU, with a small model
+  scripts/gpu-check --cpu      a dry run on the CPU, with a small model
 
 The machine needs Python with pip, CMake, a C++ compiler and the GPU's toolkit. A step is stopped
-after 9.5 minutes. A build that is stopped goes on from there when it is run again.
+after 9.5 minutes. Run a stopped build again to resume it.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def main() -> None:
         "scripts/gpu-check", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("steps", nargs="*", help=f"some of: {', '.join(STEPS)}")
-    parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU")
+    parser.add_argument("--cpu", action="store_true", help="a dry run on the CPU")
     parser.add_argument("--pack", action="store_true", help="gather what the steps need")
     parser.add_argument(
         "--python",
@@ -83,7 +83,7 @@ def _run_step(step: str, device: str, environment: dict[str, str]) -> None:
             process.wait(_STEP_SECONDS)
         except (subprocess.TimeoutExpired, KeyboardInterrupt):
             os.killpg(process.pid, signal.SIGTERM)
-            sys.exit(f"error: {step} was stopped before its end. Run it again.")
+            sys.exit(f"error: {step} was stopped before it finished. Run it again.")
     if process.returncode:
         sys.exit(f"error: {step} failed.")
     print(f"== {step} took {time.monotonic() - started:.0f} s", flush=True)

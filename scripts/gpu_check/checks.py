@@ -1,6 +1,6 @@
-"""Compares forks with a fresh prefill, the lazy search with the exhaustive, and GPU with CPU.
+"""Compares forks with a fresh prefill, lazy with exhaustive search, and GPU with CPU.
 
-Each check also makes a comparison that has to fail, its control, to show that it can.
+Each check has a control: a comparison that must exceed the limit, to show that the check can fail.
 """
 
 from collections.abc import Sequence
@@ -64,11 +64,11 @@ def _check_model(path: Path, lib: str, on_gpu: bool) -> list[Outcome]:
     cpu = options.updated({"device": "none", "n_gpu_layers": 0, "ubatch_size": 16})
     on_cpu = _fresh_rows(cpu, [_PROMPT + text for text in texts])
     devices = "GPU against CPU" if on_gpu else "CPU against CPU in small batches"
-    limit, most_changed = _MAX_ERROR[weights], _MAX_CHANGED_DRAWS[weights]
+    limit, max_changed = _MAX_ERROR[weights], _MAX_CHANGED_DRAWS[weights]
     return [
         Outcome("forks against a prefill, NMSE", _nmse(forked, fresh), limit, _nmse(forked, other)),
         Outcome(
-            "lazy against exhaustive, draws changed", max(changed[:2]), most_changed, changed[2]
+            "lazy against exhaustive, draws changed", max(changed[:2]), max_changed, changed[2]
         ),
         Outcome(f"{devices}, NMSE", _nmse(fresh, on_cpu), limit, _nmse(other, on_cpu)),
     ]
@@ -79,7 +79,7 @@ def _fork_rows(sampler: EntropySampler) -> tuple[list[list[int]], list[Row]]:
     rows: dict[float, Row] = {}
 
     def keep_row(row: Row) -> float:
-        rows[score := 1 - len(rows) / 1000] = row  # The step reports this score, which names it.
+        rows[score := 1 - len(rows) / 1000] = row  # A unique score identifies the row later.
         return score
 
     events = sampler.stream(_PROMPT, 12, future_score=keep_row, exhaustive=True, seed=1, **_SEARCH)
@@ -93,7 +93,7 @@ def _fork_rows(sampler: EntropySampler) -> tuple[list[list[int]], list[Row]]:
 
 
 def _changed_draws(sampler: EntropySampler, changes: dict[str, Any]) -> float:
-    """The share of draws that differ from the exhaustive search's, up to a text's first such."""
+    """The share of tokens that differ from exhaustive search, up to each first difference."""
 
     def tokens(**settings: Any) -> list[int]:
         settings = {**_SEARCH, "alpha": 0.9, **settings}

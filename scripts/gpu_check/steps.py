@@ -19,11 +19,11 @@ _MODELS = WORK / "models"
 def build(on_gpu: bool) -> None:
     backend = best_backend() if on_gpu else "cpu"
     if on_gpu and backend == "cpu":
-        sys.exit("error: found no GPU with its toolkit. --cpu rehearses without one.")
+        sys.exit("error: found no GPU with its toolkit. Use --cpu for a dry run without one.")
     if not shutil.which("cmake"):
         sys.exit("error: cmake is not on the PATH.")
     source, objects = WORK / "source", _build_folder(on_gpu)
-    with tarfile.open(PACK / "source.tar.xz") as archive:  # It keeps the files' times for ninja.
+    with tarfile.open(PACK / "source.tar.xz") as archive:  # This keeps mtimes, which ninja needs.
         archive.extractall(source, filter="data")
     options = [*native.cmake_options(backend), *gpu_options(backend), "--log-level=WARNING"]
     subprocess.run(["cmake", "-S", source, "-B", objects, "-G", "Ninja", *options], check=True)
@@ -32,7 +32,7 @@ def build(on_gpu: bool) -> None:
 
 
 def gpu_options(backend: Backend) -> list[str]:
-    """Builds for the one card. What a minimal toolkit lacks comes from NVIDIA's wheels."""
+    """Targets only the installed GPU. NVIDIA's wheels supply what a minimal toolkit lacks."""
     if backend != "cuda":
         return []
     capability = round(10 * machine.nvidia_capabilities()[0])

@@ -181,10 +181,9 @@ def test_bench_times_a_draft_and_another_library(tiny):
 def test_the_benchmarks_look_ahead_methods_write_the_same_text(tiny):
     def text(name):
         settings = methods.settings_for(name, 8, 1, {})
-        writer = methods.start(
-            name, tiny, LoadOptions(n_ctx=256), methods.Text([72, 105], settings)
-        )
-        return [tally.token for tally in islice(writer, 25)]
+        workload = methods.Workload([72, 105], settings)
+        stream = methods.start(name, tiny, LoadOptions(n_ctx=256), workload)
+        return [totals.token for totals in islice(stream, 25)]
 
     assert text("two-pass") == text("exhaustive") == text("lazy") != text("greedy")
 
@@ -252,7 +251,8 @@ def test_what_cannot_apply_is_named(tiny):
     flags = ("generate", "Hi", "-m", tiny.path, "-n", 2, "--preset", "prose")
     assert "style is not used" in cli(*flags, "--raw").stderr
     log = cli(*flags, "--draft-model", tiny.path).stderr
-    assert ("drafting is off" in log, "style" in log) == (True, False)
+    assert ("drafting is off" in log, "style" in log) == (False, False)
+    assert "drafting is off" in cli(*flags, "--draft-model", tiny.path, "--suffix", "End").stderr
 
 
 def test_help_shows_the_common_options_and_help_all_every_one():

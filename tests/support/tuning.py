@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from entropy_sampler.config.settings import Settings
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.tuning.findings import find
 from entropy_sampler.tuning.grid import parse_axes, plan_configurations
 from entropy_sampler.tuning.plan import Plan, load_plan
-from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import Sample, Score
 
 
@@ -23,13 +23,13 @@ def fill(store, write, *, grid="alpha=0,0.5,1", rivals=("min-p",), prompts=12, s
     if isinstance(prompts, int):
         prompts = [Prompt(f"Tell story {number}.") for number in range(prompts)]
     configurations = plan_configurations(Settings(), parse_axes(grid.split()), rivals)
-    store.claim({"name": "made up", "fingerprint": ""}, prompts)
-    numbers = store.number_settings([each.settings for each in configurations])
+    store.pin_inputs({"name": "made up", "fingerprint": ""}, prompts)
+    numbers = store.settings_ids([each.settings for each in configurations])
     plan = Plan(configurations, numbers, prompts, store.halves(), seeds, seeds, "made up", "")
     plan.save(store)
     families = [each.family for each in configurations]
     with store.transaction():
-        for key in plan.keys_to_write():
+        for key in plan.keys_to_generate():
             family = families[index := numbers.index(key.settings)]
             text, coherence = write(family, index - families.index(family), key.prompt)
             store.add_sample(Sample(key, 0, text, 50, "length", 50 + index, 5, 1 + index))

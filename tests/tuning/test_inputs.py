@@ -7,8 +7,9 @@ import pytest
 
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError, SettingsError
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.tuning import grid
-from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, Prompt, read_prompts, split_halves
+from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts, split_halves
 
 CLEAN = [
     Prompt("A café, at dawn.", "story"),

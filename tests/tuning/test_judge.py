@@ -16,7 +16,7 @@ from entropy_sampler.tuning.store import open_store
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(judge_client.Retry, "sleep", lambda *_: None)
+    monkeypatch.setattr(judge_client, "_MAX_WAIT_SECONDS", 0)
     with open_store(tmp_path) as opened:
         starts = {"reference": 100, "look-ahead": 200, "min-p": 300}
         fill(opened, lambda family, _, p: (words_with_variety(20 + p, starts[family]), -1))

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from support.tuning import fill, findings_of, words_with_variety
 
 from entropy_sampler.errors import TuningError
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.tuning import frontier, texts
 from entropy_sampler.tuning.findings import find
 from entropy_sampler.tuning.plan import load_plan
-from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.store import open_store
 
 
@@ -166,7 +166,7 @@ def test_plain_sampling_in_the_grid_earns_look_ahead_nothing(store):
     fill(
         store,
         lambda family, place, _: (
-            words_with_variety(30 if (family, place) == ("look-ahead", 0) else 9),
+            words_with_variety(30 if (family, place) == ("grid", 0) else 9),
             -1,
         ),
         grid="alpha=-1,0",

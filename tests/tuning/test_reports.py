@@ -11,9 +11,9 @@ from support.tuning import fill, words_with_variety
 
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.config.settings import Settings
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.tuning.console import print_findings
 from entropy_sampler.tuning.exports import as_csv
-from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.reporting import report
 from entropy_sampler.tuning.store import open_store
 
@@ -93,7 +93,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(run, browser):
 
 def test_a_swept_preset_that_does_not_look_ahead_is_not_called_look_ahead(tmp_path, capsys):
     def write(family, place, _):
-        return words_with_variety(30 if (family, place) == ("look-ahead", 0) else 9), -1
+        return words_with_variety(30 if (family, place) == ("grid", 0) else 9), -1
 
     with open_store(tmp_path) as store:
         fill(store, write, grid="preset=xtc,default,min-p", rivals=())
@@ -111,10 +111,11 @@ def test_a_swept_preset_that_does_not_look_ahead_is_not_called_look_ahead(tmp_pa
     assert ": grid, preset=xtc" in (tmp_path / "recommended.toml").read_text()
     assert (tmp_path / "report.html").read_text().count(">grid</th>") == 2
     assert ">grid</text>" in (tmp_path / "frontier.svg").read_text()
-    # Programs that read the first release's files group by the family, so that stays.
     listed = json.loads((tmp_path / "results.json").read_text())["configurations"][1:]
     assert [(each["family"], each["looks_ahead"]) for each in listed] == [
-        ("look-ahead", looks_ahead) for looks_ahead in (False, True, False)
+        ("grid", False),
+        ("look-ahead", True),
+        ("grid", False),
     ]
 
 

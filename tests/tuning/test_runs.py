@@ -19,12 +19,12 @@ import pytest
 from support.driving import ROOT, alone, assert_refused, cli, feed, start_cli
 from support.tiny import write_adapter
 
-from entropy_sampler.bench import sweeps
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import migrate_settings
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import EntropySamplerError, TuningError
+from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
 from entropy_sampler.provision.identity import model_fingerprint
@@ -33,7 +33,6 @@ from entropy_sampler.tuning.batches import run_tasks
 from entropy_sampler.tuning.grid import parse_axes
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import load_plan
-from entropy_sampler.tuning.prompts import Prompt
 from entropy_sampler.tuning.reporting import report
 from entropy_sampler.tuning.store import Key, open_store
 from entropy_sampler.tuning.sweep import Sweep
@@ -72,7 +71,7 @@ def test_each_sample_is_what_its_settings_write_alone_and_its_score_is_the_score
         for p in PROMPTS
     ]
     for key, sample in samples.items():
-        settings = plan.configurations[plan.numbers.index(key.settings)].settings
+        settings = plan.configurations[plan.settings_ids.index(key.settings)].settings
         run = alone(engine, prompts[key.prompt], **vars(replace(settings, seed=sample.seed)))
         gate = settings.confidence_threshold
         gated = sum(gate < 1 and step.candidates[0].p >= gate for step in run.steps)
@@ -156,7 +155,7 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     with open_store(tmp_path) as store:
         findings, *_ = report(store, 0.3, None)
         settings = [row.configuration.settings for row in findings.rows]
-        assert store.number_settings(settings) == [1, 2, 3]
+        assert store.settings_ids(settings) == [1, 2, 3]
     assert (len(findings.samples), len(findings.scores), findings.unfinished_prompts) == (9, 6, 0)
     assert (settings[1].alpha, findings.plan.prompts) == (0.5, PROMPTS)
 
@@ -237,7 +236,7 @@ def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, 
     settings = Settings(ignore_eos=True, max_tokens=40)
     tasks = [(Key(0, 0, n), Request([1, 2, 3], replace(settings, seed=n))) for n in range(64)]
     options = LoadOptions(model=str(tiny.path), n_ctx=256, threads=1)
-    assignment = cluster.Assignment(options, (model_fingerprint(tiny.path),), parallel=2)
+    assignment = cluster.Assignment(options, model_fingerprint(tiny.path), parallel=2)
     with (
         LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
@@ -252,7 +251,7 @@ def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, 
                 os.kill(workers[busy], signal.SIGKILL)
         assert busy not in client.nthreads()
         with pytest.raises(TuningError, match=r"on a worker: .* is not the model"):
-            list(cluster.run_on_cluster(client, replace(assignment, fingerprints=("",)), tasks[:1]))
+            list(cluster.run_on_cluster(client, replace(assignment, fingerprint=""), tasks[:1]))
     here = run_tasks(make_engine(tiny, parallel=8), tasks)
     assert sorted((o.sample.key, o.sample.text) for o in outcomes) == sorted(
         (o.sample.key, o.sample.text) for o in here
@@ -284,8 +283,8 @@ def test_a_worker_in_another_folder_finds_the_draft_model_and_the_adapter(
 
 
 def test_the_sweep_benchmark_runs(tiny):
-    options = LoadOptions(model=str(tiny.path), threads=1)
-    speeds = sweeps.throughput(options, clients=2, tokens=150, repeats=1)["results"]
+    flags = ("-m", tiny.path, "-t", 1, "--clients", 2, "-n", 150, "--repeats", 1, "--json")
+    speeds = json.loads(cli("bench", "sweep", *flags).stdout)["results"]
     assert [row["tokens_per_second"] > 0 for row in speeds] == [True, True]
 
 
@@ -304,4 +303,4 @@ def test_a_scheduler_that_is_killed_is_one_error(tiny, tmp_path):
             scheduler.kill()
             process.kill()
     assert len(lines) == 1, lines
-    assert re.match("error: the cluster.*carries on", lines[0])
+    assert re.match("error: the cluster.*Repeat the command to resume", lines[0])
