@@ -10,7 +10,7 @@ _INT32_MAX = 2**31 - 1
 
 
 class Batch:
-    """Tokens, each at a position of one sequence. Python owns the memory: nothing to close."""
+    """Tokens, each with a position and a sequence. Python owns the memory, so it needs no close."""
 
     def __init__(self, capacity: int) -> None:
         if capacity < 1:
@@ -37,7 +37,7 @@ class Batch:
         return zip(self.tokens, self._positions, self._sequences, self._wants_logits, strict=False)
 
     def add(self, token: int, position: int, sequence: int, *, logits: bool = True) -> int:
-        """Appends a token and returns its index, by which `Context.logits` gives its row."""
+        """Appends a token and returns its index, which is the argument for `Context.logits`."""
         index = len(self)
         if index == self.capacity:
             raise ValueError(f"the batch is full: it holds {self.capacity} tokens")

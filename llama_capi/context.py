@@ -1,4 +1,4 @@
-"""A KV cache, and decoding into it."""
+"""A `llama_context`: a KV cache, and decoding into it."""
 
 import ctypes
 import time
@@ -38,7 +38,7 @@ _DECODE_FAILURES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Changes to a model's positions, under llama.h's names. None keeps the model's own value."""
+    """RoPE overrides, under llama.h's names. None keeps the model's own value."""
 
     rope_scaling_type: str | None = None
     rope_freq_base: float | None = None
@@ -51,14 +51,14 @@ class Rope:
 
 
 class Context(Handle):
-    """All sequences share one pool of `n_ctx` cells, so a copy only tags cells.
+    """A context with a unified KV cache: sequences share `n_ctx` cells, so copying one is cheap.
 
-    libllama rounds the sizes; the attributes hold what it chose. Use it from one thread at a time.
-    `cache_type` is a name such as `q8_0`, or one for the keys and one for the values.
+    Not thread-safe. libllama may round the sizes; the attributes hold the actual values.
+    `cache_type` is a name such as `q8_0`, or a pair for keys and values.
 
-    With `windows`, a sliding-window model's cache holds that many windows, and not every cell. A
-    batch may then have only that many sequences. `max_rows` bounds a batch's logits, which saves
-    memory. With `taps_attention`, `attention` reads the last layer's; it needs `flash_attn` off.
+    `windows` sizes a sliding-window cache for that many sequences, which is then also the limit per
+    batch. `max_rows` limits the logit rows per batch, which saves memory. `taps_attention` captures
+    the last layer's attention in `attention`, and needs `flash_attn` off.
     """
 
     def __init__(
@@ -81,19 +81,19 @@ class Context(Handle):
         if unknown := {type_k, type_v} - GGML_TYPES.keys():
             raise ValueError(f"a cache type is one of {', '.join(GGML_TYPES)}, not {unknown.pop()}")
         if "q" in type_k + type_v:
-            # Only with flash attention does libllama check that the blocks fit, and not abort.
+            # Without flash attention, libllama aborts if the block size does not fit.
             if flash_attn is False:
                 raise ValueError("a quantised cache needs flash attention")
             flash_attn = True
         self.cache_layout = (type_k, type_v, flash_attn)
-        """With the model and the build, it decides what a saved state fits."""
+        """A saved state can be restored only with the same layout, model and build."""
         _check_range("n_ctx", n_ctx, 1, _MAX_CELLS)
         _check_range("n_batch", n_batch, 1, _MAX_CELLS)
         _check_range("n_seq_max", n_seq_max, 1, min(MAX_SEQUENCES, n_batch, n_ctx))
         _check_range("n_ubatch", n_ubatch, 1, _MAX_CELLS)
         self.max_rows = min(n_batch, max(max_rows or n_batch, n_seq_max))
         if windows is not None:
-            _check_range("windows", windows, 1, min(n_seq_max, MAX_SEQUENCES))
+            _check_range("windows", windows, 1, n_seq_max)
             _check_range("n_seq_max", n_seq_max, 1, MAX_SEQUENCES - SharedWindows.SPARE_IDS)
         self.windows = windows
         _check_range("n_threads", n_threads, 1, _MAX_THREADS)
@@ -111,7 +111,7 @@ class Context(Handle):
             "n_batch": n_batch,
             "n_ubatch": min(n_batch, n_ubatch),
             "n_seq_max": windows or n_seq_max,
-            "n_outputs_max": self.max_rows if layout.n_outputs_max else None,
+            "n_outputs_max": self.max_rows if "n_outputs_max" in layout else None,
             "n_threads": n_threads,
             "n_threads_batch": n_threads,
             "flash_attn_type": -1 if flash_attn is None else int(flash_attn),
@@ -134,7 +134,7 @@ class Context(Handle):
         self.n_seq_max = n_seq_max
         self.n_threads: int = api.llama_n_threads(pointer)
         self.decode_seconds = 0.0
-        self._has_row: list[int] = []
+        self._has_logits: list[int] = []
         self._row_type = ctypes.c_float * len(model.vocab)
         if not api.llama_get_memory(pointer):
             self.close()
@@ -148,7 +148,7 @@ class Context(Handle):
         self._submit = make_submit(api, self)
         self._windows = SharedWindows(model, pointer, n_seq_max, windows) if windows else None
         self._apply_adapters()
-        # libllama aborts on a shift of several positions a token, and cannot undo learnt positions.
+        # Shifting aborts with multi-dimensional RoPE, and is impossible with learned positions.
         self.can_shift: bool = (
             api.llama_memory_can_shift(self._memory)
             and api.llama_model_rope_type(model.pointer) in (ROPE_NORMAL, ROPE_NEOX)
@@ -156,18 +156,18 @@ class Context(Handle):
         )
 
     def decode(self, batch: Batch) -> None:
-        """Runs the batch to its end. Rows from the decode before are no longer valid."""
+        """Decodes the batch and waits for it. Invalidates the previous decode's logits."""
         pointer = self.pointer
         _check_range("the batch's length", len(batch), 1, self.n_batch)
         self._check_sequence(max(batch.sequences))
         self.model.vocab.check_token(max(batch.tokens))
         if self.max_rows < len(batch):
             _check_range("the batch's rows", sum(batch.wants_logits), 0, self.max_rows)
-        self._has_row = []
+        self._has_logits = []
         started = time.perf_counter()
         if self.attention:
             self.attention.begin()
-        code = self._submit(pointer, self._windows.seated(batch) if self._windows else batch)
+        code = self._submit(pointer, self._windows.remap(batch) if self._windows else batch)
         self._api.llama_synchronize(pointer)
         self.decode_seconds += time.perf_counter() - started
         if code == _CACHE_FULL:
@@ -175,15 +175,15 @@ class Context(Handle):
         if code != 0:
             failure = _DECODE_FAILURES.get(code, f"the decode returned {code}")
             raise DecodeError(f"{failure}: {self.model.library.log.take_errors()}", code)
-        self._has_row = batch.wants_logits
+        self._has_logits = batch.wants_logits
 
     def logits(self, index: int) -> NDArray[np.float32]:
-        """The row for the last batch's token at `index`.
+        """The logits of the last batch's token at `index`.
 
-        It is a read-only view of libllama's buffer: copy it before the next decode or `close`.
+        This is a read-only view of libllama's buffer: copy it before the next decode or `close`.
         """
         pointer = self.pointer
-        if not (0 <= index < len(self._has_row) and self._has_row[index]):
+        if not (0 <= index < len(self._has_logits) and self._has_logits[index]):
             raise ValueError(f"the last decode made no logits for index {index}")
         address = self._api.llama_get_logits_ith(pointer, index)
         if not address:
@@ -195,7 +195,6 @@ class Context(Handle):
         return row
 
     def set_threads(self, count: int) -> None:
-        """For the decodes that follow."""
         _check_range("n_threads", count, 1, _MAX_THREADS)
         self._api.llama_set_n_threads(self.pointer, count, count)
         self.n_threads = self._api.llama_n_threads(self.pointer)
@@ -204,19 +203,19 @@ class Context(Handle):
         """Makes `target`, which must be empty, a copy of the whole of `source`."""
         self._check_empty(target)
         if self._windows:
-            self._windows.offer_seat(target)
+            self._windows.offer_slot(target)
         self._api.llama_memory_seq_cp(self._memory, self._id(source), self._id(target), -1, -1)
 
     def remove_sequence(self, sequence: int, start: int = 0) -> bool:
-        """Removes positions from `start` on. A recurrent state refuses, unless `start` is 0."""
+        """Removes positions from `start` on. Fails for a recurrent model, unless `start` is 0."""
         _check_range("start", start, 0, 2**31 - 1)
-        own = self._id(sequence)
-        return bool(self._api.llama_memory_seq_rm(self._memory, own, start or -1, -1))
+        seq_id = self._id(sequence)
+        return bool(self._api.llama_memory_seq_rm(self._memory, seq_id, start or -1, -1))
 
     def trim_window(self, sequence: int, margin: int) -> bool:
-        """Lets go of the window's cells that the last `margin` tokens did not look at.
+        """Frees the sliding-window cells that the last `margin` tokens do not attend to.
 
-        It returns whether there were any. Only a context with `windows` has such cells.
+        Returns whether any were freed, which needs a context with `windows`.
         """
         held = self.positions(sequence)
         start = held.stop - margin - self.model.sliding_window
@@ -228,7 +227,7 @@ class Context(Handle):
     def remove_span(self, sequence: int, start: int, stop: int) -> None:
         """Removes positions from `start` up to `stop`, and shifts the later ones down.
 
-        A cell moves for every sequence that shares it, so `sequence` alone must hold those later.
+        A shifted cell moves for every sequence that shares it, so the later cells must be unshared.
         """
         if not self.can_shift:
             raise ValueError("this model's cache cannot be shifted")
@@ -241,24 +240,24 @@ class Context(Handle):
             raise StateError("libllama did not shift the cache")
 
     def save_sequence(self, sequence: int) -> bytearray:
-        """Its KV or recurrent state, without logits. The format belongs to this build."""
+        """The sequence's KV or recurrent state, without logits, in a build-specific format."""
         if not self.positions(sequence):
             raise ValueError(f"sequence {sequence} is empty")
         if self._windows:
-            self._windows.seat({sequence})
-        log, own = self.model.library.log, self._id(sequence)
+            self._windows.assign_slots({sequence})
+        log, seq_id = self.model.library.log, self._id(sequence)
         with log.capturing():
-            state = bytearray(self._api.llama_state_seq_get_size(self.pointer, own))
+            state = bytearray(self._api.llama_state_seq_get_size(self.pointer, seq_id))
             address = np.frombuffer(state, np.uint8).ctypes.data
-            size = self._api.llama_state_seq_get_data(self.pointer, address, len(state), own)
+            size = self._api.llama_state_seq_get_data(self.pointer, address, len(state), seq_id)
             if not 0 < size == len(state):
                 raise StateError(f"cannot save the state: {log.take_errors()}")
         return state
 
     def restore_sequence(self, sequence: int, state: bytes | bytearray | memoryview) -> None:
-        """Into an empty sequence, which a failure leaves empty.
+        """Restores a saved state into an empty sequence, which stays empty on failure.
 
-        libllama checks little: `state` must be undamaged, and from this model and build.
+        libllama validates little: `state` must be intact, and from this model and build.
         """
         self._check_empty(sequence)
         data, log = np.frombuffer(state, np.uint8), self.model.library.log
@@ -272,11 +271,11 @@ class Context(Handle):
 
     def positions(self, sequence: int) -> range:
         """The positions of `sequence` that the cache still holds."""
-        own, memory = self._id(sequence), self._memory
-        last = self._api.llama_memory_seq_pos_max(memory, own)
+        seq_id, memory = self._id(sequence), self._memory
+        last = self._api.llama_memory_seq_pos_max(memory, seq_id)
         if last < 0:
             return range(0)
-        return range(self._api.llama_memory_seq_pos_min(memory, own), last + 1)
+        return range(self._api.llama_memory_seq_pos_min(memory, seq_id), last + 1)
 
     @property
     def _memory(self) -> int:
@@ -319,4 +318,4 @@ def _check_range(name: str, value: int, low: int, high: int) -> None:
 
 
 def _cannot_generate(model: Model, kind: str) -> ModelError:
-    return ModelError(f"{model.path} is {kind} model, which does not write token by token")
+    return ModelError(f"{model.path} is {kind} model, which cannot generate token by token")

@@ -49,10 +49,10 @@ FILE_TYPES = {
 
 
 class ParamsBlock(Structure):
-    """Room for any build's parameter struct.
+    """A buffer large enough for any build's parameter struct.
 
-    Every 64-bit ABI passes and returns structs of this size through memory, so the callee
-    touches only as much as its own struct covers.
+    Every 64-bit ABI passes and returns structs of this size through memory, so the callee touches
+    only as much as its own struct covers.
     """
 
     _fields_ = (("words", c_uint64 * 64),)
@@ -204,7 +204,7 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "gguf_get_tensor_size": (c_size_t, c_void_p, c_int64),
 }  # fmt: skip
 
-# A library must have the whole of one of these. The names of a missing one are bound to None.
+# A library must have all of one of these two groups. A missing group is bound to None.
 OLD_DECODING: dict[str, tuple[Any, ...]] = {"llama_decode": (c_int32, c_void_p, RawBatch)}
 NEW_DECODING: dict[str, tuple[Any, ...]] = {
     "llama_process": (c_int32, c_void_p, c_int, c_void_p),

@@ -1,4 +1,4 @@
-"""What the binding raises. Arguments that would abort libllama raise `ValueError`."""
+"""The binding's errors. Arguments that would abort libllama raise `ValueError` instead."""
 
 
 class LlamaError(Exception):

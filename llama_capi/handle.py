@@ -14,7 +14,7 @@ class Handle:
         self, pointer: int, free: Callable[[int], None], parent: "Handle | None" = None
     ) -> None:
         self._pointer = pointer
-        self._parent = parent  # Keeps it from being collected first.
+        self._parent = parent  # Keeps the parent alive.
         self._children: list[Callable[[], object]] = []
         self._finalizer = weakref.finalize(self, _free_tree, self._children, free, pointer)
         if parent is not None:

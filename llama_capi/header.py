@@ -17,7 +17,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
-    """Without the tokenizer's entries, and without lists of strings."""
+    """Tokenizer keys are omitted, and lists of strings are None."""
     tensor_bytes: dict[str, int]
 
 

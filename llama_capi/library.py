@@ -41,11 +41,9 @@ class Library:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.api = _bind(path)
-            self.context_layout = locate_context_fields(
-                bytes(self.api.llama_context_default_params())
-            )
-            self.model_layout = locate_model_fields(bytes(self.api.llama_model_default_params()))
+            self.api = api = _bind(path)
+            self.context_layout = locate_context_fields(bytes(api.llama_context_default_params()))
+            self.model_layout = locate_model_fields(bytes(api.llama_model_default_params()))
         except (OSError, LibraryError) as error:
             reason = str(error).removeprefix(f"{path}: ")
             raise LibraryError(f"{path} is not a usable libllama: {reason}") from error
@@ -107,9 +105,9 @@ _loading = threading.Lock()
 
 
 def load_library(path: str | os.PathLike[str]) -> Library:
-    """Loads the library at `path`, a file or its folder.
+    """Loads the library at `path`, which is a file or its folder.
 
-    A process can hold only one: a second would be linked to the first one's ggml.
+    A process can load only one, since a second would be linked to the first one's ggml.
     """
     global _loaded
     file = find_library_file(Path(path))
@@ -140,11 +138,11 @@ def find_library_file(path: Path) -> Path | None:
 def _bind(path: Path) -> SimpleNamespace:
     if ctypes.sizeof(ctypes.c_void_p) != 8:
         raise LibraryError("this binding needs a 64-bit Python")
-    if sys.platform == "win32":  # Windows finds a DLL's neighbours only in such folders.
-        for folder in (path.parent, *_toolkit_folders()):
+    if sys.platform == "win32":  # Windows finds a DLL's dependencies only in such folders.
+        for folder in (path.parent, *_cuda_folders()):
             os.add_dll_directory(str(folder))
     modules = [ctypes.CDLL(str(path))]
-    if sys.platform == "win32":  # Elsewhere a lookup covers the library's dependencies.
+    if sys.platform == "win32":  # Elsewhere, symbol lookup covers the library's dependencies.
         modules += [ctypes.CDLL(str(path.with_name(n))) for n in ("ggml.dll", "ggml-base.dll")]
     api = SimpleNamespace()
     for group in (SIGNATURES, OLD_DECODING, NEW_DECODING):
@@ -160,7 +158,7 @@ def _bind(path: Path) -> SimpleNamespace:
     return api
 
 
-def _toolkit_folders() -> list[Path]:
+def _cuda_folders() -> list[Path]:
     """Where CUDA's installer for Windows puts the libraries that a CUDA build needs."""
     root = Path(os.environ.get("CUDA_PATH", ""))
     return [f for f in (root / "bin", root / "bin/x64") if f.is_absolute() and f.is_dir()]

@@ -1,4 +1,4 @@
-"""Keeps libllama's log off the terminal, and its errors for our exception messages."""
+"""Routes libllama's log to `logging`, and keeps its errors for exception messages."""
 
 import logging
 import signal
@@ -19,17 +19,16 @@ class NativeLog:
         self.callback = LogCallback(self._receive)
 
     def take_errors(self) -> str:
-        """The first error since the last call: later ones only repeat it from further out."""
+        """The first error since the last call, which is the root cause. Clears the rest."""
         first = self._errors[0] if self._errors else "libllama gave no reason"
         self._errors.clear()
         return first
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Wraps a call that logs a lot.
+        """Clears old errors, and defers Ctrl-C until the wrapped native call returns.
 
-        Ctrl-C waits until the call returns, since ctypes prints and then drops an exception
-        that is raised inside a callback.
+        ctypes would print and then swallow a KeyboardInterrupt raised inside the log callback.
         """
         self._errors.clear()
         handler = signal.getsignal(signal.SIGINT)

@@ -14,10 +14,10 @@ from llama_capi.vocab import Vocab
 
 
 class Model(Handle):
-    """`path` is a GGUF, or the first part of a split one. `n_gpu_layers` -1 offloads all.
+    """`path` is a GGUF, or the first part of a split one. `n_gpu_layers` -1 offloads all layers.
 
     `split_mode` is none, layer or row. `tensor_split` has each GPU's share. `devices` names the
-    devices to use; None is all. `overrides` pairs a pattern of tensors' names with a buffer type.
+    devices to use; None is all. `overrides` pairs tensor-name patterns with buffer types.
     """
 
     def __init__(
@@ -61,9 +61,8 @@ class Model(Handle):
         self.adapters: list[tuple[int, float]] = []
         """Each LoRA adapter's pointer and scale. libllama frees them with the model."""
         self.sliding_window: int = api.llama_model_n_swa(pointer)
-        self.has_recurrent_state: bool = api.llama_model_is_recurrent(
-            pointer
-        ) or api.llama_model_is_hybrid(pointer)
+        is_hybrid = api.llama_model_is_hybrid(pointer)
+        self.has_recurrent_state: bool = is_hybrid or api.llama_model_is_recurrent(pointer)
 
     @property
     def chat_template(self) -> str | None:
@@ -71,7 +70,7 @@ class Model(Handle):
         return template.decode(errors="replace") if template else None
 
     def add_adapter(self, path: str | os.PathLike[str], scale: float = 1.0) -> None:
-        """Loads a LoRA adapter, which every context that is made from now on applies."""
+        """Loads a LoRA adapter, which applies to every context created afterwards."""
         self.library.require("LoRA adapters", "llama_adapter_lora_init")
         _check_magic(Path(path))
         with self.library.log.capturing():

@@ -1,7 +1,7 @@
 """Quantises a GGUF.
 
-`python -m llama_capi.quantize LIBRARY SOURCE TARGET TYPE THREADS` does it in a process of its own,
-since the call takes minutes and cannot be interrupted. It prints the share done, a line at a time.
+Run `python -m llama_capi.quantize LIBRARY SOURCE TARGET TYPE THREADS` as a subprocess, since the
+call takes minutes and cannot be interrupted. It prints its progress as one fraction per line.
 """
 
 import logging

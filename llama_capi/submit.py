@@ -1,4 +1,4 @@
-"""Hands a batch to libllama: by `llama_process` where there is one, else by `llama_decode`."""
+"""Submits a batch with `llama_process` if the build has it, else with `llama_decode`."""
 
 import ctypes
 from collections.abc import Callable
@@ -12,11 +12,11 @@ _INVALID_BATCH = -1
 
 
 def make_submit(api: SimpleNamespace, context: Handle) -> Callable[[int, Batch], int]:
-    """It takes the context's pointer and a batch, and returns `llama_decode`'s codes."""
+    """A function of a context pointer and a batch, which returns `llama_decode`'s status codes."""
     if api.llama_process is None:
         return lambda pointer, batch: int(api.llama_decode(pointer, batch.raw))
 
-    # The context frees it. Holding the handle here would keep the context from being collected.
+    # The closures must not refer to `context`, or it would never be collected.
     native = api.llama_batch_ext_init(context.pointer)
     context.on_close(lambda: api.llama_batch_ext_free(native))
 

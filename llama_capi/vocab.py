@@ -54,7 +54,7 @@ class Vocab:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """The tokens that end a text or a turn."""
+        """The end-of-generation (EOG) tokens."""
         pointer, is_end = self._pointer, self._api.llama_vocab_is_eog
         return frozenset(token for token in range(self._size) if is_end(pointer, token))
 
@@ -67,7 +67,7 @@ class Vocab:
 
     @cached_property
     def suppressed_tokens(self) -> frozenset[int]:
-        """The tokens that the model's file says never to write. Older builds know of none."""
+        """The tokens that the GGUF says never to generate. Empty on older builds."""
         if (read := self._api.llama_vocab_get_suppress_tokens) is None:
             return frozenset()
         count = ctypes.c_int32()
@@ -90,7 +90,7 @@ class Vocab:
         return [token for token, piece in enumerate(self._all_pieces) if piece.startswith(start)]
 
     def entries(self) -> list[bytes]:
-        """Every token as the model's file spells it. Far quicker than `piece`, for comparing."""
+        """Every token's raw GGUF text. Much faster than `piece`, for comparing vocabularies."""
         pointer, read = self._pointer, self._api.llama_vocab_get_text
         return [read(pointer, token) for token in range(self._size)]
 
@@ -101,8 +101,8 @@ class Vocab:
         tokens: list[int] = []
         for part in parts:
             for piece in self._split_before_special_tokens(part, parse_special):
-                for some in self._tokenize(piece, parse_special):
-                    tokens += some
+                for chunk in self._tokenize(piece, parse_special):
+                    tokens += chunk
         return tokens
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
@@ -118,7 +118,7 @@ class Vocab:
         return self._pieces[token, special]
 
     def text(self, token: int) -> str:
-        """A token as people read it: a control token's name, U+FFFD for part of a character."""
+        """A token for display: control tokens by name, and U+FFFD for a partial character."""
         return self.piece(token, special=True).decode(errors="replace")
 
     def check_token(self, token: int) -> None:
@@ -134,7 +134,7 @@ class Vocab:
         return int(self._api.llama_model_get_vocab(self._model.pointer))
 
     def _split_before_special_tokens(self, text: str, parse_special: bool) -> Iterator[str]:
-        """libllama's time grows with the square of their number. It cuts the text there too."""
+        """Splits long text at special tokens, since libllama is quadratic in their number."""
         start = 0
         for place in range(_PART_CHARACTERS, len(text), _PART_CHARACTERS):
             pattern = self._special_patterns[parse_special]
@@ -145,14 +145,14 @@ class Vocab:
 
     @cached_property
     def _special_patterns(self) -> dict[bool, re.Pattern[str]]:
-        """By `parse_special`. No match is in the middle of white space that a token may take."""
+        """Keyed by `parse_special`. Never matches inside whitespace that a token could strip."""
         pointer, attributes = self._pointer, self._api.llama_vocab_get_attr
         kinds = [attributes(pointer, token) for token in range(self._size)]
 
         def pattern(mask: int) -> re.Pattern[str]:
             texts = {self.text(t): kind for t, kind in enumerate(kinds) if kind & mask}
             alternatives = (
-                r"(?<!\s)" * bool(kind & ATTR_LSTRIP or text[0].isspace()) + re.escape(text)
+                (r"(?<!\s)" if kind & ATTR_LSTRIP or text[0].isspace() else "") + re.escape(text)
                 for text, kind in texts.items()
                 if text
             )
@@ -164,7 +164,7 @@ class Vocab:
         }
 
     def _tokenize(self, text: str, parse_special: bool) -> Iterator[list[int]]:
-        """In slices, since copying millions at once would keep the interpreter's lock."""
+        """Yields the tokens in slices, since copying millions at once would hold the GIL."""
         try:
             data = text.encode()
         except UnicodeEncodeError as error:
@@ -205,10 +205,10 @@ def _split_long_runs(text: str) -> Iterator[str]:
 
 
 def _long_runs(text: str) -> Iterator[re.Match[str]]:
-    """It scans in parts, since one search through megabytes would keep the interpreter's lock."""
+    """Scans in chunks, since one search through megabytes would hold the GIL."""
     for start in range(0, len(text), _SCANNED_CHARACTERS):
         for found in _LONG_RUN.finditer(text, start, start + _SCANNED_CHARACTERS + _MAX_RUN - 1):
-            yield _LONG_RUN.match(text, found.start()) or found  # It may go on past this part.
+            yield _LONG_RUN.match(text, found.start()) or found  # The run may outlast the chunk.
 
 
 def _optional(token: int) -> int | None:

@@ -1,4 +1,4 @@
-"""Lays out a conversation for one model: its reasoning, its tools, and where the reply starts."""
+"""Renders a conversation as a prompt, and works out how the model's reply will start."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Rendered(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatFormatter:
-    """`escape` keeps control tokens in a value from counting as such."""
+    """`escape` stops control-token text in a value from being tokenized as control tokens."""
 
     template: "ChatTemplate"
     reasoning: ReasoningFormat | None
@@ -41,31 +41,31 @@ class ChatFormatter:
             is_continued, ending = False, "new"
         earlier = [self.escape(self._without_inline_reasoning(m)) for m in messages[:-1]]
 
-        if is_continued and tags and earlier and (begun := _reasoning_so_far(last, tags)):
+        if is_continued and tags and earlier and (prefill := _reasoning_so_far(last, tags)):
             prompt = self.template.render(earlier, "new", variables)
-            text = _without_last_block(prompt, tags) + self._with_real_tags(begun, tags)
-            is_open = tags.closing not in begun
-            answer = begun.partition(tags.closing)[2].removeprefix(tags.answer_header).lstrip()
+            text = _without_last_block(prompt, tags) + self._escape_between_tags(prefill, tags)
+            is_open = tags.closing not in prefill
+            answer = prefill.partition(tags.closing)[2].removeprefix(tags.answer_header).lstrip()
             start: Start = "reasoning" if is_open else "answer"
             return Rendered(text, Reply(tags, start, True, False, tools, answer))
 
         last = last if is_continued else self._without_inline_reasoning(last)
         text = self.template.render([*earlier, self.escape(last)], ending, variables)
-        begun = self.escape(last["content"]) if is_continued else ""
-        start = _start_after(text, begun, tags, is_continued=is_continued)
-        is_off = variables.get("enable_thinking") is False
-        if is_off and tags and start == "reasoning" and not begun:
+        prefill = self.escape(last["content"]) if is_continued else ""
+        start = _start_after(text, prefill, tags, is_continued=is_continued)
+        is_reasoning_off = variables.get("enable_thinking") is False
+        if is_reasoning_off and tags and start == "reasoning" and not prefill:
             text, start = text + tags.closing, "answer"
-        skips = is_off and "enable_thinking" not in self.template.source
+        skips_reasoning = is_reasoning_off and "enable_thinking" not in self.template.source
         if tools and not all(self.escape(name) in text for name in tools.schemas):
             raise PromptError("the chat template leaves the tools out of this conversation.")
         answer = last["content"] if is_continued and start == "answer" else ""
         if tags and tags.closing in answer:
             answer = answer.partition(tags.closing)[2].lstrip()
-        return Rendered(text, Reply(tags, start, bool(begun), skips, tools, answer))
+        return Rendered(text, Reply(tags, start, bool(prefill), skips_reasoning, tools, answer))
 
     def _without_inline_reasoning(self, message: Message) -> Message:
-        """Moves an earlier reply's reasoning out of its text, where the template cannot read it."""
+        """Moves an earlier reply's inline reasoning to the field where templates expect it."""
         tags, content = self.reasoning, message["content"]
         if tags is None or message["role"] != "assistant":
             return message
@@ -80,8 +80,8 @@ class ChatFormatter:
             return {**message, "thinking": message["reasoning_content"]}  # Harmony's name for it.
         return message
 
-    def _with_real_tags(self, begun: str, tags: ReasoningFormat) -> str:
-        reasoning, closing, answer = begun.removeprefix(tags.opening).partition(tags.closing)
+    def _escape_between_tags(self, prefill: str, tags: ReasoningFormat) -> str:
+        reasoning, closing, answer = prefill.removeprefix(tags.opening).partition(tags.closing)
         header = tags.answer_header if closing else ""
         answer = self.escape(answer.removeprefix(header))
         return f"{tags.opening}{self.escape(reasoning)}{closing}{header}{answer}"
@@ -97,17 +97,17 @@ def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
 
 
 def _reasoning_so_far(last: Message, tags: ReasoningFormat) -> str:
-    """The whole text of a message to continue, if it starts with reasoning."""
+    """The text of a message to be continued if it starts with reasoning, else empty."""
     content = str(last["content"])
     if content.lstrip().startswith(tags.opening):
         return content.lstrip()
     if (reasoning := last.get("reasoning_content")) and not content:
-        return tags.opening + "\n" * (not tags.answer_header) + str(reasoning)
+        return tags.opening + ("" if tags.answer_header else "\n") + str(reasoning)
     return ""
 
 
 def _without_last_block(prompt: str, tags: ReasoningFormat) -> str:
-    """Cuts off the reasoning that a template opens for the model, or writes empty."""
+    """Removes an open or empty reasoning block that the template put at the prompt's end."""
     before, opening, after = prompt.rpartition(tags.opening)
     if opening and after.strip() in ("", tags.closing):
         return before
@@ -115,14 +115,14 @@ def _without_last_block(prompt: str, tags: ReasoningFormat) -> str:
 
 
 def _start_after(
-    prompt: str, begun: str, tags: ReasoningFormat | None, *, is_continued: bool
+    prompt: str, prefill: str, tags: ReasoningFormat | None, *, is_continued: bool
 ) -> Start:
-    """Where a reply stands after a prompt that ends with its `begun` part."""
+    """Which part of the reply the model is in, after a prompt that ends with `prefill`."""
     if tags is None:
         return "answer"
-    before = prompt.rstrip().removesuffix(begun.strip()).rstrip()
-    if before.endswith(tags.opening) or begun.lstrip().startswith(tags.opening):
-        return "answer" if tags.closing in begun else "reasoning"
+    before = prompt.rstrip().removesuffix(prefill.strip()).rstrip()
+    if before.endswith(tags.opening) or prefill.lstrip().startswith(tags.opening):
+        return "answer" if tags.closing in prefill else "reasoning"
     if tags.answer_header:  # Its closing is also how every prompt ends.
         return "answer" if is_continued and before.endswith(tags.answer_header) else "start"
-    return "answer" if begun or before.endswith(tags.closing) else "start"
+    return "answer" if prefill or before.endswith(tags.closing) else "start"

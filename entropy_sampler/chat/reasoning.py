@@ -1,4 +1,4 @@
-"""The ways in which models mark their reasoning, and telling it from the answer in a stream."""
+"""The tags that models put around reasoning, and a streaming splitter for them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ class ReasoningFormat:
     opening: str
     closing: str
     answer_header: str = ""
-    """What stands before the answer, whether or not there was reasoning."""
+    """The text that precedes the answer, whether or not there was reasoning."""
     closes_on_new_line: bool = False
-    """Without that line break, a model whose reasoning is cut short starts another turn."""
+    """Whether a forced closing tag needs a newline, without which the model starts a new turn."""
 
 
 THINK = ReasoningFormat("<think>", "</think>", closes_on_new_line=True)  # Qwen3, SmolLM3 and most
@@ -34,13 +34,16 @@ FORMATS = (
 
 
 def reasoning_format_of(template: str, is_token: Callable[[str], bool]) -> ReasoningFormat | None:
-    """The format that a model's template names, or else the one that it has tokens for."""
+    """The format whose tag appears in the template, else the one whose tag is a single token."""
     named = (tags for tags in FORMATS if tags.opening in template)
     return next(named, None) or next((tags for tags in FORMATS if is_token(tags.opening)), None)
 
 
 class ReasoningSplitter:
-    """Reasoning counts only at the start of a reply. Space around the tags is dropped."""
+    """Splits a streamed reply into reasoning and answer.
+
+    Reasoning is recognised only at the start of a reply. Whitespace around the tags is dropped.
+    """
 
     def __init__(
         self, is_inside: bool, has_begun: bool = False, tags: ReasoningFormat = THINK
@@ -50,35 +53,32 @@ class ReasoningSplitter:
             "reasoning" if is_inside else "answer" if has_begun else "start"
         )
         self._follows_tag = is_inside and not has_begun
-        self._held = ""
+        self._buffer = ""
 
     def push(self, text: str, *, final: bool = False) -> tuple[str, str]:
-        """The reasoning and the answer that `text` releases."""
-        text, self._held, reasoning = self._held + text, "", ""
+        """Consumes `text`, and returns the reasoning and answer text that are ready to emit."""
+        text, self._buffer, reasoning = self._buffer + text, "", ""
         if self._part == "start":
-            if (bare := text.lstrip()).startswith(self._opening):
-                self._part, self._follows_tag, text = (
-                    "reasoning",
-                    True,
-                    bare.removeprefix(self._opening),
-                )
-            elif self._opening.startswith(bare) and not final:
-                self._held = text
+            if (stripped := text.lstrip()).startswith(self._opening):
+                self._part, self._follows_tag = "reasoning", True
+                text = stripped.removeprefix(self._opening)
+            elif self._opening.startswith(stripped) and not final:
+                self._buffer = text
                 return "", ""
             else:
                 self._part = "answer"
         if self._part == "reasoning":
-            text = self._without_opening_space(text)
+            text = self._strip_after_tag(text)
             reasoning, tag, answer = text.partition(self._closing)
             if not tag:
                 cut = len(text) if final else start_of_partial(text, self._closing)
                 reasoning = text[:cut].rstrip()
-                self._held = text[len(reasoning) :]
+                self._buffer = text[len(reasoning) :]
                 return reasoning, ""
             self._part, self._follows_tag, text = "answer", True, answer
-        return reasoning.rstrip(), self._without_opening_space(text)
+        return reasoning.rstrip(), self._strip_after_tag(text)
 
-    def _without_opening_space(self, text: str) -> str:
+    def _strip_after_tag(self, text: str) -> str:
         if self._follows_tag:
             text = text.lstrip()
             self._follows_tag = not text

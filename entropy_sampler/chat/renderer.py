@@ -1,4 +1,4 @@
-"""Checks a conversation, and renders it with the chat template that applies to it."""
+"""Validates a conversation, and renders it with the right chat template."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +17,10 @@ from llama_capi.chat import apply_template, built_in_templates
 
 
 class ChatRenderer:
-    """`template` replaces the model's own: Jinja source, or the name of one of libllama's.
+    """`template` overrides the model's own: Jinja source, or a libllama template's name.
 
-    `options` give the date, and whether the model may reason. `escape` keeps the names of control
-    tokens in a message from being read as those tokens.
+    `options` give the date and the reasoning mode. `escape` stops control-token text in a message
+    from being tokenized as control tokens.
     """
 
     def __init__(
@@ -48,11 +48,11 @@ class ChatRenderer:
         self._date = options.date if options else None
         self._tool_source = None if template else model.metadata("tokenizer.chat_template.tool_use")
         if template is not None:
-            self._formatter  # noqa: B018 - a faulty one is reported now, not at the first chat
+            self._formatter  # noqa: B018 - report an invalid template now, not at first use
 
     @property
     def call_format(self) -> CallFormat | None:
-        """How the template teaches the model to call tools, if in a way that we can parse."""
+        """The template's tool-call format, or None if it has none that we can parse."""
         return self._tool_formatter.template.call_format
 
     def render(

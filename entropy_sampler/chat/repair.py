@@ -1,4 +1,4 @@
-"""Reshapes a conversation that a chat template would refuse, or would drop a part of."""
+"""Repairs a conversation that a chat template would reject or partly drop."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
@@ -7,21 +7,22 @@ from typing import Any
 from entropy_sampler.chat.tools.calls import Call, CallFormat
 
 Message = Mapping[str, Any]
-_Mend = Callable[[list[Message]], list[Message]]
+_Repair = Callable[[list[Message]], list[Message]]
 
 AFTER_PROMPT = "\ufdd6"
-"""This key on a last message asks for its text to follow the prompt for a new reply."""
+"""A key on the last message: append its text to the generation prompt instead of rendering it."""
 _FILLER = "..."
 
 
 def repaired(
-    messages: Sequence[Message], is_shown: Callable[[list[Message]], bool], calls: CallFormat
+    messages: Sequence[Message], renders_fully: Callable[[list[Message]], bool], calls: CallFormat
 ) -> list[Message] | None:
-    """The messages with as few changes as the template needs. None if no change helps."""
-    mends: list[_Mend] = [
+    """The messages with the fewest repairs that make `renders_fully` true, or None."""
+    calls_as_text = partial(_calls_as_text, calls)
+    repairs: list[_Repair] = [
         _names_as_text,
-        _one_call_a_turn,
-        partial(_calls_as_text, calls),
+        _one_call_per_turn,
+        calls_as_text,
         _results_as_user,
         _later_system_as_user,
         _system_as_user,
@@ -31,35 +32,38 @@ def repaired(
         _with_empty_reasoning,
     ]
 
-    def changed_by(chosen: list[_Mend]) -> list[Message]:
-        return reduce(lambda changed, mend: mend(changed), chosen, list(messages))
+    def apply(chosen: list[_Repair]) -> list[Message]:
+        return reduce(lambda changed, repair: repair(changed), chosen, list(messages))
 
-    if not is_shown(best := changed_by(mends)):
+    if not renders_fully(best := apply(repairs)):
         return None
-    # Those that take the text furthest from what the model was trained on are given up first.
-    for spare in [mends[index] for index in (9, 5, 3, 2, 4, 1, 7, 6, 8, 0)]:
-        fewer = [mend for mend in mends if mend is not spare]
-        if (candidate := changed_by(fewer)) == best or is_shown(candidate):
-            mends, best = fewer, candidate
+    # Drop each repair that is not needed, trying the most intrusive ones first.
+    for dropped in (
+        _with_empty_reasoning, _system_as_user, _results_as_user, calls_as_text,
+        _later_system_as_user, _one_call_per_turn, _user_first, _merge_neighbours,
+        _continue_after_prompt, _names_as_text,
+    ):  # fmt: skip
+        fewer = [repair for repair in repairs if repair is not dropped]
+        if (candidate := apply(fewer)) == best or renders_fully(candidate):
+            repairs, best = fewer, candidate
     return best
 
 
 def _names_as_text(messages: list[Message]) -> list[Message]:
-    """A speaker's name goes before the text, as in `Mara: Hello.`"""
+    """Moves each speaker's name into the text, as in `Mara: Hello.`"""
 
     def as_text(message: Message) -> Message:
         label, content = f"{message['name']}:", message["content"]
-        is_silent = not content and message.get("tool_calls")
-        content = content if is_silent or content.startswith(label) else f"{label} {content}"
-        return {key: value for key, value in message.items() if key != "name"} | {
-            "content": content
-        }
+        is_only_calls = not content and message.get("tool_calls")
+        content = content if is_only_calls or content.startswith(label) else f"{label} {content}"
+        unnamed = {key: value for key, value in message.items() if key != "name"}
+        return unnamed | {"content": content}
 
     return [as_text(m) if m.get("name") and m["role"] != "tool" else m for m in messages]
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each further call of a turn moves to just before its result."""
+def _one_call_per_turn(messages: list[Message]) -> list[Message]:
+    """Splits parallel tool calls into separate turns, each just before its result."""
     changed: list[Message] = []
     waiting: dict[object, Message] = {}
     for message in messages:
@@ -96,8 +100,8 @@ def _results_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _later_system_as_user(messages: list[Message]) -> list[Message]:
-    opening = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    return messages[:opening] + _system_as_user(messages[opening:])
+    first = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    return messages[:first] + _system_as_user(messages[first:])
 
 
 def _system_as_user(messages: list[Message]) -> list[Message]:
@@ -105,7 +109,7 @@ def _system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _merge_neighbours(messages: list[Message]) -> list[Message]:
-    """It also leaves out empty turns, but for a last one of the assistant's."""
+    """Merges consecutive messages of one role, and drops empty ones except the last."""
     runs: list[list[Message]] = []
     for number, message in enumerate(messages, 1):
         role, is_last = message["role"], number == len(messages)
@@ -123,10 +127,10 @@ def _merge_neighbours(messages: list[Message]) -> list[Message]:
 
 
 def _user_first(messages: list[Message]) -> list[Message]:
-    opening = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    if opening < len(messages) and messages[opening]["role"] == "user":
+    first = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if first < len(messages) and messages[first]["role"] == "user":
         return messages
-    return [*messages[:opening], {"role": "user", "content": _FILLER}, *messages[opening:]]
+    return [*messages[:first], {"role": "user", "content": _FILLER}, *messages[first:]]
 
 
 def _continue_after_prompt(messages: list[Message]) -> list[Message]:
@@ -136,5 +140,5 @@ def _continue_after_prompt(messages: list[Message]) -> list[Message]:
 
 
 def _with_empty_reasoning(messages: list[Message]) -> list[Message]:
-    """K2 refuses a turn of the assistant's that has no field for its reasoning."""
+    """K2's template rejects an assistant message that has no reasoning field."""
     return [{"reasoning_content": "", **m} if m["role"] == "assistant" else m for m in messages]

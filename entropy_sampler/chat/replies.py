@@ -1,4 +1,4 @@
-"""How a chat's reply is laid out, and telling its reasoning, answer and tool calls apart."""
+"""Splits a streamed chat reply into reasoning, content and tool calls."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,24 +9,26 @@ from entropy_sampler.chat.tools.calls import Call, Tools
 from entropy_sampler.text.stream import start_of_partial
 
 Start = Literal["start", "reasoning", "header", "answer"]
-_MAX_MISSES = 64  # Each try reads the whole call, so after these it waits for the reply's end.
+_MAX_FAILED_PARSES = 64  # Each attempt parses the whole call, so after this many, wait for the end.
 _MAY_BE_HEADER = re.compile(r"\s*+(?:<\||to=|(?:<|to?)?\Z)")
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The format of the reply that a rendered prompt leads into."""
+
     reasoning: ReasoningFormat | None = None
     starts_in: Start = "answer"
-    """At the `start`, the model may still open its reasoning. Only Harmony has a `header`."""
+    """At `start`, the model may still open a reasoning block. Only Harmony has a `header`."""
     has_begun: bool = False
-    """Whether the prompt ends inside the reply."""
+    """Whether the prompt already holds the start of the reply (an assistant prefill)."""
     skips_reasoning: bool = False
-    """Whether reasoning is off, though the template has no switch for that."""
+    """Whether reasoning must be suppressed, because the template has no switch for it."""
     tools: Tools | None = None
     answer_so_far: str = ""
-    """The start of the answer, if the prompt ends in it."""
+    """The part of the answer that the prompt already holds."""
     is_constrained: bool = False
-    """Whether a grammar decides all of it, so that it has no reasoning."""
+    """Whether a grammar constrains the whole reply, which then has no reasoning."""
 
     @property
     def must_call(self) -> bool:
@@ -34,10 +36,10 @@ class Reply:
 
     @property
     def markers(self) -> list[str]:
-        """The texts that lay it out. Control tokens in them have to show."""
+        """The reasoning and tool-call tags. Detokenizing must keep their control tokens."""
         tags, calls = self.reasoning, self.tools and self.tools.format
-        of_calls = [*calls.openings, calls.closing, *calls.other_markers] if calls else []
-        return of_calls + ([tags.opening, tags.closing, tags.answer_header] if tags else [])
+        call_tags = [*calls.openings, calls.closing, *calls.other_markers] if calls else []
+        return call_tags + ([tags.opening, tags.closing, tags.answer_header] if tags else [])
 
 
 @dataclass(slots=True)
@@ -49,7 +51,7 @@ class Delta:
 
 class ReplyReader(Protocol):
     def push(self, text: str, *, final: bool = False) -> Delta:
-        """What `text` releases. A call comes whole, and a malformed one comes as content."""
+        """Consumes `text`. A tool call is emitted whole, or as content if it is malformed."""
 
 
 def reader_for(reply: Reply) -> ReplyReader:
@@ -62,23 +64,23 @@ class _TagReader:
         has_begun = reply.has_begun or reply.is_constrained
         self._splitter = ReasoningSplitter(is_inside, has_begun, reply.reasoning or THINK)
         self._tools = reply.tools
-        self._held = ""
+        self._buffer = ""
         self._is_in_call = self._follows_call = self._has_content = False
-        self._searched = self._misses = 0
+        self._searched = self._failed_parses = 0
 
     def push(self, text: str, *, final: bool = False) -> Delta:
         reasoning, answer = self._splitter.push(text, final=final)
         if self._tools is None:
             return Delta(reasoning, answer)
-        delta, self._held = Delta(reasoning), self._held + answer
+        delta, self._buffer = Delta(reasoning), self._buffer + answer
         while self._is_in_call or self._find_opening(self._tools, delta, final):
             if not self._find_calls(self._tools, delta, final):
                 break
         return delta
 
     def _find_opening(self, tools: Tools, delta: Delta, final: bool) -> bool:
-        """Releases the content before a call, and returns whether one starts."""
-        text = self._held.lstrip() if self._follows_call else self._held
+        """Emits the content before a call, and returns whether a call has started."""
+        text = self._buffer.lstrip() if self._follows_call else self._buffer
         openings, cut = tools.format.openings, len(text)
         starts = [at for opening in openings if (at := text.find(opening)) >= 0]
         if starts or not final:
@@ -89,24 +91,24 @@ class _TagReader:
         delta.content += content
         self._has_content |= bool(content)
         self._follows_call &= not content
-        self._held, self._is_in_call = text[len(content) :], bool(starts)
+        self._buffer, self._is_in_call = text[len(content) :], bool(starts)
         return self._is_in_call
 
     def _find_calls(self, tools: Tools, delta: Delta, final: bool) -> bool:
-        """Releases the calls that are complete, and returns whether text follows them."""
-        text, closing = self._held, tools.format.closing
+        """Emits the next complete call, and returns whether to keep scanning after it."""
+        text, closing = self._buffer, tools.format.closing
         while (
             closing
-            and self._misses < _MAX_MISSES
+            and self._failed_parses < _MAX_FAILED_PARSES
             and (at := text.find(closing, self._searched)) >= 0
         ):
-            self._searched = end = at + len(closing)  # It may stand inside a string.
+            self._searched = end = at + len(closing)  # The tag may be inside a string.
             if calls := tools.format.read(text[:end].lstrip(), tools.schemas):
                 delta.calls += calls
-                self._held, self._searched, self._misses = text[end:], 0, 0
+                self._buffer, self._searched, self._failed_parses = text[end:], 0, 0
                 self._is_in_call, self._follows_call = False, True
                 return True
-            self._misses += 1
+            self._failed_parses += 1
         self._searched = max(self._searched, len(text) - len(closing))
         if final:
             calls = tools.format.read(text.strip(), tools.schemas)
@@ -123,14 +125,14 @@ class _ChannelReader:
     def __init__(self, reply: Reply) -> None:
         self._tools = reply.tools
         self._header = {"reasoning": "analysis", "answer": "final"}.get(reply.starts_in)
-        self._held = ""
+        self._buffer = ""
 
     def push(self, text: str, *, final: bool = False) -> Delta:
-        text, at, deltas = self._held + text, 0, []
-        searched = len(self._held) - len(self._END)
+        text, at, deltas = self._buffer + text, 0, []
+        searched = len(self._buffer) - len(self._END)
         while True:
             if self._header is None and not _MAY_BE_HEADER.match(text, at):
-                self._header = "final"  # The model has left the format, and just writes.
+                self._header = "final"  # No header: treat the rest as the answer.
             elif self._header is None:
                 if (end := text.find(self._BODY, at)) < 0:
                     break
@@ -144,7 +146,7 @@ class _ChannelReader:
             end = len(text) if end < 0 else end
             deltas.append(self._read(self._header, text[at:end]))
             self._header, at = None, end + len(self._END)
-        self._held = text[at:]
+        self._buffer = text[at:]
         return Delta(
             "".join(delta.reasoning for delta in deltas),
             "".join(delta.content for delta in deltas),

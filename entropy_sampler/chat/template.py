@@ -1,4 +1,4 @@
-"""Renders a chat template in a sandbox, with what Transformers gives templates."""
+"""Renders a Jinja chat template in a sandbox, with the globals that Transformers provides."""
 
 import json
 import re
@@ -21,15 +21,15 @@ from entropy_sampler.chat.tools.hermes import Hermes
 from entropy_sampler.chat.variables import Ending, tool_variables
 from entropy_sampler.errors import PromptError
 
-_END_OF_CONTENT = "\ufdd2"  # A noncharacter, which no template holds.
-_MARK = re.compile(r"Zq\d+qZ")
+_END_OF_CONTENT = "\ufdd2"  # A Unicode noncharacter, which no template contains.
+_MARKER = re.compile(r"Zq\d+qZ")
 _GREETING = [{"role": "user", "content": "Hello."}]
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _LANGUAGES = ("source_lang_code", "target_lang_code")
 
 
 class ChatTemplate:
-    """`date`, in ISO's form, stands in for the present. The source may call `functions`."""
+    """`date` (ISO 8601) overrides today's date. `functions` are extra template globals."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
-            raise_exception=_refuse,
+            raise_exception=_raise_exception,
             strftime_now=self._now,
             bos_token=bos_token,
             eos_token=eos_token,
@@ -71,14 +71,16 @@ class ChatTemplate:
         ending: Ending = "reply",
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text that leads up to the reply. Messages that it would refuse or drop are mended."""
-        lay_out = partial(self._lay_out, ending, {**self._needed_variables, **(variables or {})})
-        is_shown = partial(_is_shown, lay_out)
-        if is_shown(messages):
-            return lay_out(messages)
-        if better := repaired(messages, is_shown, call_format_of(self.source) or Hermes()):
-            return lay_out(better)
-        lay_out(messages)  # The template's own refusal says more than ours.
+        """The prompt text. Messages that the template would reject or drop are repaired first."""
+        render = partial(
+            self._render_with_ending, ending, {**self._needed_variables, **(variables or {})}
+        )
+        renders_fully = partial(_renders_fully, render)
+        if renders_fully(messages):
+            return render(messages)
+        if fixed := repaired(messages, renders_fully, call_format_of(self.source) or Hermes()):
+            return render(fixed)
+        render(messages)  # The template's own error is more specific than ours.
         raise PromptError(
             "the chat template would leave some of the messages out of the prompt. "
             "Give another with --chat-template, or use a raw prompt."
@@ -86,11 +88,11 @@ class ChatTemplate:
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """How it teaches the model to call tools, if it shows them and we can read the calls."""
+        """The tool-call format, if the template renders tools and we can parse their calls."""
         function = {"name": "Zq0qZ", "description": "A tool.", "parameters": _NO_PARAMETERS}
         tools = [{"type": "function", "function": function}]
         with suppress(PromptError):
-            if not _MARK.search(self.render(_GREETING, "new", tool_variables(tools))):
+            if not _MARKER.search(self.render(_GREETING, "new", tool_variables(tools))):
                 return None
         return call_format_of(self.source)
 
@@ -99,15 +101,15 @@ class ChatTemplate:
 
     @cached_property
     def _needed_variables(self) -> dict[str, Any]:
-        """Some templates that were made for tools fail unless they are told that there are none."""
+        """Some tool templates fail unless they are given an empty list of tools."""
         without_tools = {"tools": [], "functions": "[]", "datetime": self._now("%b %d %Y")}
         for variables in ({}, without_tools):
             with suppress(PromptError):
-                self._lay_out("new", variables, _GREETING)
+                self._render_with_ending("new", variables, _GREETING)
                 return variables
         return {}
 
-    def _lay_out(
+    def _render_with_ending(
         self, ending: Ending, variables: Mapping[str, Any], messages: Sequence[Message]
     ) -> str:
         *earlier, last = messages
@@ -115,7 +117,7 @@ class ChatTemplate:
             return self._render(messages, variables, opens_reply=ending != "none")
         if last.get(AFTER_PROMPT):
             return self._render(earlier, variables, opens_reply=True) + str(last["content"])
-        # The mark also keeps a template from trimming the whitespace that the text ends in.
+        # The marker also stops the template from trimming trailing whitespace.
         marked = {**last, "content": last["content"] + _END_OF_CONTENT}
         whole = self._render([*earlier, marked], variables, opens_reply=False)
         text, mark, _ = whole.rpartition(_END_OF_CONTENT)
@@ -142,8 +144,8 @@ class ChatTemplate:
             ) from error
 
 
-def _is_shown(lay_out: Callable[[list[Message]], str], messages: Sequence[Message]) -> bool:
-    """Whether the template shows every message, name and call of a conversation of this shape."""
+def _renders_fully(render: Callable[[list[Message]], str], messages: Sequence[Message]) -> bool:
+    """Whether every message, name and call survives rendering, tested with unique markers."""
     marks: set[str] = set()
 
     def mark() -> str:
@@ -159,7 +161,7 @@ def _is_shown(lay_out: Callable[[list[Message]], str], messages: Sequence[Messag
         return {**message, "tool_calls": named}
 
     try:
-        return set(_MARK.findall(lay_out(list(map(marked, messages))))) >= marks
+        return set(_MARKER.findall(render(list(map(marked, messages))))) >= marks
     except PromptError:
         return False
 
@@ -172,7 +174,7 @@ def _for_translation(message: Message, variables: Mapping[str, Any]) -> Message:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training. Here it is only its body."""
+    """`{% generation %}` marks text for training. Here it just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
 
@@ -181,7 +183,7 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise PromptError(f"the chat template refused the messages: {message}")
 
 

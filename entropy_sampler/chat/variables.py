@@ -1,4 +1,4 @@
-"""What a chat template is told beside the messages."""
+"""The inputs to a chat template, other than the messages."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,13 @@ Ending = Literal["reply", "new", "none"]
 @dataclass(frozen=True, slots=True)
 class ChatOptions:
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the template, such as `enable_thinking`."""
+    """Extra template variables, such as `enable_thinking`."""
     tools: Tools | None = None
     ending: Ending = "reply"
-    """`reply` continues a last message of the assistant's, and `new` opens another turn."""
+    """`reply` continues a final assistant message or else adds the generation prompt.
+
+    `new` always adds the generation prompt, and `none` never does.
+    """
 
 
 def tool_variables(definitions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Declaring a value once, with its type, range, default and help, and checking it."""
+"""Dataclasses whose fields declare their type, range, default and help text in one place."""
 
 import dataclasses
 import difflib
@@ -13,6 +13,8 @@ from entropy_sampler.errors import SettingsError
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
+INT32_MAX = 2**31 - 1
+
 
 def declare(
     default: Any,
@@ -21,17 +23,18 @@ def declare(
     ge: float | None = None,
     le: float | None = None,
     flags: tuple[str, ...] = (),
-    most: int | None = None,
-    longest: int | None = None,
+    max_items: int | None = None,
+    max_length: int | None = None,
     from_file: bool = False,
 ) -> Any:
-    """A dataclass field. pydantic reads `ge` and `le`; `flags` replace the derived flag.
+    """A dataclass field with help text and limits.
 
-    `most` limits a list's items, and `longest` each string. `from_file` adds a flag `--NAME-file`.
+    `ge` and `le` bound a number, `max_items` a list, and `max_length` each string. `flags` replace
+    the flag derived from the field's name, and `from_file` adds `--NAME-file`.
     """
     bounds = {} if ge is None else {"ge": ge, "le": le}
     metadata = {"description": description, "flags": flags, **bounds}
-    metadata |= {"most": most, "longest": longest, "from_file": from_file}
+    metadata |= {"max_items": max_items, "max_length": max_length, "from_file": from_file}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -47,12 +50,12 @@ def describe_range(field: "dataclasses.Field[Any]") -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Declared:
-    """Plain dataclasses keep pydantic, which is slow to import, out of `--help`."""
+    """Base of the settings classes. Not a pydantic model, whose import would slow `--help`."""
 
     __pydantic_config__: ClassVar[Any] = {"allow_inf_nan": False}
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """A checked copy with these changes. None leaves a value as it is."""
+        """A validated copy with these changes. None leaves a value unchanged."""
         from pydantic import ValidationError
 
         fields = {field.name: field for field in dataclasses.fields(self)}
@@ -69,29 +72,29 @@ class Declared:
         try:
             checked: Self = _adapter(declared).validate_python(values)
         except ValidationError as error:
-            fault = error.errors()[0]
-            name = str(fault["loc"][0])
+            first = error.errors()[0]
+            name = str(first["loc"][0])
             if bounds := describe_range(fields[name]):
                 kind = "whole number" if "int" in str(fields[name].type) else "number"
-                demand = f" must be a {kind} from {bounds}"
+                problem = f" must be a {kind} from {bounds}"
             else:
-                demand = f": {fault['msg'].lower()}"
-            raise SettingsError(f"{name}{demand}, not {reprlib.repr(fault['input'])}.") from None
+                problem = f": {first['msg'].lower()}"
+            raise SettingsError(f"{name}{problem}, not {reprlib.repr(first['input'])}.") from None
         for name in changes:
-            _check_texts(fields[name], getattr(checked, name))
+            _check_strings(fields[name], getattr(checked, name))
         return checked
 
 
-def _check_texts(field: "dataclasses.Field[Any]", value: object) -> None:
+def _check_strings(field: "dataclasses.Field[Any]", value: object) -> None:
     texts = value if isinstance(value, tuple) else [value] if isinstance(value, str) else []
-    if (most := field.metadata["most"]) and len(texts) > most:
-        raise SettingsError(f"{field.name} has {len(texts)} items; the limit is {most}.")
-    length, longest = max(map(len, texts), default=0), field.metadata["longest"]
-    if longest and length > longest:
+    max_items, max_length = field.metadata["max_items"], field.metadata["max_length"]
+    if max_items and len(texts) > max_items:
+        raise SettingsError(f"{field.name} has {len(texts)} items; the limit is {max_items}.")
+    if max_length and (length := max(map(len, texts), default=0)) > max_length:
         raise SettingsError(
-            f"{field.name} has a text of {length} characters; the limit is {longest}."
+            f"{field.name} has a text of {length} characters; the limit is {max_length}."
         )
-    if (most or longest) and re.search("[\ud800-\udfff]", "".join(texts)):
+    if (max_items or max_length) and re.search("[\ud800-\udfff]", "".join(texts)):
         raise SettingsError(f"{field.name} is not valid Unicode. Give it as UTF-8.")
 
 

@@ -6,17 +6,18 @@ import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from entropy_sampler.config.settings import BAN, STAGES, Settings, stage_named
+from entropy_sampler.config.settings import BAN, Settings
+from entropy_sampler.config.stages import STAGES, stage_named
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.files.json_text import parse_json
 from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
-from entropy_sampler.files.reading import pasted_character
+from entropy_sampler.files.reading import explain_odd_character
 
 SUFFIXES = (".json", ".yaml", ".yml")
 
-# PyYAML is slow, and slower with every level. Real presets have a few hundred characters.
+# PyYAML is slow, more so when deeply nested. Real presets have a few hundred characters.
 _MAX_YAML_CHARACTERS = 100_000
 _MAX_YAML_DEPTH = 50
 _ODD_SPACE_AFTER_KEY = re.compile(r"^[\w-]*+(?:: *+)?([\xa0\u202f])", re.MULTILINE)
@@ -39,14 +40,16 @@ _RENAMED = {
     "min_temp": "dynatemp_low",
     "max_temp": "dynatemp_high",
 }
-# Of the keys that we lack: those that are off at 1, and those that change nothing by themselves.
+# Unsupported keys that are harmless: those that are off at 1, and those that have no effect.
 _OFF_AT_ONE = re.compile(
     r"guidance_scale|num_beams|length_penalty|encoder_rep\w+|rep_pen_slope|smoothing_curve|n"
 )
-_IDLE = re.compile(r"name|description|version|add_bos_token|\w+_special_tokens|samplers_priorities")
+_NO_EFFECT = re.compile(
+    r"name|description|version|add_bos_token|\w+_special_tokens|samplers_priorities"
+)
 _WEBUI_ORDER = "penalties dry top_n_sigma temperature top_k top_p typ_p tfs_z min_p xtc"
 
-# By KoboldCpp's numbers. 1 is top-a, which we lack, and min-p runs together with top-p.
+# Indexed by KoboldCpp's sampler id. 1 is top-a, which we lack; min-p runs with top-p.
 _KOBOLD_STAGES: tuple[list[str], ...] = (
     ["top_k"],
     [],
@@ -59,16 +62,12 @@ _KOBOLD_STAGES: tuple[list[str], ...] = (
 _KOBOLD_DEFAULT = [6, 0, 1, 3, 4, 2, 5]
 
 
-class Translated(NamedTuple):
-    values: dict[str, Any]
-    notices: list[str]
-
-
-def translate_preset(text: str, path: Path) -> Translated:
+def translate_preset(text: str, path: Path) -> tuple[dict[str, Any], list[str]]:
+    """The preset's settings, and notices about what was ignored."""
     is_yaml = path.suffix.lower() != ".json"
     table = _load_yaml(text, path) if is_yaml else _load_json(text, path)
     if isinstance(table, dict) and isinstance(table.get("preset"), dict):
-        table = table["preset"]  # SillyTavern's master export has its templates beside this.
+        table = table["preset"]  # SillyTavern's master export also holds templates.
     if not isinstance(table, dict):
         raise SettingsError(f"{path} is not a preset: it has no keys, such as temperature.")
     keys = {str(key).lower().replace("-", "_"): value for key, value in table.items()}
@@ -85,9 +84,12 @@ def translate_preset(text: str, path: Path) -> Translated:
             f"{path} has no sampling settings. It may be a template or a character's card."
         )
     if is_yaml:
-        values.setdefault("repeat_last_n", 1024)  # That program saves only what is not its default.
-    notices = [*doubts_about(values.get("banned_strings", []), str(path)), *_left_out(rest, path)]
-    return Translated(values, notices)
+        values.setdefault("repeat_last_n", 1024)  # text-generation-webui omits its default, 1024.
+    notices = [
+        *doubts_about(values.get("banned_strings", []), str(path)),
+        *_ignored_key_notices(rest, path),
+    ]
+    return values, notices
 
 
 def kobold_order(numbers: Sequence[int]) -> list[str]:
@@ -111,17 +113,17 @@ def _load_yaml(text: str, path: Path) -> Any:
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
-            if isinstance(event, yaml.AliasEvent):  # With them, a few lines can be gigabytes.
+            if isinstance(event, yaml.AliasEvent):  # Aliases can expand to gigabytes.
                 raise SettingsError(f"{path} uses a YAML alias. Write its value out.")
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > _MAX_YAML_DEPTH:
                 raise SettingsError(f"{path} is nested deeper than {_MAX_YAML_DEPTH}.")
         table = yaml.safe_load(text)
-        repr(table)  # Messages quote values, and Python refuses to write a very long number.
+        repr(table)  # Rejects integers too long for an error message to quote.
     except SettingsError:
         raise
-    except Exception as error:  # Besides its own, it raises whatever a tag's constructor does.
+    except Exception as error:  # Tag constructors can raise anything.
         cause = " ".join(str(error).split())[:400]
         raise SettingsError(f"{path} is not valid YAML: {cause}.") from error
     return table
@@ -132,20 +134,20 @@ def _check_yaml_text(text: str, path: Path) -> None:
         raise SettingsError(
             f"{path} is longer than the limit of {_MAX_YAML_CHARACTERS:,} characters for YAML."
         )
-    # YAML would take such a space for a part of the key.
-    if (found := _ODD_SPACE_AFTER_KEY.search(text)) and (cause := pasted_character(found[1])):
+    # YAML would read a no-break space as part of the key.
+    if (found := _ODD_SPACE_AFTER_KEY.search(text)) and (cause := explain_odd_character(found[1])):
         line = text.count("\n", 0, found.start()) + 1
         raise SettingsError(f"{path} is not valid YAML: {cause}, at line {line}.")
 
 
 def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
-    """Moves what has one of our names, and our meaning, out of `rest`."""
-    names = vars(Settings()).keys() - {"negative_prompt"}  # Theirs goes with guidance_scale.
-    if isinstance(rest.get("logit_bias"), list):  # SillyTavern's names texts, not tokens.
+    """Removes from `rest`, and returns, the keys that correspond to our settings."""
+    names = vars(Settings()).keys() - {"negative_prompt"}  # Theirs depends on guidance_scale.
+    if isinstance(rest.get("logit_bias"), list):  # SillyTavern's biases strings, not token ids.
         names.remove("logit_bias")
     values = {name: rest.pop(name) for name in list(rest) if name in names}
     for name in ("repeat_last_n", "dry_penalty_last_n"):
-        if values.get(name) == 0:  # For them that is no limit, and for us it is off.
+        if values.get(name) == 0:  # They use 0 for no limit; for us it is off.
             values[name] = -1
     if values.get("adaptive_target") == 0:
         values["adaptive_target"] = -1
@@ -157,7 +159,7 @@ def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _order(rest: dict[str, Any], is_yaml: bool) -> dict[str, Any]:
-    """`samplers` wins, as it does when SillyTavern talks to llama.cpp."""
+    """The stage order. `samplers` wins over the other order keys, as it does in SillyTavern."""
     own, priority = rest.pop("samplers", None), rest.pop("sampler_priority", None)
     is_last = rest.pop("temperature_last", False if is_yaml else None)
     if rest.get("sampler_order") == _KOBOLD_DEFAULT and (own or priority or is_last is not None):
@@ -170,7 +172,7 @@ def _order(rest: dict[str, Any], is_yaml: bool) -> dict[str, Any]:
     names = re.findall(r"[\w-]+", given if isinstance(given, str) else " ".join(given))
     named = (stage_named(name.replace("repetition_penalty", "penalties")) for name in names)
     order = [stage for stage in named if stage]
-    # A list from before a stage existed does not turn that stage off.
+    # An older preset does not list newer stages, but does not mean to turn them off.
     first = [stage for stage in STAGES[:3] if stage not in order]
     order = list(dict.fromkeys([*first, *order, "top_k", "typ_p", "top_p", "min_p", "xtc"]))
     if "temperature" not in order or (is_last and not own):
@@ -198,17 +200,17 @@ def _bans(rest: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _breakers(text: str) -> Any:
-    """SillyTavern has a JSON list in a string, and the other the same without its brackets."""
+    """Parses a JSON list in a string. text-generation-webui omits its brackets."""
     try:
         return json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
     except ValueError:
         return text.split(",")
 
 
-def _left_out(rest: dict[str, Any], path: Path) -> list[str]:
+def _ignored_key_notices(rest: dict[str, Any], path: Path) -> list[str]:
     def is_on(key: str, value: Any) -> bool:
         return bool(value) and not (
-            _IDLE.fullmatch(key) or (value == 1 and _OFF_AT_ONE.fullmatch(key))
+            _NO_EFFECT.fullmatch(key) or (value == 1 and _OFF_AT_ONE.fullmatch(key))
         )
 
     overruled = ["sampler_order"] if rest.pop("sampler_order", None) else []

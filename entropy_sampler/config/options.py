@@ -1,4 +1,4 @@
-"""What is fixed when a model is loaded."""
+"""Options that are fixed when a model is loaded."""
 
 import os
 import re
@@ -17,7 +17,7 @@ ADAPTATION = (
     "lora", "lora_scaled", "rope_scaling", "rope_scale", "rope_freq_base", "rope_freq_scale",
     "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
-"""The options that change what a model computes."""
+"""The options that change the model's logits: LoRA adapters and RoPE scaling."""
 _PLACEMENT = {"n_gpu_layers", "n_cpu_moe", "override_tensor", "tensor_split"}
 _OVERRIDE = r"([^=]+)=(\w+)(?:,|$)"
 
@@ -28,65 +28,70 @@ CacheType = Literal["auto", "f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1"
 class LoadOptions(Declared):
     model: str | None = declare(
         None,
-        "A GGUF file, a folder of safetensors, owner/repo or owner/repo:QUANT. "
+        "A GGUF file, a folder of safetensors, or a Hugging Face owner/repo or owner/repo:QUANT. "
         f"Default: ${MODEL_VARIABLE}, else {DEFAULT_MODEL}.",
         flags=("--model", "-m"),
     )
     draft_model: str | None = declare(
         None,
-        "A small model with the same vocabulary, to guess the next tokens. Faster, and exact. "
-        "It turns on draft_lookup too.",
+        "A small model with the same vocabulary, for speculative decoding. Affects speed only. "
+        "Implies --draft-lookup.",
         flags=("--draft-model", "--model-draft", "-md"),
     )
     draft_lookup: bool = declare(
         False,
-        "Guess the next tokens with no second model: copied passages, and a grammar's own text.",
+        "Speculative decoding without a draft model: draft tokens by n-gram lookup, and from text "
+        "that a grammar forces.",
     )
     draft_max: int = declare(
-        8, "The most guesses to check in one decode; 0 turns drafting off.", ge=0, le=16
+        8, "Maximum number of draft tokens per decode; 0 turns drafting off.", ge=0, le=16
     )
     reasoning: Literal["auto", "on", "off"] = declare(
         "auto",
-        "Whether a thinking model thinks before it answers; auto leaves that to its template, "
-        "but is off for the default model.",
+        "Whether a reasoning model thinks before it answers. auto follows its chat template, but "
+        "is off for the default model.",
     )
     date: str | None = declare(
-        None, "The date that a chat template is told, as 2026-01-31, so that a seed repeats."
+        None,
+        "Today's date for the chat template, as 2026-01-31, so that a seed gives the same output "
+        "on any day.",
     )
     profile: str | None = declare(
         None,
-        "The file of over-used phrases for --profile-strength. Default: the one that `profile` "
-        "saved for this model, else a shipped one.",
+        "A file of over-used words and phrases, for --profile-strength. Default: the one that the "
+        "`profile` command saved for this model, else a built-in one.",
     )
     lib: str | None = declare(
-        None, f"libllama, or its folder. Default: ${LIBRARY_VARIABLE}, else one is found or set up."
+        None,
+        f"Path to libllama or its folder. Default: ${LIBRARY_VARIABLE}, else one is found or "
+        "installed.",
     )
     n_ctx: int = declare(
         4096,
-        "Tokens of context, shared by all requests; 0 is the model's own length. "
-        "A GPU with room gets more.",
+        "Context size in tokens, shared by all requests; 0 is the model's training length. The "
+        "default grows if the GPU has free memory.",
         ge=0,
         le=1 << 22,
         flags=("--ctx-size", "-c"),
     )
     threads: int = declare(
         0,
-        "Threads to compute with; 0 is the cores that this process may use.",
+        "Number of CPU threads; 0 is one per available physical core.",
         ge=0,
         le=512,
         flags=("--threads", "-t"),
     )
     n_gpu_layers: int = declare(
         -1,
-        "Layers to run on the GPU, if there is one; -1 is all. Default: as many as fit.",
+        "Number of layers to offload to the GPU; -1 is all. Default: as many as fit.",
         ge=-1,
         le=100_000,
         flags=("--n-gpu-layers", "-ngl"),
     )
     fit: Literal["on", "layers", "off"] = declare(
         "on",
-        "Choose the GPU layers and the context by free memory. Giving the context makes it "
-        "layers, and placing the model yourself turns it off.",
+        "Fit the GPU layers and the context size to free memory; layers fits only the layers. "
+        "--ctx-size implies layers, and -ngl, -ncmoe, -ot or -ts implies off.",
     )
     device: str = declare(
         "",
@@ -95,85 +100,91 @@ class LoadOptions(Declared):
     )
     n_cpu_moe: int = declare(
         0,
-        "Keep the experts of this many layers on the CPU.",
+        "Keep the MoE expert weights of this many layers on the CPU.",
         ge=0,
         le=1024,
         flags=("--n-cpu-moe", "-ncmoe"),
     )
     override_tensor: tuple[str, ...] = declare(
         (),
-        "PATTERN=BUFFER, such as ffn_.*_exps=CPU: where to keep the tensors whose names match.",
+        "Put tensors whose names match in a buffer type, as PATTERN=BUFFER: for example "
+        "ffn_.*_exps=CPU.",
         flags=("--override-tensor", "-ot"),
-        most=1024,
-        longest=4096,
+        max_items=1024,
+        max_length=4096,
     )
     split_mode: Literal["none", "layer", "row"] = declare(
         "layer",
-        "How a model is spread over GPUs; none keeps it on the main one.",
+        "How to split the model across GPUs; none uses only the main GPU.",
         flags=("--split-mode", "-sm"),
     )
-    main_gpu: int = declare(0, "The main GPU's number.", ge=0, le=127, flags=("--main-gpu", "-mg"))
+    main_gpu: int = declare(0, "Index of the main GPU.", ge=0, le=127, flags=("--main-gpu", "-mg"))
     tensor_split: str = declare(
         "",
-        "Each GPU's share, such as 3,1. Default: by their free memory.",
+        "Each GPU's share of the model, such as 3,1. Default: proportional to free memory.",
         flags=("--tensor-split", "-ts"),
     )
     flash_attn: Literal["auto", "on", "off"] = declare(
         "auto",
-        "Flash attention. auto uses it on a GPU, with the patched build, and where many texts "
-        "share the context.",
+        "Flash attention. auto turns it on for a GPU, for the patched CPU build, and for many "
+        "concurrent requests.",
         flags=("--flash-attn", "-fa"),
     )
     cache_type_k: CacheType = declare(
         "auto",
-        "The type of the cache's keys; auto is f16, or f32 for an F32 model.",
+        "KV cache type for keys; auto is f16, or f32 for an F32 model.",
         flags=("--cache-type-k", "-ctk"),
     )
     cache_type_v: CacheType = declare(
         "auto",
-        "The same for its values. A quantised type turns flash attention on.",
+        "KV cache type for values. A quantised type turns flash attention on.",
         flags=("--cache-type-v", "-ctv"),
     )
     swa_full: bool = declare(
-        False, "Give a sliding-window model's cache every cell, so that any prefix can be reused."
+        False,
+        "Use a full-size KV cache for sliding-window attention, so that any prefix can be reused.",
     )
     ubatch_size: int = declare(
         512,
-        "Tokens that are computed at once. Less takes less memory, and more reads faster on a GPU.",
+        "Physical batch size. Smaller saves memory; larger speeds up prefill on a GPU.",
         ge=16,
         le=16_384,
         flags=("--ubatch-size", "-ub"),
     )
-    mmap: bool = declare(True, "Map the model's file into memory, and do not read it at the start.")
-    mlock: bool = declare(False, "Keep the model in memory, so that it is never swapped out.")
+    mmap: bool = declare(True, "Memory-map the model file instead of reading it all at start-up.")
+    mlock: bool = declare(False, "Lock the model in RAM, so that it is never swapped out.")
     attention: bool = declare(
-        False, "Let texts read attention, for entropix-attention. It turns flash attention off."
+        False, "Capture attention weights, for entropix-attention. Turns flash attention off."
     )
 
-    lora: tuple[str, ...] = declare((), "A LoRA adapter's GGUF file.", most=64)
-    lora_scaled: tuple[str, ...] = declare((), "The same with a scale, as FILE:0.5.", most=64)
+    lora: tuple[str, ...] = declare((), "A LoRA adapter's GGUF file.", max_items=64)
+    lora_scaled: tuple[str, ...] = declare(
+        (), "A LoRA adapter's GGUF file with a scale, as FILE:0.5.", max_items=64
+    )
     rope_scaling: Literal["auto", "none", "linear", "yarn"] = declare(
-        "auto", "How positions are stretched; auto is as the model says, else linear."
+        "auto", "RoPE scaling method; auto is the model's own, else linear."
     )
     rope_scale: float = declare(
-        0.0, "Stretch the context by this factor; 0 is the model's.", ge=0, le=1024
+        0.0, "RoPE context scaling factor; 0 uses the model's.", ge=0, le=1024
     )
-    rope_freq_base: float = declare(0.0, "RoPE's base frequency; 0 is the model's.", ge=0, le=1e12)
-    rope_freq_scale: float = declare(0.0, "One over rope_scale; 0 is the model's.", ge=0, le=1024)
+    rope_freq_base: float = declare(0.0, "RoPE base frequency; 0 uses the model's.", ge=0, le=1e12)
+    rope_freq_scale: float = declare(
+        0.0, "RoPE frequency scale, the inverse of --rope-scale; 0 uses the model's.", ge=0, le=1024
+    )
     yarn_orig_ctx: int = declare(
-        0, "YaRN: the context that the model was trained on; 0 is the model's.", ge=0, le=1 << 22
+        0, "YaRN: original context size; 0 uses the model's.", ge=0, le=1 << 22
     )
     yarn_ext_factor: float = declare(
-        -1.0, "YaRN: how much to extrapolate; below 0 is the model's.", ge=-1, le=1024
+        -1.0, "YaRN: extrapolation factor; below 0 uses the model's.", ge=-1, le=1024
     )
     yarn_attn_factor: float = declare(
-        -1.0, "YaRN: the scale of attention, if --yarn-ext-factor is 0.", ge=-1, le=1024
+        -1.0, "YaRN: attention scale. Applies only if --yarn-ext-factor is 0.", ge=-1, le=1024
     )
     yarn_beta_fast: float = declare(
-        -1.0, "YaRN: the low correction; below 0 is the model's.", ge=-1, le=1024
+        -1.0, "YaRN: low correction dimension; below 0 uses the model's.", ge=-1, le=1024
     )
     yarn_beta_slow: float = declare(
-        -1.0, "YaRN: the high correction; below 0 is the model's.", ge=-1, le=1024
+        -1.0, "YaRN: high correction dimension; below 0 uses the model's.", ge=-1, le=1024
     )
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
@@ -188,9 +199,9 @@ class LoadOptions(Declared):
             raise SettingsError("rope_scale and rope_freq_scale are one setting. Give one of them.")
         if checked.attention and checked.flash_attn == "on":
             raise SettingsError(
-                "attention cannot be read with flash attention on. Drop one of them."
+                "attention weights cannot be captured with flash attention on. Drop one of them."
             )
-        checked.adapters, checked.tensor_overrides  # noqa: B018 - they raise if they are malformed
+        checked.adapters, checked.tensor_overrides  # noqa: B018 - these raise if malformed
         given = {name for name, value in changes.items() if value is not None}
         if "fit" not in given and given & _PLACEMENT:
             return replace(checked, fit="off")
@@ -199,14 +210,14 @@ class LoadOptions(Declared):
         return checked
 
     def cache_types(self, *, has_f32_weights: bool) -> list[str]:
-        """For the keys and the values. Whoever runs F32 weights wants exact results."""
-        usual = "f32" if has_f32_weights else "f16"
+        """The key and value types. F32 weights get an f32 cache, to keep the results exact."""
+        default = "f32" if has_f32_weights else "f16"
         return [
-            usual if kind == "auto" else kind for kind in (self.cache_type_k, self.cache_type_v)
+            default if kind == "auto" else kind for kind in (self.cache_type_k, self.cache_type_v)
         ]
 
     def for_other_model(self, name: str | None) -> Self:
-        """The options for a draft model or a scorer, without what fits only the writer."""
+        """Options for a draft model or a scorer, without those specific to the target model."""
         own = (*ADAPTATION, "attention", "n_cpu_moe", "override_tensor")
         return replace(self, model=name, **{key: getattr(LoadOptions, key) for key in own})
 
@@ -214,8 +225,10 @@ class LoadOptions(Declared):
     def adapters(self) -> list[tuple[str, float]]:
         """Each LoRA adapter's file and scale."""
         scaled = [entry.rpartition(":") for entry in self.lora_scaled]
-        if faulty := [e for e in scaled if not (e[0] and re.fullmatch(r"-?\d*\.?\d+", e[2]))]:
-            raise SettingsError(f"lora_scaled is written as FILE:0.5, not {''.join(faulty[0])!r}.")
+        if malformed := [e for e in scaled if not (e[0] and re.fullmatch(r"-?\d*\.?\d+", e[2]))]:
+            raise SettingsError(
+                f"lora_scaled is written as FILE:0.5, not {''.join(malformed[0])!r}."
+            )
         return [(path, 1.0) for path in self.lora] + [(path, float(s)) for path, _, s in scaled]
 
     @property
@@ -228,7 +241,7 @@ class LoadOptions(Declared):
 
     @property
     def stretch(self) -> float | None:
-        """The factor by which the user has stretched the context, if at all."""
+        """The RoPE context scaling factor, if the user gave one."""
         return self.rope_scale or (1 / self.rope_freq_scale if self.rope_freq_scale else None)
 
     @property
@@ -241,5 +254,5 @@ class LoadOptions(Declared):
 
     @property
     def reasoning_in_force(self) -> Literal["auto", "on", "off"]:
-        """Whoever names no model wants a text, and not the model's notes for one."""
+        """The reasoning mode to use. `auto` means off for the default model."""
         return "off" if self.reasoning == "auto" and not self.names_model else self.reasoning

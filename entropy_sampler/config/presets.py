@@ -1,4 +1,4 @@
-"""Named groups of settings: built in, from the user's files, or suggested by a model."""
+"""Presets: named groups of settings that are built in, in the user's files, or in a GGUF."""
 
 import difflib
 import os
@@ -20,8 +20,8 @@ FORMAT_VERSION = 2
 Preset = Mapping[str, Any]
 
 _DEFAULTS = Settings()
-_SUFFIXES = (*SUFFIXES, ".toml")  # Of two files with one name, the later kind wins.
-_notice_once = cache(notice)  # A preset is read again for each call that names it.
+_SUFFIXES = (*SUFFIXES, ".toml")  # If two files share a name, the later suffix wins.
+_notice_once = cache(notice)  # A preset is read on every use, but should warn once.
 
 
 def _defaults_of(names: str) -> dict[str, Any]:
@@ -29,17 +29,17 @@ def _defaults_of(names: str) -> dict[str, Any]:
 
 
 _LOOK_AHEAD = _defaults_of("alpha wave_period confidence_threshold entropy_ceiling word_depth")
-_UNSTEERED = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
-_UNGUARDED = _UNSTEERED | {"loop_guard": False, "plain_reasoning": False}
-_GUARDED = _UNSTEERED | {"loop_guard": True, "plain_reasoning": True}
-_PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0, **_UNGUARDED}
-_OWN_DRAW_OFF = _defaults_of("strategy mirostat adaptive_target")
-# A method that stands alone turns off whatever else the model or the server had on.
-_ALONE = {"temperature": 1.0, "min_p": 0.0, **_OWN_DRAW_OFF} | _defaults_of(
+_NO_STEERING = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
+_GUARDS_OFF = _NO_STEERING | {"loop_guard": False, "plain_reasoning": False}
+_GUARDS_ON = _NO_STEERING | {"loop_guard": True, "plain_reasoning": True}
+_PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0, **_GUARDS_OFF}
+_STANDARD_SAMPLING = _defaults_of("strategy mirostat adaptive_target")
+# Presets for a single method reset whatever else the model or the server turned on.
+_NEUTRAL = {"temperature": 1.0, "min_p": 0.0, **_STANDARD_SAMPLING} | _defaults_of(
     "top_p typical_p tfs_z top_h top_n_sigma xtc_probability dynatemp_range samplers go_back "
     "repeat_penalty frequency_penalty presence_penalty dry_multiplier"
 )
-_RIVAL = {**_PLAIN, **_ALONE, "top_k": 0}
+_BASELINE = {**_PLAIN, **_NEUTRAL, "top_k": 0}
 _FRESH_STYLE = (
     "Write in a plain, concrete style, with specific and surprising details. "
     "Avoid clichés, stock phrases and sentimental morals."
@@ -47,47 +47,41 @@ _FRESH_STYLE = (
 _STALE_STYLE = "Write flowery, sentimental prose, full of clichés and stock phrases."
 
 BUILT_IN: Mapping[str, Preset] = {
-    "default": _LOOK_AHEAD | _OWN_DRAW_OFF | _GUARDED,
+    "default": _LOOK_AHEAD | _STANDARD_SAMPLING | _GUARDS_ON,
     "article": _LOOK_AHEAD
-    | _ALONE
+    | _NEUTRAL
     | {"alpha": 0.0, "confidence_threshold": 1.0, "entropy_ceiling": 1.0, "word_depth": 0}
-    | _UNGUARDED,
+    | _GUARDS_OFF,
     "plain": _PLAIN,
     "wave": _LOOK_AHEAD
-    | _OWN_DRAW_OFF
+    | _STANDARD_SAMPLING
     | _defaults_of("wave_amplitude")
-    | {"wave_period": 40.0, **_GUARDED},
+    | {"wave_period": 40.0, **_GUARDS_ON},
     "prose": _PLAIN
-    | _ALONE
+    | _NEUTRAL
     | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
     | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5}
     | {"profile_strength": 1.0, "loop_guard": True, "plain_reasoning": True},
-    "min-p": _RIVAL | {"min_p": 0.1},
-    "top-p": _RIVAL | {"top_p": 0.9},
-    "tail-free": _RIVAL | {"top_k": 1000, "tfs_z": 0.95},
-    "top-h": _RIVAL | {"top_k": 100, "top_h": 0.4},
-    "xtc": _RIVAL | {"min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1},
-    "xtc-dry": _RIVAL
+    "min-p": _BASELINE | {"min_p": 0.1},
+    "top-p": _BASELINE | {"top_p": 0.9},
+    "tail-free": _BASELINE | {"top_k": 1000, "tfs_z": 0.95},
+    "top-h": _BASELINE | {"top_k": 100, "top_h": 0.4},
+    "xtc": _BASELINE | {"min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1},
+    "xtc-dry": _BASELINE
     | {"min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1, "dry_multiplier": 0.8},
-    "asked": _RIVAL | {"min_p": 0.1, "style": _FRESH_STYLE},
-    "mirostat": _RIVAL | {"mirostat": 2},
-    "entropix": _RIVAL | {"strategy": "entropix"},
-    "entropix-attention": _RIVAL
+    "asked": _BASELINE | {"min_p": 0.1, "style": _FRESH_STYLE},
+    "mirostat": _BASELINE | {"mirostat": 2},
+    "entropix": _BASELINE | {"strategy": "entropix"},
+    "entropix-attention": _BASELINE
     | {"strategy": "entropix-attention", "temperature": 0.666, "top_p": 0.9, "top_k": 27},
 }
 PER_RUN_SETTINGS = (
-    "seed",
-    "max_tokens",
-    "fork_width",
-    "context_shift",
-    "n_keep",
-    "n_cache_reuse",
-    "earlier_texts",
-    "reasoning_budget",
-)
+    "seed", "max_tokens", "fork_width", "context_shift", "n_keep", "n_cache_reuse",
+    "earlier_texts", "reasoning_budget",
+)  # fmt: skip
 
-# GGUF's keys after `general.sampling.`, where they are not our names.
-_MODEL_KEYS = {
+# The GGUF keys under `general.sampling.` whose names differ from ours.
+_GGUF_KEYS = {
     "sequence": "samplers",
     "temp": "temperature",
     "penalty_last_n": "repeat_last_n",
@@ -99,14 +93,14 @@ _SAME_KEYS = "top_k top_p min_p xtc_probability xtc_threshold mirostat mirostat_
 def build_settings(
     preset: str | os.PathLike[str] | None, changes: Mapping[str, Any], base: Settings = _DEFAULTS
 ) -> Settings:
-    """`changes` win over the preset, a name or a path, which wins over `base`."""
+    """Applies the preset (a name or a path) to `base`, and then `changes`."""
     return (base if preset is None else base.updated(load_preset(preset))).updated(changes)
 
 
 def model_defaults(metadata: Callable[[str], str | None]) -> Settings:
-    """The built-in defaults, under what a GGUF's `general.sampling` keys suggest."""
+    """The default settings, overridden by a GGUF's `general.sampling` metadata."""
     settings = _DEFAULTS
-    for key, name in (_MODEL_KEYS | {key: key for key in _SAME_KEYS.split()}).items():
+    for key, name in (_GGUF_KEYS | {key: key for key in _SAME_KEYS.split()}).items():
         try:
             if value := metadata(f"general.sampling.{key}"):
                 settings = settings.updated({name: value})
@@ -116,7 +110,7 @@ def model_defaults(metadata: Callable[[str], str | None]) -> Settings:
 
 
 def load_preset(preset: str | os.PathLike[str]) -> Preset:
-    """The user's own wins over a built-in one, so that a later release cannot shadow it."""
+    """Loads by name or path. User presets shadow built-in ones, so upgrades cannot replace them."""
     if not isinstance(preset, str | os.PathLike):
         raise SettingsError(f"a preset is a name or a path, not {type(preset).__name__}.")
     name = os.fspath(preset)
@@ -136,7 +130,7 @@ def load_preset(preset: str | os.PathLike[str]) -> Preset:
 
 
 def named_presets() -> dict[str, Preset]:
-    """All that have a name. A faulty file is left out, with a warning."""
+    """The built-in and user presets. An invalid file is skipped with a warning."""
     presets = dict(BUILT_IN)
     for name, path in _user_files().items():
         try:
@@ -147,9 +141,9 @@ def named_presets() -> dict[str, Preset]:
 
 
 def dump_preset(settings: Settings, description: str, first: Iterable[str] = ()) -> str:
-    """It names every setting, so that a model's or a later release's defaults cannot change it.
+    """TOML with every setting, so that changed defaults cannot alter the preset.
 
-    Those that belong to a run, such as the seed and the length, are left out unless in `first`.
+    Per-run settings, such as the seed and the length, are omitted unless they are in `first`.
     """
     import tomli_w
 
@@ -161,15 +155,14 @@ def dump_preset(settings: Settings, description: str, first: Iterable[str] = ())
 
 
 def migrate_settings(stored: Preset, version: int) -> dict[str, Any]:
-    """Settings as a preset or a tuning run of that format version stored them, for today.
+    """Upgrades settings stored by a preset or a tuning run of that format version.
 
-    Version 1 could not name the loop guard or any steering, so those are off. Both versions may
-    name the scout, which no longer exists.
+    Version 1 had no loop guard or steering, so those are off. The scout's keys are obsolete.
     """
     values = {
         name: value for name, value in stored.items() if name not in ("use_scout", "scout_veto")
     }
-    return {**_UNGUARDED, **values} if version == 1 else values
+    return {**_GUARDS_OFF, **values} if version == 1 else values
 
 
 def presets_folder() -> Path:
@@ -184,16 +177,16 @@ def _user_files() -> dict[str, Path]:
 def _read(path: Path) -> Preset:
     text = read_settings_file(path)
     if path.suffix.lower() not in SUFFIXES:
-        return _checked(_own_values(text, path), path)
+        return _validated(_parse_toml_preset(text, path), path)
     values, notices = translate_preset(text, path)
-    # In those programs a filter is off unless the preset names it.
-    preset = _checked({**_ALONE, "top_k": 0, **values}, path)
+    # In SillyTavern and text-generation-webui, a filter that a preset omits is off.
+    preset = _validated({**_NEUTRAL, "top_k": 0, **values}, path)
     for message in notices:
         _notice_once(message)
     return preset
 
 
-def _checked(values: Preset, path: Path) -> Preset:
+def _validated(values: Preset, path: Path) -> Preset:
     try:
         _DEFAULTS.updated(values)
     except SettingsError as error:
@@ -201,7 +194,7 @@ def _checked(values: Preset, path: Path) -> Preset:
     return values
 
 
-def _own_values(text: str, path: Path) -> Preset:
+def _parse_toml_preset(text: str, path: Path) -> Preset:
     values = parse_toml(text, path)
     if not values:
         raise SettingsError(f"{path} is empty. Give it lines such as `alpha = 0.5`.")

@@ -1,4 +1,4 @@
-"""Reads and writes the file of a profile, and finds the one for a model."""
+"""Reads, writes and finds profiles: lists of the words and phrases that a model over-uses."""
 
 import re
 from pathlib import Path
@@ -17,39 +17,39 @@ MAX_ENTRY_WORDS = 8
 KINDS = ("names", "words", "phrases")
 _TOML_KEY = re.compile(r"(?mi)^[^\S\n]*+(version|names|words|phrases)[^\S\n]*+=")
 _SHIPPED = Path(__file__).with_name("shipped_profiles")
-_GENERAL = _SHIPPED / "smollm3-3b.toml"
+_FALLBACK = _SHIPPED / "smollm3-3b.toml"
 
 
 def saved_profile_path(model_name: str) -> Path:
-    """One for each model, whatever its quantisation."""
-    return config_folder() / "profiles" / f"{_key(model_name)}.toml"
+    """Where a model's profile is saved. All its quantisations share one."""
+    return config_folder() / "profiles" / f"{_slug(model_name)}.toml"
 
 
 def find_profile(given: str | None, model_name: str) -> Profile:
-    """The given file, else the one saved for this model, else one that is shipped."""
+    """The given file, else the profile saved for this model, else a built-in one."""
     if given:
         return read_profile(user_path(given))
     if (saved := saved_profile_path(model_name)).exists():
         return read_profile(saved)
     for shipped in sorted(_SHIPPED.glob("*.toml")):
-        if shipped.stem.replace("-", "") in _key(model_name).replace("-", ""):
+        if shipped.stem.replace("-", "") in _slug(model_name).replace("-", ""):
             return read_profile(shipped)
     notice(
         f"There is no profile of {model_name}, so that of SmolLM3-3B is used. "
         "`entropy-sampler profile` makes one for this model."
     )
-    return read_profile(_GENERAL)
+    return read_profile(_FALLBACK)
 
 
 def read_profile(path: Path) -> Profile:
-    """A profile's TOML, or a list of words and phrases."""
+    """Reads a TOML profile, or a plain list of words and phrases."""
     text = read_settings_file(path)
     if path.suffix.lower() == ".toml" or _TOML_KEY.search(text):
         profile = _parse(text, path)
     else:
         profile = Profile(phrases=tuple(parse_phrase_list(text, str(path)).phrases))
-        for doubt in doubts_about(profile.phrases, str(path)):
-            notice(doubt)
+        for warning in doubts_about(profile.phrases, str(path)):
+            notice(warning)
     if sum(len(getattr(profile, kind)) for kind in KINDS) > MAX_ENTRIES:
         raise SettingsError(f"{path} has more entries than the limit of {MAX_ENTRIES:,}.")
     if not profile.entries:
@@ -58,7 +58,7 @@ def read_profile(path: Path) -> Profile:
         longest = max(profile.entries, key=lambda entry: entry.count(" ")).strip()
         raise SettingsError(
             f"in {path}, {longest[:60]!r} has more than {MAX_ENTRY_WORDS} words. "
-            "Give one short phrase to an entry."
+            "Give one short phrase per entry."
         )
     return profile
 
@@ -86,5 +86,5 @@ def _parse(text: str, path: Path) -> Profile:
     return Profile(**{kind: tuple(entries) for kind, entries in table.items()})
 
 
-def _key(model_name: str) -> str:
+def _slug(model_name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", model_name.lower()))[:100] or "model"

@@ -1,1 +1,1 @@
-"""Reading the files that users give us, and writing files safely."""
+"""Parsing users' files, and writing files atomically."""

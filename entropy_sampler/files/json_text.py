@@ -1,18 +1,18 @@
-"""Parses JSON that a person wrote or pasted, and says what is wrong with it."""
+"""Parses hand-written or pasted JSON, with helpful error messages."""
 
 import json
 from typing import Any
 
-from entropy_sampler.files.reading import pasted_character
+from entropy_sampler.files.reading import explain_odd_character
 
 
 def parse_json(text: str, *, nan: float | None = None) -> Any:
-    """NaN, which pandas writes for an empty cell, is `nan`. Raises ValueError with the cause."""
+    """Raises ValueError with the cause. NaN, which pandas writes for empty cells, becomes `nan`."""
     try:
         return json.loads(text, parse_constant=lambda name: nan if name == "NaN" else float(name))
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * ("\n" in text) + f"column {error.colno}"
-        raise ValueError(f"{_cause(error)}, at {place}") from None
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise ValueError(f"{_cause(error)}, at {line}column {error.colno}") from None
     except (ValueError, RecursionError):
         raise ValueError("it is nested too deeply, or a number is too long") from None
 
@@ -27,4 +27,4 @@ def _cause(error: json.JSONDecodeError) -> str:
         return f"JSON allows no comma before {after[0]}"
     if after.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
         return "JSON takes straight double quotes only"
-    return pasted_character(after[:1]) or error.msg.removesuffix(" at")
+    return explain_odd_character(after[:1]) or error.msg.removesuffix(" at")

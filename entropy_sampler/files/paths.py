@@ -1,4 +1,4 @@
-"""Paths that the user gives, and the folder of their own presets and profiles."""
+"""User-supplied paths, and the folder for the user's presets and profiles."""
 
 import os
 from pathlib import Path

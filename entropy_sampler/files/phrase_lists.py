@@ -1,4 +1,4 @@
-"""Reads lists of phrases, for bans and profiles, in the forms that writers keep and share them."""
+"""Parses lists of phrases, for bans and profiles, in the formats that people share them in."""
 
 import json
 import re
@@ -19,10 +19,10 @@ _IN_QUOTES = re.compile(r'["\u201c](.*)["\u201d],?')
 _OPENS_LIST = re.compile(r"(?:\w++\s*+[=:]\s*+)?[\[{]")
 _BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.):])\s++(?=.*\w)|^\d++(?:[.)]|\t)(?=[^\W\d])")
 _WEIGHT = re.compile(r"(?<=[^\d\s])(?:(?:[,;\t] ?|: | {2,8})-?\d[\d.eE+-]{0,30}){1,8}$")
-_LAST_SEPARATOR = re.compile(r"(?<=[^,;\s])[,;\uff0c\u3001]+$")
+_TRAILING_SEPARATOR = re.compile(r"(?<=[^,;\s])[,;\uff0c\u3001]+$")
 _SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a |"}
 _TOKEN_IDS = re.compile(r"\[\s*+\d{1,10}(?:\s*+,\s*+\d{1,10})*+\s*+\]")
-_DOUBTS = {
+_LIKELY_MISTAKES = {
     "a regular expression": re.compile(r"\\[bsw]|\(\?[:i]|\.\*\??\s?\w|\w\|\w.{0,200}\)"),
     "a macro": re.compile(r"\{\{\w+\}\}"),
     "several phrases, which need a line each": re.compile(r"^(?:[^,;\t]++[,;\t]){2,}+[^,;\t]"),
@@ -37,8 +37,8 @@ class PhraseList(NamedTuple):
 
 
 def parse_phrase_list(text: str, source: str) -> PhraseList:
-    """Reads a JSON list, or lines. `[655, 12]` is token ids. Weights are ignored."""
-    if text.count("```") == 2 and text.lstrip().startswith("```"):  # One alone is a phrase.
+    """Parses a JSON list, or one phrase per line. `[655, 12]` is token ids. Weights are ignored."""
+    if text.count("```") == 2 and text.lstrip().startswith("```"):  # A lone ``` is a phrase.
         text = without_fence(text)
     try:
         is_json = text.lstrip().startswith(("[", "{")) and not _TOKEN_IDS.fullmatch(text.strip())
@@ -50,7 +50,7 @@ def parse_phrase_list(text: str, source: str) -> PhraseList:
     else:
         lists = [text if value is None else value]
     groups = (
-        _of_lines(each, source) if isinstance(each, str) else _of_json(each, source)
+        _parse_lines(each, source) if isinstance(each, str) else _phrases_from_json(each, source)
         for each in lists
     )
     return split_token_ids([entry for group in groups for entry in group if entry])
@@ -64,8 +64,8 @@ def split_token_ids(entries: Sequence[str]) -> PhraseList:
 
 
 def doubts_about(phrases: Sequence[str], source: str) -> Iterator[str]:
-    """Warnings of phrases that were probably meant otherwise, and so will ban nothing."""
-    for kind, pattern in _DOUBTS.items():
+    """Warnings about phrases that look like a formatting mistake, and would never match."""
+    for kind, pattern in _LIKELY_MISTAKES.items():
         if found := next(filter(pattern.search, phrases), None):
             yield (
                 f"warning: in {source}, {found[:60]!r} looks like {kind}. "
@@ -73,7 +73,7 @@ def doubts_about(phrases: Sequence[str], source: str) -> Iterator[str]:
             )
 
 
-def _of_json(value: Any, source: str) -> list[str]:
+def _phrases_from_json(value: Any, source: str) -> list[str]:
     if isinstance(value, dict):
         value = [list(pair) for pair in value.items()]
     phrases = []
@@ -84,28 +84,30 @@ def _of_json(value: Any, source: str) -> list[str]:
             case _:
                 raise SettingsError(
                     f"{source} is JSON, but item {number}, {reprlib.repr(item)}, is not a phrase. "
-                    'Give a list such as ["one phrase", "another"], or one phrase to a line.'
+                    'Give a list such as ["one phrase", "another"], or one phrase per line.'
                 )
     return phrases
 
 
-def _of_lines(text: str, source: str) -> list[str]:
+def _parse_lines(text: str, source: str) -> list[str]:
     lines = [line for each in text.split("\n") if (line := each.strip())]
     if len(lines) > 2 and _OPENS_LIST.fullmatch(lines[0]) and lines[-1] in ("]", "}"):
         lines = lines[1:-1]
-    for layout in (_BULLET, _WEIGHT):  # On a few lines only, it is part of their phrases.
-        if 2 * sum(1 for line in lines if layout.search(line)) >= len(lines):
-            lines = [layout.sub("", line) for line in lines]
+    for decoration in (_BULLET, _WEIGHT):  # Strip these only if at least half the lines have them.
+        if 2 * sum(1 for line in lines if decoration.search(line)) >= len(lines):
+            lines = [decoration.sub("", line) for line in lines]
     if len(lines) > 1 and all(line.startswith(f"{n} ") for n, line in enumerate(lines, 1)):
         lines = [line.partition(" ")[2].strip() for line in lines]
-    if 2 * sum(1 for line in lines if _LAST_SEPARATOR.search(line)) >= len(lines):
-        lines = [_LAST_SEPARATOR.sub("", line) for line in lines]
+    if 2 * sum(1 for line in lines if _TRAILING_SEPARATOR.search(line)) >= len(lines):
+        lines = [_TRAILING_SEPARATOR.sub("", line) for line in lines]
     _check_one_column(lines, source)
-    return [phrase for line in lines for phrase in _of_line(line)]
+    return [phrase for line in lines for phrase in _parse_line(line)]
 
 
 def _check_one_column(lines: list[str], source: str) -> None:
-    bare = [line for line in lines if _of_line(line) == [line] and not _TOKEN_IDS.fullmatch(line)]
+    bare = [
+        line for line in lines if _parse_line(line) == [line] and not _TOKEN_IDS.fullmatch(line)
+    ]
     for separator, name in _SEPARATORS.items():
         found = [line for line in bare if separator in line]
         if len(found) > 1 and len(found) >= len(lines) - 1 and 2 * len(found) > len(lines):
@@ -115,11 +117,11 @@ def _check_one_column(lines: list[str], source: str) -> None:
             )
 
 
-def _of_line(line: str) -> list[str]:
+def _parse_line(line: str) -> list[str]:
     if _QUOTED_ITEMS.fullmatch(line):
         items = re.findall(f"({_QUOTED})|({_TOKEN_IDS.pattern})|#.*", line)
         return [ids or _unescaped(quoted[1:-1]) for quoted, ids in items]
-    # SillyTavern escapes nothing, so its phrases may have quotes within their quotes.
+    # SillyTavern escapes nothing, so a quoted phrase may contain quotes.
     quoted = _IN_QUOTES.fullmatch(line)
     return [quoted[1] if quoted else line]
 

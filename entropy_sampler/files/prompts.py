@@ -15,7 +15,7 @@ MAX_PROMPTS = 10_000
 _COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question": "prompt"}
 _COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -23,18 +23,18 @@ class Prompt:
     text: str
     kind: str = ""
     raw: bool = False
-    """Continued as it is, with no chat template."""
+    """Whether to continue the text as it is, with no chat template."""
     answers: tuple[str, ...] = ()
-    """With any, the prompt is checkable, and counts towards accuracy alone."""
+    """The accepted answers. A prompt that has any is scored for accuracy only."""
 
     @property
     def task(self) -> str:
-        """As a judge is told it."""
+        """The prompt as it is shown to a judge."""
         return f"Continue this text: {self.text}" if self.raw else self.text
 
 
 def read_prompt_file(path: Path, *, raw: bool = False) -> dict[Place, Prompt]:
-    """`raw` is for the prompts that do not say."""
+    """`raw` is the default for prompts that have no `raw` column."""
     prompts: dict[Place, Prompt] = {}
     for place, record in read_records(path, Columns("prompt", _COLUMNS)):
         try:
@@ -58,9 +58,9 @@ def _to_prompt(record: Mapping[str, Any], raw: bool) -> Prompt:
     if not isinstance(text, str) or not text.strip():
         raise ValueError("there is no `prompt`, or it is not text")
     given = record.get("raw")
-    said = "" if given is None else re.sub(r"[.,]0+$", "", str(given).strip().lower())
-    if said and said not in _TRUTHS:
-        raise ValueError(f"`raw` must be true or false, not {said[:40]!r}")
+    flag = "" if given is None else re.sub(r"[.,]0+$", "", str(given).strip().lower())
+    if flag and flag not in _BOOLEANS:
+        raise ValueError(f"`raw` must be true or false, not {flag[:40]!r}")
     answers = record.get("answer")
     if not isinstance(answers, list):
         answers = answers.split("|") if isinstance(answers, str) else [answers]
@@ -72,4 +72,4 @@ def _to_prompt(record: Mapping[str, Any], raw: bool) -> Prompt:
     kind = str(record.get("kind") or "").strip().lower()
     if re.search("[\ud800-\udfff]", "".join([text, kind, *texts])):
         raise ValueError("it is not valid Unicode")
-    return Prompt(text.strip(), kind, _TRUTHS.get(said, raw), texts)
+    return Prompt(text.strip(), kind, _BOOLEANS.get(flag, raw), texts)

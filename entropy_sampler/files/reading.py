@@ -1,4 +1,4 @@
-"""Reads text as editors really save it."""
+"""Reads text files, detecting their Unicode encoding and refusing binary documents."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from entropy_sampler.errors import PromptError, SettingsError
 
 MAX_TEXT_BYTES = 16 * 1024 * 1024
 _FENCE = re.compile(r"\A(\s*+)```\w*+[ \t]*+$|^[ \t]*+```\s*+\Z", re.MULTILINE)
-_CURES = {"Zs": "be a plain space", "Cf": "go"} | dict.fromkeys(("Pi", "Pf"), "be a straight quote")
+_FIXES = {"Zs": "a plain space", "Cf": "removed"} | dict.fromkeys(("Pi", "Pf"), "a straight quote")
 _DOCUMENTS = {
     b"{\\rtf": "an RTF document",
     b"%PDF-": "a PDF document",
@@ -28,7 +28,7 @@ def read_text_file(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_settings_file(path: Path) -> str:
-    """A preset's or a profile's text, without a fence."""
+    """The text of a preset or a profile, without any Markdown code fence."""
     try:
         return without_fence(read_text_file(path))
     except PromptError as error:
@@ -36,19 +36,19 @@ def read_settings_file(path: Path) -> str:
 
 
 def without_fence(text: str) -> str:
-    """For data that was pasted from a chat with its ``` lines. Line numbers stay as they were."""
+    """Strips a Markdown code fence from pasted data, keeping the line numbers."""
     return _FENCE.sub(r"\1", text)
 
 
-def pasted_character(character: str) -> str | None:
-    """The cause, if a parser stopped at a character that web pages put in place of a plain one."""
-    if character.isascii() or not (cure := _CURES.get(unicodedata.category(character))):
+def explain_odd_character(character: str) -> str | None:
+    """Names the fix if a parser stopped at a typographic space or quote, or an invisible mark."""
+    if character.isascii() or not (fix := _FIXES.get(unicodedata.category(character))):
         return None
-    return f"the {unicodedata.name(character).lower()} has to {cure}"
+    return f"the {unicodedata.name(character).lower()} has to be {fix}"
 
 
 def read_text(file: BinaryIO, name: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, UTF-16 or UTF-32. Line ends become `\\n`."""
+    """Decodes UTF-8, UTF-16 or UTF-32, and normalises line endings."""
     data = bytearray()
     while len(data) <= max_bytes and (block := file.read(MAX_TEXT_BYTES + 1)):
         data += block
@@ -60,13 +60,13 @@ def read_text(file: BinaryIO, name: str, max_bytes: int = MAX_TEXT_BYTES) -> str
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise PromptError(f"{name} {_decoding_fault(error)}") from None
+        raise PromptError(f"{name} {_describe_decode_error(error)}") from None
     if "\0" in text:
         raise PromptError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decoding_fault(error: UnicodeDecodeError) -> str:
+def _describe_decode_error(error: UnicodeDecodeError) -> str:
     before = error.object[: error.start].decode(error.encoding, errors="replace")
     line, last_words = before.count("\n") + 1, before.rpartition("\n")[2][-30:]
     place = f"line {line}, after {last_words!r}" if last_words else f"the start of line {line}"

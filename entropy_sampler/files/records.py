@@ -1,4 +1,4 @@
-"""Reads rows with named columns, as people save them: CSV, JSON, JSON Lines, or one to a line."""
+"""Reads rows with named columns from CSV, JSON, JSON Lines, or plain text with one per line."""
 
 import csv
 import re
@@ -16,12 +16,12 @@ from entropy_sampler.files.reading import MAX_TEXT_BYTES, read_text_file, withou
 from entropy_sampler.terminal import notice
 
 _HEADER_SEARCH_ROWS = 20
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum)[\W\d]*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum)\W*+(\d++\W*+)?", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{"|\[\s*\{\s*")')
 _JSON_LIST = re.compile(
     r"""\s*+[\[{][\s\[{]*+(?:"(?:[^"\\]|\\.)*+"|'[^']*+')\s*+[,:\]](?:.*[\]}])?\s*+""", re.DOTALL
 )
-_NAMES_OF_COLUMNS = re.compile(r"[a-zA-Z_]++([,;\t|])[a-zA-Z_]++(?:\1[a-zA-Z_]++)*+\n[^\n]*\1")
+_TABLE_START = re.compile(r"[a-zA-Z_]++([,;\t|])[a-zA-Z_]++(?:\1[a-zA-Z_]++)*+\n[^\n]*\1")
 _HEADING = re.compile(r' *"?[\w -]{0,30}"? *')
 
 
@@ -47,24 +47,25 @@ _Records = Iterator[tuple[Place, Mapping[str, Any]]]
 @dataclass(frozen=True, slots=True)
 class Columns:
     key: str
-    """The column that every file has. A plain line is its value."""
+    """The required column. In plain text, each line is a value of it."""
     names: Mapping[str, str]
-    """Our name for each heading that is known, in lower case."""
+    """The column name for each accepted heading, in lower case."""
 
-    def of(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """Under our names. A name of ours wins over another word for it."""
+    def to_row(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """A row keyed by column name. An exact heading wins over an alias."""
         named = [(name.strip().lower(), value) for name, value in pairs]
         named.sort(key=lambda pair: self.names.get(pair[0]) == pair[0])
         return {self.names[name]: value for name, value in named if name in self.names}
 
-    def among(self, cells: Sequence[str]) -> set[str]:
-        return set(self.of([(cell, None) for cell in cells]))
+    def named_in(self, cells: Sequence[str]) -> set[str]:
+        """The columns that these header cells name."""
+        return set(self.to_row([(cell, None) for cell in cells]))
 
 
 def read_records(path: Path, columns: Columns, max_bytes: int = MAX_TEXT_BYTES) -> _Records:
     text, suffix = without_fence(read_text_file(path, max_bytes)), path.suffix.lower()
     first_cells = text.lstrip().partition("\n")[0].split("\t")
-    if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and columns.among(first_cells)):
+    if suffix in (".csv", ".tsv") or (len(first_cells) > 1 and columns.named_in(first_cells)):
         return _table_records(text, path, columns)
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
         return _json_records(text, path, columns)
@@ -74,16 +75,16 @@ def read_records(path: Path, columns: Columns, max_bytes: int = MAX_TEXT_BYTES) 
 
 def _check_is_plain(text: str, path: Path, columns: Columns) -> None:
     if _JSON_LIST.fullmatch(text):
-        raise PromptError(f"{path} holds JSON. End its name in .json, or give one entry to a line.")
-    for rank, (place, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
+        raise PromptError(f"{path} holds JSON. End its name in .json, or give one entry per line.")
+    for index, (place, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
         cells = re.split(r"[,;\t|]", line)
         names = [cell.strip(' "').lower() for cell in cells]
-        # Further down, `text` or `question` may be a word of a prompt.
-        is_named = columns.key in columns.among(names) and (
-            rank == 0 or (columns.key in names and len(names) > 1)
+        # After the first line, an alias such as `text` may just be a word in a prompt.
+        is_named = columns.key in columns.named_in(names) and (
+            index == 0 or (columns.key in names and len(names) > 1)
         )
         is_header = is_named and all(map(_HEADING.fullmatch, cells))
-        if is_header or (rank == 0 and _NAMES_OF_COLUMNS.match(text.lstrip())):
+        if is_header or (index == 0 and _TABLE_START.match(text.lstrip())):
             raise PromptError(
                 f"{path}, {place.name} is the header of a table. End the file's name in .csv, or "
                 "delete that line."
@@ -100,7 +101,7 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[Place, Any]]:
             return parse_json(piece)
         except ValueError as error:
             raise PromptError(
-                f"{where} is not JSON ({error}). Give one object to a line, or one list of them."
+                f"{where} is not JSON ({error}). Give one object per line, or one list of them."
             ) from None
 
     if not text.lstrip().startswith("["):
@@ -117,7 +118,7 @@ def _json_records(text: str, path: Path, columns: Columns) -> _Records:
                 f'{path}, {place.name} is not a text or an object such as {{"{columns.key}": ...}}.'
             )
         pairs = record.items() if isinstance(record, dict) else [(columns.key, record)]
-        yield place, columns.of(list(pairs))
+        yield place, columns.to_row(list(pairs))
 
 
 def _table_records(text: str, path: Path, columns: Columns) -> _Records:
@@ -129,9 +130,9 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
     while end < len(lines):
         place, line = Place(end + 1), lines[end]
         row, count = _read_row(lines, end, delimiter)
-        # People quote nothing in a single column or between tabs. Programs quote what they must.
-        is_typed = row is None or (count == 1 and not (is_all_quoted or '""' in line))
-        if delimiter == "\t" and is_typed and "\t" not in "".join(row or ()):
+        # Hand-written single-column and tab-separated files do not use CSV quoting.
+        is_handwritten = row is None or (count == 1 and not (is_all_quoted or '""' in line))
+        if delimiter == "\t" and is_handwritten and "\t" not in "".join(row or ()):
             row, count = line.split("\t"), 1
         elif len(names) == 1 and (row is None or not line.lstrip().startswith('"') or row[1:]):
             row, count = [line], 1
@@ -149,11 +150,11 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
         if _TOTAL.fullmatch(next(filter(None, map(str.strip, row)), "")):
             notice(f"warning: {where} is read as a {columns.key}. If it is a total, delete it.")
         if "".join(row).strip():
-            yield place, columns.of(list(zip(names, row, strict=False)))
+            yield place, columns.to_row(list(zip(names, row, strict=False)))
 
 
 def _read_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str] | None, int]:
-    """The cells of the row at `start`, and its number of lines. None if its quotes are faulty."""
+    """The row at line `start`, or None if its quoting is invalid, and how many lines it spans."""
     space_after_quote = re.compile(rf'(?<=")(?<![^"]"") +(?={re.escape(delimiter)}|$)')
     for tidy in (str, partial(space_after_quote.sub, "")):
         rest = (f"{tidy(lines[index])}\n" for index in range(start, len(lines)))
@@ -164,19 +165,19 @@ def _read_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str] |
 
 
 def _find_header(text: str, path: Path, columns: Columns) -> tuple[str, int, list[str]]:
-    """The separator, the header's line and its cells. A title may stand above it."""
+    """The delimiter, and the header's line number and cells. A title may precede the header."""
     found = []
-    for rank, (number, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
+    for index, (number, line) in enumerate(islice(_numbered_lines(text), _HEADER_SEARCH_ROWS)):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            # Further down, `text` or `question` may be a cell of data.
-            is_named = rank == 0 or columns.key in (cell.strip().lower() for cell in cells)
-            if is_named and columns.key in columns.among(cells):
+            # After the first line, an alias such as `text` may just be data.
+            is_named = index == 0 or columns.key in (cell.strip().lower() for cell in cells)
+            if is_named and columns.key in columns.named_in(cells):
                 found.append((delimiter, number, cells))
     if not found:
         raise PromptError(
             f"{path} needs a header row with a column named `{columns.key}`, then its rows."
         )
     return max(
-        found, key=lambda header: (len(columns.among(header[2])), -header[1], len(header[2]))
+        found, key=lambda header: (len(columns.named_in(header[2])), -header[1], len(header[2]))
     )

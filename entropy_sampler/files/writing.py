@@ -1,4 +1,4 @@
-"""Writes a file so that a reader, or a crash, finds the old one or the new one whole."""
+"""Atomic file writes: a reader or a crash sees the old file or the new one, never a part."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ _TEMPORARY_SUFFIX = ".sampler-draft"
 
 
 def check_writable(path: Path) -> None:
-    """For a file that the user named, before the work that is to be saved in it."""
+    """Raises if `path` cannot be written. Call it before long work whose result goes there."""
     try:
         folder = path.resolve().parent
         if path.exists() and not path.is_file():
@@ -30,7 +30,7 @@ def check_writable(path: Path) -> None:
 
 
 def copy_aside(path: Path, name_for: Callable[[int], str]) -> Path:
-    """Copies the file to `free_name`, and returns that."""
+    """Backs the file up under `free_name`, and returns the copy's path."""
     copy = free_name(path, name_for)
     with path.open("rb") as source, write_atomically(copy, private=True) as file:
         shutil.copyfileobj(source, file)
@@ -39,21 +39,21 @@ def copy_aside(path: Path, name_for: Callable[[int], str]) -> Path:
 
 
 def free_name(path: Path, name_for: Callable[[int], str]) -> Path:
-    """The first of `name_for(1)`, `name_for(2)` and so on that is free in the file's folder."""
+    """The first of `name_for(1)`, `name_for(2)`, ... that is unused in the file's folder."""
     names = (path.with_name(name_for(number)) for number in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
 def write_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A new `private` file is for its owner alone. An old one keeps its permissions."""
-    path = path.resolve()  # A link stays a link.
+    """`private` makes a new file readable by its owner only. An existing file keeps its mode."""
+    path = path.resolve()  # Write through a symlink instead of replacing it.
     for other in path.parent.glob(f".*{_TEMPORARY_SUFFIX}"):
-        with suppress(OSError), _owning(other):  # Only a killed writer's is not locked.
+        with suppress(OSError), _lock_then_delete(other):  # Deletes what a killed process left.
             pass
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{_TEMPORARY_SUFFIX}")
     try:
-        with _owning(temporary):
+        with _lock_then_delete(temporary):
             opener = partial(os.open, mode=0o600 if private else 0o666)
             with open(temporary, "xb", opener=opener) as file:
                 if path.exists():
@@ -68,8 +68,8 @@ def write_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]
 
 
 @contextmanager
-def _owning(temporary: Path) -> Iterator[None]:
-    """Locks a temporary file, and deletes it afterwards. It raises if another writer has it."""
+def _lock_then_delete(temporary: Path) -> Iterator[None]:
+    """Locks a temporary file and deletes it afterwards. Raises if it is already locked."""
     from filelock import FileLock
 
     lock = temporary.with_name(f"{temporary.name}.lock")

@@ -1,1 +1,1 @@
-"""Grammars and JSON schemas: reading them, and masking tokens by them."""
+"""Constrained decoding: GBNF grammars and JSON schemas, through llguidance."""

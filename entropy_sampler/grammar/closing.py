@@ -1,6 +1,6 @@
-"""Holds an object that lists its `properties` to those keys, as llama.cpp does.
+"""Sets `additionalProperties: false` on objects that list their `properties`, like llama.cpp.
 
-JSON Schema allows others unless told not to, and a model then invents them without end.
+JSON Schema allows extra keys by default, and a model then invents them endlessly.
 """
 
 from collections import defaultdict
@@ -20,12 +20,12 @@ from entropy_sampler.text.subschemas import (
 )
 
 _MAX_PARTS = 64
-_MAX_JOINED_KEYS = 100_000  # Many schemas may each join the same large one.
+_MAX_JOINED_KEYS = 100_000  # Bounds the work when many schemas include one large one.
 _TYPES = {"properties": "object", "items": "array"}
 
 
 def close_objects(root: Schema) -> None:
-    """Where several schemas describe one object, the outermost is closed, on the keys of all."""
+    """If several schemas describe one object, closes the outermost over all their keys."""
     schemas = list(walk([root], partial(below, root=root)))
     groups = {id(schema): _joined(schema, root) for schema in schemas}
     inner = [part for group in groups.values() for part in group[1:]]
@@ -42,14 +42,14 @@ def close_objects(root: Schema) -> None:
 
 
 def _infer_type(schema: Schema) -> None:
-    """Without a type, any number would fit, which nobody who lists keys or items means."""
+    """Adds the type that `properties` or `items` implies. Otherwise any number would be valid."""
     if not schema.keys() & {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}:
         kinds = [kind for keyword, kind in _TYPES.items() if keyword in schema]
         schema.update({"type": kinds} if kinds else {})
 
 
 def _joined(schema: Schema, root: Schema) -> list[Schema]:
-    """`schema`, and its parts if they add to each other rather than stand as alternatives."""
+    """`schema`, with its subschemas if they combine rather than being alternatives."""
     terms = referred_to(schema, root) + listed(schema, "allOf")
     others = sum(keyword in schema for keyword in ("anyOf", "oneOf"))
     others += any(keyword in schema for keyword in ("properties", "required", "items"))
@@ -59,7 +59,7 @@ def _joined(schema: Schema, root: Schema) -> list[Schema]:
 
 
 def _described_twice(group: list[Schema]) -> list[Schema]:
-    """Closed each on its own keys, two schemas for one member would shut each other out."""
+    """Members that several parts describe. Closed separately, those would contradict each other."""
     owners: defaultdict[str | None, set[int]] = defaultdict(set)
     for part in group:
         for name, _ in members(part):
@@ -73,8 +73,8 @@ def _close(schema: Schema, group: list[Schema]) -> None:
     keys = dict.fromkeys(key for part in group for key in mapping(part, "properties"))
     keys |= dict.fromkeys(key for part in group for key in names(part, "required"))
     for part in group:
-        fewest = part.get("minProperties")
-        needs_more = isinstance(fewest, int) and fewest > len(keys)
+        minimum = part.get("minProperties")
+        needs_more = isinstance(minimum, int) and minimum > len(keys)
         has_patterns = part is not schema and "patternProperties" in part
         if needs_more or has_patterns or "additionalProperties" in part:
             return

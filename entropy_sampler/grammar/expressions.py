@@ -1,11 +1,11 @@
-"""A GBNF grammar as a tree. Nodes compare by identity, so each stands for one place in it."""
+"""The syntax tree of a GBNF grammar. Nodes compare by identity."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 LAST_CHARACTER = 0x10FFFF
 Spans = tuple[tuple[int, int], ...]
-"""Ranges of code points or token ids, each with both of its ends."""
+"""Inclusive ranges of code points or token ids."""
 
 
 @dataclass(eq=False)
@@ -26,12 +26,12 @@ class Tokens:
 
 
 @dataclass(eq=False)
-class Use:
+class RuleRef:
     name: str
 
 
 @dataclass(eq=False)
-class Series:
+class Concat:
     parts: list["Node"]
 
 
@@ -47,11 +47,11 @@ class Repeat:
     high: int | None
 
 
-Node = Text | Characters | Tokens | Use | Series | Choice | Repeat
+Node = Text | Characters | Tokens | RuleRef | Concat | Choice | Repeat
 
 
 class Grammar(NamedTuple):
     rules: dict[str, Node]
     regular: set[Node]
-    """The nodes that reach neither recursion nor a token, and so are regular expressions."""
+    """The nodes with no recursion or token reference below them: regular expressions."""
     token_references: list[Tokens]

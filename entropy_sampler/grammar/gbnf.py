@@ -1,7 +1,7 @@
-"""Reads llama.cpp's GBNF.
+"""Parses llama.cpp's GBNF.
 
-llguidance's own reader misreads Unicode escapes and `.`, and reports faults by their place in
-its output.
+llguidance's own parser misreads Unicode escapes and `.`, and its error positions refer to the
+translated grammar.
 """
 
 import re
@@ -16,14 +16,14 @@ from entropy_sampler.grammar.expressions import (
     LAST_CHARACTER,
     Characters,
     Choice,
+    Concat,
     Grammar,
     Node,
     Repeat,
-    Series,
+    RuleRef,
     Spans,
     Text,
     Tokens,
-    Use,
 )
 from llama_capi import Vocab
 
@@ -47,22 +47,22 @@ _TOKEN_IDS = re.compile(r"(\d{1,10})(?:-(\d{1,10}))?", re.ASCII)
 @dataclass
 class _Rule:
     nodes: list[Node] = field(default_factory=list)
-    """Each comes after its parts, so the last is the whole."""
+    """In post-order, so the last node is the rule's body."""
     uses: list[re.Match[str]] = field(default_factory=list)
     nesting: int = 0
 
 
-def read_gbnf(text: str, vocab: Vocab) -> Grammar:
+def parse_gbnf(text: str, vocab: Vocab) -> Grammar:
     rules = _Parser(without_fence(text), vocab).rules()
     bodies = {name: rule.nodes[-1] for name, rule in rules.items()}
     regular: set[Node] = set()
-    acyclic = _without_recursion(rules)
+    acyclic = _acyclic_depths(rules)
     for name in dict.fromkeys([*acyclic, *rules]):
         for node in rules[name].nodes:
             match node:
-                case Use():
+                case RuleRef():
                     is_regular = node.name in acyclic and bodies[node.name] in regular
-                case Series(parts) | Choice(parts):
+                case Concat(parts) | Choice(parts):
                     is_regular = regular.issuperset(parts)
                 case Repeat(part):
                     is_regular = part in regular
@@ -74,8 +74,8 @@ def read_gbnf(text: str, vocab: Vocab) -> Grammar:
     return Grammar(bodies, regular, tokens)
 
 
-def _without_recursion(rules: dict[str, _Rule]) -> dict[str, int]:
-    """The depth of each rule that reaches no cycle. Each comes after those that it uses."""
+def _acyclic_depths(rules: dict[str, _Rule]) -> dict[str, int]:
+    """The depth of each rule that reaches no cycle, in dependency order."""
     order = TopologicalSorter({name: [use[0] for use in r.uses] for name, r in rules.items()})
     depths: dict[str, int] = {}
     with suppress(CycleError):
@@ -116,28 +116,28 @@ class _Parser:
 
     def _alternatives(self, rule: _Rule, depth: int) -> Node:
         self._nest(rule, depth)
-        options = [self._series(rule, depth)]
+        options = [self._concatenation(rule, depth)]
         while self._peek() == "|":
             self._at += 1
-            options.append(self._series(rule, depth))
+            options.append(self._concatenation(rule, depth))
         if len(options) > 1:
             rule.nodes.append(Choice(options))
         return rule.nodes[-1]
 
-    def _series(self, rule: _Rule, depth: int) -> Node:
+    def _concatenation(self, rule: _Rule, depth: int) -> Node:
         parts = []
         while self._peek() not in ("", "|", ")") and not _HEAD.match(self._text, self._at):
             self._item(rule, depth)
             parts.append(self._repeats(rule, depth))
         if len(parts) != 1:
-            rule.nodes.append(Series(parts) if parts else Text(""))
+            rule.nodes.append(Concat(parts) if parts else Text(""))
         return rule.nodes[-1]
 
     def _item(self, rule: _Rule, depth: int) -> None:
         start, opening = self._at, self._next
         if name := self._take(_NAME):
             rule.uses.append(name)
-            rule.nodes.append(Use(name[0]))
+            rule.nodes.append(RuleRef(name[0]))
         elif token := self._take(_TOKEN):
             rule.nodes.append(Tokens(self._token_ids(token[2], start), bool(token[1])))
         elif opening not in '("[.':
@@ -170,14 +170,14 @@ class _Parser:
             self._fail(f"groups are nested deeper than {_MAX_NESTING}")
         rule.nesting = max(rule.nesting, depth)
 
-    def _token_ids(self, written: str, start: int) -> Spans:
-        if not (written.startswith("<[") and written.endswith("]>")):
-            tokens = self._vocab.tokenize(written, parse_special=True)
+    def _token_ids(self, reference: str, start: int) -> Spans:
+        if not (reference.startswith("<[") and reference.endswith("]>")):
+            tokens = self._vocab.tokenize(reference, parse_special=True)
             if len(tokens) != 1:
-                self._fail(f"{written[:40]!r} is not one token of this model", start)
+                self._fail(f"{reference[:40]!r} is not one token of this model", start)
             return ((tokens[0], tokens[0]),)
         spans = []
-        for each in written[2:-2].split(","):
+        for each in reference[2:-2].split(","):
             ids = _TOKEN_IDS.fullmatch(each) or self._fail("expected ids, as in <[1,5-9]>", start)
             low, high = int(ids[1]), int(ids[2] or ids[1])
             if low > min(high, len(self._vocab) - 1):
@@ -194,7 +194,7 @@ class _Parser:
 
     def _class(self, start: int) -> Node:
         is_negated = self._next == "^"
-        self._at += is_negated
+        self._at += 1 if is_negated else 0
         spans = []
         while self._next not in ("", "]"):
             low = high = self._character()
@@ -237,7 +237,7 @@ class _Parser:
             self._fail(f"{self._text[start]} is never closed", start)
         self._at += 1
 
-    def _fail(self, fault: str, at: int | None = None) -> NoReturn:
+    def _fail(self, problem: str, at: int | None = None) -> NoReturn:
         before = self._text[: self._at if at is None else at]
         line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
-        raise SettingsError(f"grammar, line {line}, column {column}: {fault}.")
+        raise SettingsError(f"grammar, line {line}, column {column}: {problem}.")

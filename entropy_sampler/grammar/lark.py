@@ -1,19 +1,19 @@
-"""Writes the grammar that stands around a request's own: a reply's header, and tool calls."""
+"""Builds the Lark grammar around a request's own grammar: the reply header and tool calls."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from entropy_sampler.grammar.schemas import followable
+from entropy_sampler.grammar.schemas import adapt_schema
 from llama_capi import Vocab
 
-# With free white space, a small model may write nothing else.
+# Given free whitespace, a small model may generate nothing else.
 JSON_LAYOUT: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    "coerce_one_of": True,  # `followable` has checked that the alternatives exclude each other.
+    "coerce_one_of": True,  # `adapt_schema` has checked that the alternatives exclude each other.
 }
 ANY_JSON_LAYOUT: Any = {"whitespace_pattern": r"[ \t\n]{0,40}", "coerce_one_of": True}
 _BRACKETED = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
@@ -22,7 +22,7 @@ _BRACKETED = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
 class LarkWriter:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
-        self._rules: dict[str, str] = {}  # The name of each definition.
+        self._rules: dict[str, str] = {}  # Maps each definition to its rule name.
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(name + rule for rule, name in self._rules.items())])
@@ -38,7 +38,7 @@ class LarkWriter:
         return " ".join(each for each in written if each != '""')
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        source = followable(json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
+        source = adapt_schema(json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
         return self._define(f": %json {source}")
 
     def text_until(self, ending: str) -> str:

@@ -1,8 +1,8 @@
 """Chooses the parts of a grammar that llguidance may match as lexemes.
 
-A lexeme is far faster to follow than rules are. But the lexer is greedy: it never ends one while
-any can go on. So wherever a byte could both go on with a lexeme and start the next, we break that
-lexeme into its parts, down to single characters if need be.
+Lexemes are far faster than parser rules, but the lexer is greedy: it never ends a lexeme that can
+continue. So if a byte could both continue a lexeme and start the next, that lexeme is split into
+its parts, down to single characters if necessary.
 """
 
 from collections import defaultdict
@@ -14,20 +14,20 @@ from entropy_sampler.grammar.expressions import (
     LAST_CHARACTER,
     Characters,
     Choice,
+    Concat,
     Grammar,
     Node,
     Repeat,
-    Series,
+    RuleRef,
     Text,
     Tokens,
-    Use,
 )
 
 _MAX_STEPS = 600_000
-_TOKEN_MARK = 1 << 0xFF  # llguidance spells a token with this byte, which no text has.
+_TOKEN_MARK = 1 << 0xFF  # llguidance marks a token with this byte, which UTF-8 never uses.
 
 
-class _TooLongError(Exception):
+class _OverBudgetError(Exception):
     pass
 
 
@@ -38,23 +38,23 @@ class _Budget:
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:
-            raise _TooLongError
+            raise _OverBudgetError
 
 
 def choose_lexemes(grammar: Grammar) -> set[Node]:
-    """The nodes that can be matched whole without a change to the language."""
-    whole, budget = set(grammar.regular), _Budget()
-    if grammar.rules["root"] in whole:
-        return whole
+    """The nodes that can be lexemes without changing the language."""
+    lexemes, budget = set(grammar.regular), _Budget()
+    if grammar.rules["root"] in lexemes:
+        return lexemes
     try:
-        while greedy := _Automaton(grammar, whole, budget).greedy_lexemes():
-            whole -= greedy
-    except _TooLongError:
+        while greedy := _Automaton(grammar, lexemes, budget).greedy_lexemes():
+            lexemes -= greedy
+    except _OverBudgetError:
         return set()
-    return whole
+    return lexemes
 
 
-class _Read(NamedTuple):
+class _Edge(NamedTuple):
     first_bytes: int
     """A bit for each byte with which the character may start."""
     target: int
@@ -62,13 +62,13 @@ class _Read(NamedTuple):
 
 
 class _Automaton:
-    """Reads all that the grammar does, and more: it forgets counts and who called a rule."""
+    """An NFA that over-approximates the grammar: it ignores repeat counts and the call stack."""
 
-    def __init__(self, grammar: Grammar, whole: set[Node], budget: _Budget) -> None:
-        self._rules, self._whole, self._budget = grammar.rules, whole, budget
+    def __init__(self, grammar: Grammar, lexemes: set[Node], budget: _Budget) -> None:
+        self._rules, self._lexemes, self._budget = grammar.rules, lexemes, budget
         self._states = count(2)
-        self._reads: defaultdict[int, list[_Read]] = defaultdict(list)
-        self._skips: defaultdict[int, list[int]] = defaultdict(list)
+        self._edges: defaultdict[int, list[_Edge]] = defaultdict(list)
+        self._epsilons: defaultdict[int, list[int]] = defaultdict(list)
         self._lexeme_ends: set[int] = set()
         self._called = {"root": (0, 1)}
         self._unbuilt: list[tuple[Node, int, int, Node | None]] = [
@@ -79,20 +79,20 @@ class _Automaton:
         self._lexeme_ends.add(0)
 
     def greedy_lexemes(self) -> set[Node]:
-        """Those that, after some text, can swallow the start of another."""
+        """The lexemes that, after some input, could swallow the start of another."""
         greedy: set[Node] = set()
         waiting = [frozenset([0])]
         seen = set(waiting)
         while waiting:
-            inside = self._reach(waiting.pop(), self._lexeme_ends)
+            inside = self._closure(waiting.pop(), self._lexeme_ends)
             ended = inside & self._lexeme_ends
-            beyond = self._reach(ended, set())
-            going_on, starting = self._reads_at(inside - ended), self._reads_at(beyond)
+            beyond = self._closure(ended, set())
+            continuing, starting = self._edges_at(inside - ended), self._edges_at(beyond)
             starts = 0
-            for read in starting:
-                starts |= read.first_bytes
-            greedy.update(read.lexeme for read in going_on if read.first_bytes & starts)
-            for targets in self._next_states(going_on + starting):
+            for edge in starting:
+                starts |= edge.first_bytes
+            greedy.update(edge.lexeme for edge in continuing if edge.first_bytes & starts)
+            for targets in self._next_states(continuing + starting):
                 if targets not in seen:
                     seen.add(targets)
                     waiting.append(targets)
@@ -100,74 +100,74 @@ class _Automaton:
 
     def _build(self, node: Node, start: int, end: int, lexeme: Node | None) -> None:
         self._budget.spend(3)
-        if lexeme is None and node in self._whole:
+        if lexeme is None and node in self._lexemes:
             lexeme, after, end = node, end, next(self._states)
             self._lexeme_ends.add(end)
-            self._skips[end].append(after)
+            self._epsilons[end].append(after)
         match node:
             case Text(""):
-                self._skips[start].append(end)
+                self._epsilons[start].append(end)
             case Text(text):
                 self._budget.spend(len(text))
-                for character, (at, to) in zip(text, self._row(start, end, len(text)), strict=True):
-                    self._add_read(1 << _first_byte(ord(character)), at, to, lexeme, node)
+                for char, (at, to) in zip(text, self._chain(start, end, len(text)), strict=True):
+                    self._add_edge(1 << _first_byte(ord(char)), at, to, lexeme, node)
             case Characters():
                 self._budget.spend(len(node.spans))
-                self._add_read(_first_bytes(node), start, end, lexeme, node)
+                self._add_edge(_first_bytes(node), start, end, lexeme, node)
             case Tokens():
-                self._add_read(_TOKEN_MARK, start, end, None, node)
-            case Use(name) if lexeme:
+                self._add_edge(_TOKEN_MARK, start, end, None, node)
+            case RuleRef(name) if lexeme:
                 self._unbuilt.append((self._rules[name], start, end, lexeme))
-            case Use(name):
+            case RuleRef(name):
                 if name not in self._called:
                     self._called[name] = next(self._states), next(self._states)
                     self._unbuilt.append((self._rules[name], *self._called[name], None))
-                self._skips[start].append(self._called[name][0])
-                self._skips[self._called[name][1]].append(end)
-            case Series(parts):
-                for part, (at, to) in zip(parts, self._row(start, end, len(parts)), strict=True):
+                self._epsilons[start].append(self._called[name][0])
+                self._epsilons[self._called[name][1]].append(end)
+            case Concat(parts):
+                for part, (at, to) in zip(parts, self._chain(start, end, len(parts)), strict=True):
                     self._unbuilt.append((part, at, to, lexeme))
             case Choice(parts):
                 self._unbuilt += [(part, start, end, lexeme) for part in parts]
             case Repeat(part, low, high):
                 at, to = next(self._states), next(self._states)
-                self._skips[start] += [at] if low else [at, end]
-                self._skips[to] += [end] if high == 1 else [at, end]
+                self._epsilons[start] += [at] if low else [at, end]
+                self._epsilons[to] += [end] if high == 1 else [at, end]
                 self._unbuilt.append((part, at, to, lexeme))
 
-    def _row(self, start: int, end: int, length: int) -> Iterable[tuple[int, int]]:
+    def _chain(self, start: int, end: int, length: int) -> Iterable[tuple[int, int]]:
         return pairwise([start, *(next(self._states) for _ in range(length - 1)), end])
 
-    def _add_read(self, firsts: int, start: int, end: int, lexeme: Node | None, node: Node) -> None:
+    def _add_edge(self, bits: int, start: int, end: int, lexeme: Node | None, node: Node) -> None:
         if lexeme is None:  # Then the character is a lexeme by itself.
             after, end = end, next(self._states)
             self._lexeme_ends.add(end)
-            self._skips[end].append(after)
-        self._reads[start].append(_Read(firsts, end, lexeme or node))
+            self._epsilons[end].append(after)
+        self._edges[start].append(_Edge(bits, end, lexeme or node))
 
-    def _reach(self, states: Iterable[int], stops: set[int]) -> set[int]:
-        """The states that follow with nothing read, going no further than `stops`."""
+    def _closure(self, states: Iterable[int], stops: set[int]) -> set[int]:
+        """The epsilon closure of `states`, not expanding past `stops`."""
         reached = set(states)
         waiting = list(reached)
         while waiting:
             if (state := waiting.pop()) not in stops:
-                self._budget.spend(1 + len(self._skips[state]))
-                waiting += (new := set(self._skips[state]) - reached)
+                self._budget.spend(1 + len(self._epsilons[state]))
+                waiting += (new := set(self._epsilons[state]) - reached)
                 reached |= new
         return reached
 
-    def _reads_at(self, states: set[int]) -> list[_Read]:
-        return [read for state in states for read in self._reads[state]]
+    def _edges_at(self, states: set[int]) -> list[_Edge]:
+        return [edge for state in states for edge in self._edges[state]]
 
-    def _next_states(self, reads: list[_Read]) -> Iterable[frozenset[int]]:
+    def _next_states(self, edges: list[_Edge]) -> Iterable[frozenset[int]]:
         targets: defaultdict[int, set[int]] = defaultdict(set)
-        for read in reads:
-            targets[read.first_bytes].add(read.target)
-        alike = [-1]  # Sets of bytes that no read tells apart.
-        for firsts in targets:
-            alike = [part for each in alike for part in (each & firsts, each & ~firsts) if part]
-        self._budget.spend(len(reads) + len(alike) * len(targets) // 4)
-        for each in alike:
+        for edge in edges:
+            targets[edge.first_bytes].add(edge.target)
+        classes = [-1]  # Classes of bytes that no edge tells apart.
+        for bits in targets:
+            classes = [part for each in classes for part in (each & bits, each & ~bits) if part]
+        self._budget.spend(len(edges) + len(classes) * len(targets) // 4)
+        for each in classes:
             states = frozenset[int]().union(*(to for bits, to in targets.items() if bits & each))
             self._budget.spend(len(states))
             yield states

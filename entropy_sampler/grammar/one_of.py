@@ -1,4 +1,4 @@
-"""Checks that a `oneOf` may be read as `anyOf`, which is all that a grammar can follow."""
+"""Checks that a `oneOf` can be treated as `anyOf`, which is all that a grammar can enforce."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -24,19 +24,20 @@ _TYPES = {
 _BOUNDS = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
 
 
-def has_overlapping_one_of(root: Schema, as_written: Mapping[int, Schema]) -> bool:
-    """Whether a value that is generated for one alternative might fit another too.
+def has_overlapping_one_of(root: Schema, originals: Mapping[int, Schema]) -> bool:
+    """Whether a value generated for one alternative might also match another.
 
-    `root` has been narrowed for generation. `as_written` has each schema before that, by its id.
+    `root` has been rewritten for generation. `originals` maps each subschema's `id` to its content
+    before that.
     """
-    check = _Check(root, as_written)
+    check = _Check(root, originals)
     for schema in walk([root], partial(below, root=root)):
         options = schema["oneOf"] if isinstance(schema.get("oneOf"), list) else []
         values = (each["const"] for each in listed(schema, "oneOf") if "const" in each)
         constants = {value for value in values if not isinstance(value, dict | list)}
         if len(constants) == len(options):  # The usual way to give each value a title.
             continue
-        # What the schema demands of all alternatives can tell them apart too.
+        # Constraints shared by all alternatives can also make them disjoint.
         shared = {key: value for key, value in schema.items() if key in ("type", "required")}
         for one, other in permutations(options, 2):
             if not check.excludes({"allOf": [one, shared]}, other, _MAX_DEPTH):
@@ -45,9 +46,9 @@ def has_overlapping_one_of(root: Schema, as_written: Mapping[int, Schema]) -> bo
 
 
 class _Check:
-    def __init__(self, root: Schema, as_written: Mapping[int, Schema]) -> None:
+    def __init__(self, root: Schema, originals: Mapping[int, Schema]) -> None:
         self._root = root
-        self._as_written = as_written
+        self._originals = originals
         self._steps = 0
 
     def excludes(self, generated: Any, other: Any, depth: int) -> bool:
@@ -60,7 +61,7 @@ class _Check:
         self._steps += len(ours) * len(theirs)
         if self._steps > _MAX_STEPS:
             return False
-        theirs = [self._as_written.get(id(term), term) for term in theirs]
+        theirs = [self._originals.get(id(term), term) for term in theirs]
         required = {key for term in ours for key in names(term, "required")}
         is_object = any(_types(term) == {"object"} for term in ours)
         excludes = partial(self.excludes, depth=depth - 1)
@@ -83,7 +84,7 @@ class _Check:
         )
 
     def _terms(self, schema: Schema) -> list[Schema]:
-        """The schemas that all hold for its value."""
+        """The schema and those that it includes through `$ref` and `allOf`."""
         return list(walk([schema], lambda s: referred_to(s, self._root) + listed(s, "allOf")))
 
 
@@ -125,7 +126,7 @@ def _values(schema: Schema) -> list[Any]:
 
 
 def _types(schema: Schema) -> set[str]:
-    """Empty if it does not say. An integer counts as a number."""
+    """The allowed types; empty if the schema does not say. Integers count as numbers."""
     if values := _values(schema):
         return {_TYPES[type(value)] for value in values}
     named = schema.get("type", [])

@@ -1,4 +1,4 @@
-"""Turns a JSON schema into one that llguidance can follow."""
+"""Rewrites a JSON schema into one that llguidance can enforce."""
 
 import json
 import math
@@ -10,14 +10,14 @@ from entropy_sampler.files.json_text import parse_json
 from entropy_sampler.files.reading import without_fence
 from entropy_sampler.grammar.closing import close_objects
 from entropy_sampler.grammar.one_of import has_overlapping_one_of
-from entropy_sampler.grammar.restating import restate, unenforced_key_counts
+from entropy_sampler.grammar.rewriting import rewrite_unsupported, unenforced_key_counts
 from entropy_sampler.text.subschemas import below, walk
 
-_LOWEST = -(2.0**63)  # It negates a negative constant, and recurses for ever on this one.
-_MAX_REMAINDERS = 1024  # It may visit each remainder of a `multipleOf`, once for every zero too.
+_LOWEST = -(2.0**63)  # llguidance recurses for ever when it negates this.
+_MAX_REMAINDERS = 1024  # llguidance may visit every remainder of a `multipleOf`.
 
 
-def followable(text: str) -> str:
+def adapt_schema(text: str) -> str:
     try:
         schema = parse_json(without_fence(text), nan=math.nan)
         if isinstance(schema, dict):
@@ -34,11 +34,11 @@ def followable(text: str) -> str:
 
 
 def _adapt(schema: dict[str, Any]) -> None:
-    as_written = {id(each): dict(each) for each in walk([schema], partial(below, root=schema))}
-    unenforced = restate(schema)
+    originals = {id(each): dict(each) for each in walk([schema], partial(below, root=schema))}
+    unenforced = rewrite_unsupported(schema)
     close_objects(schema)
     unenforced += unenforced_key_counts(schema)
-    if has_overlapping_one_of(schema, as_written):
+    if has_overlapping_one_of(schema, originals):
         unenforced.append("a oneOf whose alternatives may overlap (anyOf allows that)")
     if unenforced:
         raise SettingsError(
@@ -48,7 +48,7 @@ def _adapt(schema: dict[str, Any]) -> None:
 
 
 def _check_numbers(schema: str) -> None:
-    """Refuses those on which llguidance would crash, or compute for minutes."""
+    """Rejects numbers that would crash llguidance, or keep it busy for minutes."""
     remainders = 1
 
     def number(text: str) -> float:

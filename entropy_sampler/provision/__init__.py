@@ -1,1 +1,1 @@
-"""Getting a libllama and a model."""
+"""Finding, downloading and building libllama and models."""

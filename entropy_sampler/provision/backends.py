@@ -3,9 +3,7 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -18,17 +16,14 @@ TOOLKITS: dict[Backend, str] = {
     "metal": "macOS with Xcode's command line tools",
     "vulkan": "the Vulkan SDK: glslc on the PATH, with Vulkan's and SPIR-V's headers",
 }
-_OLDEST_FOR_CUDA_13 = 7.5  # It dropped Maxwell, Pascal and Volta.
+_CUDA_13_MIN_CAPABILITY = 7.5  # CUDA 13 dropped Maxwell, Pascal and Volta.
 
 
 def best_backend() -> Backend:
     if has_toolkit("metal"):
         return "metal"
-    if (
-        machine.has_nvidia_gpu()
-        and _nvcc_version()
-        and not (needs_cuda_12() and _nvcc_version() > 12)
-    ):
+    nvcc = _nvcc_version() if machine.has_nvidia_gpu() else 0
+    if nvcc and not (nvcc > 12 and needs_cuda_12()):
         return "cuda"
     return "vulkan" if machine.gpu_vendors() and has_toolkit("vulkan") else "cpu"
 
@@ -40,16 +35,19 @@ def has_toolkit(backend: Backend) -> bool:
 
 
 def needs_cuda_12() -> bool:
-    return min(machine.nvidia_capabilities(), default=_OLDEST_FOR_CUDA_13) < _OLDEST_FOR_CUDA_13
+    return (
+        min(machine.nvidia_capabilities(), default=_CUDA_13_MIN_CAPABILITY)
+        < _CUDA_13_MIN_CAPABILITY
+    )
 
 
 def find_nvcc() -> str | None:
-    usual = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
-    return shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("nvcc", path=usual)
+    default_bin = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
+    return shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("nvcc", path=default_bin)
 
 
 def build_options(backend: Backend) -> dict[str, str]:
-    """For CMake. Metal is named either way, since llama.cpp turns it on by itself on macOS."""
+    """CMake options. Metal is always set, since llama.cpp turns it on by default on macOS."""
     options = {"GGML_METAL": "ON" if backend == "metal" else "OFF"}
     if backend == "cuda":
         options |= {"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": str(find_nvcc())}
@@ -57,9 +55,6 @@ def build_options(backend: Backend) -> dict[str, str]:
 
 
 def _nvcc_version() -> int:
-    """Its major version, or 0 if there is none."""
-    with suppress(OSError, subprocess.SubprocessError):
-        said = (nvcc := find_nvcc()) and subprocess.check_output([nvcc, "--version"], text=True)
-        if release := re.search(r"release (\d+)", said or ""):
-            return int(release[1])
-    return 0
+    """nvcc's major version, or 0 if it is not installed."""
+    output = machine.command_output(find_nvcc() or "nvcc", "--version")
+    return int(release[1]) if (release := re.search(r"release (\d+)", output)) else 0

@@ -1,11 +1,11 @@
-"""The cache folder. Whatever stands in it under its final name is complete."""
+"""The cache folder. Entries are made atomically, so one under its final name is complete."""
 
 import errno
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,10 @@ def cache_home() -> Path:
 
 
 def make_once(target: Path, make: Callable[[Path, Path], None], *, again: bool = False) -> None:
-    """Unless `target` exists, calls `make(draft, scratch)` and renames the draft to it.
+    """Unless `target` exists, calls `make(output, scratch)` and renames `output` to `target`.
 
-    A second process waits for the first and takes its result. What a killed one left is cleared.
-    `again` replaces a file that exists, once the new one is whole.
+    A second process waits for the first and uses its result. Leftovers of a killed process are
+    removed. `again` replaces an existing target, once the new one is complete.
     """
     if target.exists() and not again:
         return
@@ -42,16 +42,18 @@ def make_once(target: Path, make: Callable[[Path, Path], None], *, again: bool =
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:
-            draft = scratch / "draft"
-            make(draft, scratch)
-            _flush(draft)
-            draft.replace(target)
+            output = scratch / "draft"
+            make(output, scratch)
+            _flush(output)
+            if target.is_dir():  # A rename cannot replace a folder.
+                target.rename(scratch / "replaced")
+            output.replace(target)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def keep_from_pruning(file: Path) -> None:
-    """Gives a download's commit a ref in Hugging Face's cache, which prunes those without one."""
+    """Adds a ref for the file's commit in Hugging Face's cache, so that pruning keeps it."""
     snapshot = next((each for each in file.parents if each.parent.name == "snapshots"), None)
     if snapshot and snapshot.parent.parent.name.startswith("models--"):
         ref = snapshot.parent.with_name("refs") / f"entropy-sampler-{snapshot.name}"
@@ -80,7 +82,7 @@ def disk_full(folder: Path, detail: str) -> StorageError:
 
 @contextmanager
 def storage_errors(folder: Path) -> Iterator[None]:
-    """Explains a full or unwritable disk. Other errors pass."""
+    """Turns a full or unwritable disk into a StorageError. Other errors pass through."""
     try:
         yield
     except OSError as error:
@@ -90,13 +92,13 @@ def storage_errors(folder: Path) -> Iterator[None]:
         if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
             raise StorageError(
                 f"cannot use {error.filename or folder}: {error.strerror}. "
-                f"Mend that, or set {HOME_VARIABLE} to a folder that you can write to."
+                f"Fix that, or set {HOME_VARIABLE} to a folder that you can write to."
             ) from error
         raise
 
 
 def read_record(path: Path, key: str) -> Any:
-    """A value that `write_record` stored. None if absent or damaged, so it is made again."""
+    """A value that `write_record` stored, or None if the record is missing or damaged."""
     try:
         record = json.loads(path.read_bytes())
         return record[key] if record["version"] == _RECORD_VERSION else None
@@ -111,27 +113,22 @@ def write_record(path: Path, **values: object) -> None:
             file.write(json.dumps({"version": _RECORD_VERSION, **values}).encode())
 
 
-@contextmanager
-def _locked(target: Path) -> Iterator[None]:
+def _locked(target: Path) -> AbstractContextManager[object]:
     from filelock import FileLock, Timeout
 
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(target.with_name(f".{target.name}.lock"))
     try:
-        lock.acquire(blocking=False)
+        return lock.acquire(blocking=False)
     except Timeout:
         notice(f"Waiting for another process that is making {target}...")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
-def _flush(draft: Path) -> None:
-    """After a power cut, the final name must not stand on data that never reached the disk."""
-    if draft.is_file():
-        with draft.open("r+b") as file:
+def _flush(output: Path) -> None:
+    """Syncs to disk before the rename, so that a power cut cannot leave an incomplete entry."""
+    if output.is_file():
+        with output.open("r+b") as file:
             os.fsync(file.fileno())
     elif hasattr(os, "sync"):
         os.sync()

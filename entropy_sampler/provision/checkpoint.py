@@ -1,4 +1,4 @@
-"""Reads the description of a Transformers checkpoint, and refuses what we cannot convert."""
+"""Reads a Transformers checkpoint's config and tokenizer, and rejects unsupported ones."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# (the splitting steps, whether whole words skip the merges): llama.cpp's name
+# llama.cpp's name for each (splitting steps, ignore_merges).
 _PRE_TOKENIZERS = {
     (("gpt2",), False): "gpt-2",
     (("digits", "gpt2"), False): "smollm",
@@ -126,8 +126,8 @@ class Checkpoint:
         try:
             config = Config.model_validate(fields)
         except ValidationError as error:
-            fault = error.errors()[0]
-            raise self.damaged(f"config.json, {fault['loc'][0]}: {fault['msg']}") from error
+            first = error.errors()[0]
+            raise self.damaged(f"config.json, {first['loc'][0]}: {first['msg']}") from error
         if config.rope.kind not in ("default", "linear", "llama3"):
             raise self.unsupported(f"its RoPE scaling is {config.rope.kind}")
         if config.num_attention_heads % config.kv_heads or config.head_size % 2:
@@ -135,7 +135,10 @@ class Checkpoint:
         return config
 
     def _check_smollm3(self, fields: dict[str, Any]) -> None:
-        """It is Llama without RoPE in every fourth layer. libllama knows no other pattern."""
+        """SmolLM3 is Llama without RoPE in every fourth layer.
+
+        libllama supports no other pattern.
+        """
         has_rope = fields.get("no_rope_layers") or []
         is_usual = all(bool(rope) == (layer % 4 != 3) for layer, rope in enumerate(has_rope))
         if not is_usual or (not has_rope and fields.get("no_rope_layer_interval", 4) != 4):

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from entropy_sampler.provision.cache import require_space
 from entropy_sampler.provision.checkpoint import Checkpoint, Config
-from entropy_sampler.provision.filenames import DESCRIPTION_FILES
+from entropy_sampler.provision.filenames import CONFIG_FILES
 from entropy_sampler.terminal import progress
 
 _Type = gguf.GGMLQuantizationType
@@ -52,7 +52,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_architecture(writer, checkpoint.config)
-    with _blaming_tokenizer(checkpoint):
+    with _tokenizer_errors(checkpoint):
         _add_tokenizer(writer, checkpoint)
     for tensor in tensors:
         size, stored_type = tensor.stored_size(wanted), tensor.stored_type(wanted)
@@ -61,7 +61,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
     try:
         with progress(f"Converting {checkpoint.name} to {quant}") as show:
             writer.write_header_to_file()
-            with _blaming_tokenizer(checkpoint):  # gguf checks a value only as it writes it.
+            with _tokenizer_errors(checkpoint):  # gguf checks a value only as it writes it.
                 writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             written = 0
@@ -74,7 +74,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quant: str) -> None:
 
 
 @contextmanager
-def _blaming_tokenizer(checkpoint: Checkpoint) -> Iterator[None]:
+def _tokenizer_errors(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -120,8 +120,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
     with tempfile.TemporaryDirectory() as folder:
-        # gguf reads these itself, and takes no byte-order mark.
-        for name in DESCRIPTION_FILES:
+        # gguf reads these files itself, and cannot handle a byte-order mark.
+        for name in CONFIG_FILES:
             if (source := checkpoint.folder / name).exists():
                 Path(folder, name).write_text(source.read_text("utf-8-sig"), "utf-8")
         special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=size)
@@ -203,7 +203,7 @@ def _load(source: LocalTensor, rotary_heads: int) -> NDArray[np.float32]:
 
 
 def _rope_divisors(config: Config) -> NDArray[np.float32]:
-    """Llama 3 slows its long waves by `factor`, keeps the short ones, and blends between."""
+    """Llama 3's RoPE scaling: divides low frequencies by `factor`, blending up to the high ones."""
     rope = config.rope
     exponents = np.arange(0, config.head_size, 2) / config.head_size
     turns = rope.original_max_position_embeddings / (2 * np.pi * config.rope_base**exponents)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from entropy_sampler.errors import ModelError
 
-# Besides the weights, what the converter reads.
-DESCRIPTION_FILES = (
+# The files that the converter reads, besides the weights.
+CONFIG_FILES = (
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -15,7 +15,7 @@ DESCRIPTION_FILES = (
 )
 _PART = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
-# Heads for speculative decoding, and a quantiser's statistics. Capitals mark whole models.
+# Speculative-decoding heads and importance matrices. Case-sensitive: `MTP-` names a full model.
 _COMPANION = re.compile(r"mtp-|eagle3-|dflash-|dspark-|imatrix")
 _QUANT = re.compile(r"[IT]?Q\d|F16|F32|FP4", re.I)
 
@@ -35,18 +35,18 @@ def _parts(name: str) -> Iterator[str]:
 
 
 def list_ggufs(names: Collection[str]) -> list[str]:
-    """One name for each, however many parts it has. Vision projectors are left out."""
+    """One name per GGUF, the first part of a split one. Vision projectors are omitted."""
     ggufs = (name for name in names if name.lower().endswith(".gguf"))
     return sorted({next(_parts(name)) for name in ggufs if "mmproj" not in name.lower()})
 
 
 def list_models(names: Collection[str]) -> list[str]:
-    """The GGUFs, less those that only go with a model."""
+    """The GGUFs that are full models, not companions such as draft heads."""
     ggufs = list_ggufs(names)
     models = [name for name in ggufs if not looks_like_companion(name)]
     if models or any(name.endswith(".safetensors") for name in names):
         return models
-    # With nothing to go with, `story-imatrix-Q4_K_M.gguf` is the model.
+    # With no other model present, `story-imatrix-Q4_K_M.gguf` is the model.
     files = {name: name.rpartition("/")[2] for name in ggufs}
     return [n for n, file in files.items() if _QUANT.search(file) and not _COMPANION.match(file)]
 
@@ -56,7 +56,7 @@ def looks_like_companion(name: str) -> bool:
 
 
 def choose_model(models: list[str], quant: str | None, where: str) -> str | None:
-    """The model that `quant`, a quantisation or a file's name, stands for."""
+    """The model that matches `quant`, which is a quantisation or a file name."""
     if quant and (first_part := next(_parts(quant))) in models:
         return first_part
     for wanted in [quant] if quant else _PREFERRED_QUANTS:

@@ -24,26 +24,26 @@ from entropy_sampler.terminal import notice
 
 _TIMEOUT_SECONDS = 30
 _LISTING_ATTEMPTS = 3
-_LONGEST_WAIT_SECONDS = 10
+_MAX_WAIT_SECONDS = 10
 
 
 class Repository:
-    """One commit of a model repository, or what the download cache has of it in an outage."""
+    """One commit of a model repository, or its cached files if the Hub is unavailable."""
 
     def __init__(self, name: str, revision: str | None = None, *, newest: bool = False) -> None:
-        """With `newest`, the cache does not stand in for the Hub."""
+        """`newest` disables the fallback to the cache."""
         self.name, self._revision, self._newest = name, revision, newest
         self.outage: str | None = None
-        """Why the cache stands in, if it does."""
+        """Why the cache is used instead of the Hub, if it is."""
         self.is_hub_busy = False
         self._cache = _download_cache()
         self._blobs: dict[str, str | None] = {}
-        with self._explained():
+        with self._hub_errors():
             try:
                 info = _list_files(name, revision)
             except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
                 status = _status(error)
-                self.is_hub_busy = _is_passing(status)
+                self.is_hub_busy = _is_transient(status)
                 self.files = {
                     path.relative_to(snapshot).as_posix(): 0
                     for snapshot in self._snapshots()
@@ -59,21 +59,21 @@ class Repository:
                 self._blobs = {f.rfilename: f.blob_id or info.sha for f in info.siblings or ()}
 
     def fingerprint(self, names: Iterable[str]) -> str:
-        """It changes when one of these files does, and not with the README."""
+        """A hash of these files' versions, unaffected by changes to other files."""
         blobs = [(name, self._blobs.get(name)) for name in sorted(names)]
         return hashlib.sha256(repr(blobs).encode()).hexdigest()
 
     def fetch(self, names: list[str]) -> Path:
         """Downloads these files, and returns the folder that their names are relative to."""
         if absent := [name for name in names if name not in self.files]:
-            cure = "Connect to the network." if self.outage else "Choose another model."
-            raise ModelError(f"{absent[0]} of {self.name} is missing. {cure}")
+            advice = "Connect to the network." if self.outage else "Choose another model."
+            raise ModelError(f"{absent[0]} of {self.name} is missing. {advice}")
         if self.outage:
             for snapshot in self._snapshots():
                 if all((snapshot / name).is_file() for name in names):
                     return snapshot
             raise ModelError(f"the files of {self.name} are from different commits.")
-        with self._explained(), storage_errors(self._cache):
+        with self._hub_errors(), storage_errors(self._cache):
             needed = [name for name in names if not self._is_cached(name)]
             require_space(self._cache, sum(self.files[name] for name in needed))
             for name in names:
@@ -97,7 +97,7 @@ class Repository:
         return sorted(usable, key=lambda path: path.stat().st_mtime, reverse=True)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _hub_errors(self) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError as error:
@@ -129,22 +129,22 @@ def _status(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def _is_passing(status: int | None) -> bool:
+def _is_transient(status: int | None) -> bool:
     return status is not None and (status in (408, 429) or status >= 500)
 
 
 def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
-    """What the Hub asks for, within a bound, since the cache may be able to stand in."""
+    """Follows Retry-After, up to a limit, since the cache may serve as a fallback."""
     error = state.outcome.exception() if state.outcome else None
     headers = error.response.headers if isinstance(error, errors.HfHubHTTPError) else {}
     if (asked := headers.get("Retry-After", "")).isdecimal():
-        return min(float(asked), _LONGEST_WAIT_SECONDS)
+        return min(float(asked), _MAX_WAIT_SECONDS)
     return tenacity.wait_exponential()(state)
 
 
 @tenacity.retry(
-    # A connection that was dropped is tried again. One that cannot be made means offline.
-    retry=tenacity.retry_if_exception(lambda error: _is_passing(_status(error)))
+    # Retry a dropped connection. A failure to connect means that we are offline.
+    retry=tenacity.retry_if_exception(lambda error: _is_transient(_status(error)))
     | tenacity.retry_if_exception_type((httpx2.ReadError, httpx2.RemoteProtocolError)),
     stop=tenacity.stop_after_attempt(_LISTING_ATTEMPTS),
     wait=_seconds_to_wait,
@@ -157,8 +157,8 @@ def _list_files(name: str, revision: str | None) -> huggingface_hub.ModelInfo:
 
 
 def _download_cache() -> Path:
-    """Hugging Face's own cache, shared with other tools, unless the user moved only ours."""
-    moved_theirs = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
-    if os.environ.get(HOME_VARIABLE) and not moved_theirs:
+    """Hugging Face's shared cache, unless the user relocated our cache and not that one."""
+    is_hf_cache_set = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
+    if os.environ.get(HOME_VARIABLE) and not is_hf_cache_set:
         return cache_home() / "hub"
     return Path(constants.HF_HUB_CACHE)

@@ -1,4 +1,4 @@
-"""Reads the name of a model on the Hub, in the forms that people paste."""
+"""Parses a Hugging Face model name: owner/repo, owner/repo:QUANT, a file in it, or a URL."""
 
 import re
 from pathlib import Path
@@ -10,30 +10,30 @@ from entropy_sampler.errors import ModelError
 _REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _SHORT = re.compile(rf"(?P<repository>{_REPOSITORY})/?(?::(?P<quant>[^:]*))?", re.ASCII)
 _FILE = re.compile(rf"(?P<repository>{_REPOSITORY})/(?P<quant>[^:]+\.gguf)", re.ASCII)
-_ADDRESS = re.compile(r"https?://|hf://|(www\.)?(hf|huggingface)\.co/", re.I)
+_URL = re.compile(r"https?://|hf://|(www\.)?(hf|huggingface)\.co/", re.I)
 _TAGGED = re.compile(r"(?P<address>.*/[^/:]*):(?P<quant>[^/:]*)")
 
 
 class HubName(NamedTuple):
     repository: str
     quant: str | None = None
-    """Or the name of a file."""
+    """A quantisation, or a file name."""
     revision: str | None = None
 
     @property
     def folder(self) -> str:
-        """In our cache."""
+        """The model's folder name in our cache."""
         revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
         return self.repository.replace("/", "--") + revision
 
 
 def parse_hub_name(text: str) -> HubName | None:
-    """None if it can only be a path."""
+    """None if `text` can only be a local path."""
     text = text.strip()
     if not unquote(text).isprintable():
         return None
-    if _ADDRESS.match(text):
-        return _from_address(text)
+    if _URL.match(text):
+        return _from_url(text)
     text = text.removeprefix("hf:")
     if short := _SHORT.fullmatch(text):
         is_path = short["repository"].endswith((".gguf", ".safetensors"))
@@ -43,7 +43,7 @@ def parse_hub_name(text: str) -> HubName | None:
     return None
 
 
-def _from_address(text: str) -> HubName:
+def _from_url(text: str) -> HubName:
     from huggingface_hub import constants, parse_hf_uri
 
     tagged = _TAGGED.fullmatch(text)

@@ -1,4 +1,4 @@
-"""Tells models and libraries apart, wherever they lie, without reading gigabytes."""
+"""Fingerprints of models and libraries, independent of their paths and cheap to compute."""
 
 import hashlib
 from pathlib import Path
@@ -28,7 +28,7 @@ def model_fingerprint(path: Path) -> str:
 
 
 def adaptation_fingerprint(options: LoadOptions) -> str:
-    """Tells apart the adapters and RoPE flags that a model runs with. Without any it is empty."""
+    """A hash of the LoRA adapters and RoPE overrides, or an empty string if there are none."""
     adapters = [(model_fingerprint(user_path(path)), scale) for path, scale in options.adapters]
     rope = {name: getattr(options, name) for name in ADAPTATION if not name.startswith("lora")}
     changed = [(name, value) for name, value in rope.items() if value != getattr(LoadOptions, name)]
@@ -38,7 +38,7 @@ def adaptation_fingerprint(options: LoadOptions) -> str:
 
 
 def library_fingerprint(library: Library) -> str:
-    """The commit alone will not do: a build from a source archive may not know its own."""
+    """Includes the file's hash, since a build from a source archive may not know its commit."""
     with library.path.open("rb") as file:
         name = f"{library.commit}-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
     # The patch changes only the CPU backend, which is another file.

@@ -1,4 +1,4 @@
-"""Chooses the libllama to use, and gets one where there is none."""
+"""Finds the libllama to use, and installs one if there is none."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from entropy_sampler.terminal import notice
 
 PATCH_ADVICE = (
     "`entropy-sampler setup native` builds a faster library than this one. A seed may then give "
-    "another text."
+    "different output."
 )
 Kind = Literal["cuda", "native", "prebuilt"]
 _FASTEST_FIRST: list[tuple[Kind, Backend]] = [
@@ -35,7 +35,7 @@ class FoundLibrary:
     path: Path
     source: Kind | Literal["given", "system"]
     backend: Backend = "cpu"
-    """What a native build was made for."""
+    """The backend that a native build targets."""
 
     @property
     def lacks_patch(self) -> bool:
@@ -53,7 +53,7 @@ def open_library(given: str | os.PathLike[str] | None = None) -> llama_capi.Libr
 
 
 def idle_gpu_advice(library: llama_capi.Library) -> list[str]:
-    """How to put a GPU to use that this library cannot."""
+    """Advice for when the machine has a GPU that this library cannot use."""
     if library.has_gpu:
         return []
     if machine.has_nvidia_gpu():
@@ -77,10 +77,10 @@ def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | 
     """The given library, else the cache's, else the system's."""
     if given := given or os.environ.get(LIBRARY_VARIABLE):
         file = llama_capi.find_library_file(user_path(given))
-        fault = _fault(file) if file else f"there is no libllama at {given}"
-        if file is None or fault:
+        problem = _probe(file) if file else f"there is no libllama at {given}"
+        if file is None or problem:
             raise LibraryError(
-                f"{fault}. Point --lib or {LIBRARY_VARIABLE} at llama.cpp's libllama, or leave "
+                f"{problem}. Point --lib or {LIBRARY_VARIABLE} at llama.cpp's libllama, or leave "
                 "both out to have one set up."
             )
         return FoundLibrary(file, "given")
@@ -92,14 +92,14 @@ def find_library(given: str | os.PathLike[str] | None = None) -> FoundLibrary | 
                 return FoundLibrary(file, kind, backend)
 
     for file in dict.fromkeys(filter(None, map(llama_capi.find_library_file, _system_folders()))):
-        if (fault := _fault(file)) is None:
+        if (problem := _probe(file)) is None:
             return FoundLibrary(file, "system")
-        notice(f"Skipping a library: {fault}.")
+        notice(f"Skipping a library: {problem}.")
     return None
 
 
 def best_kinds() -> list[Kind]:
-    """What suits this machine, best first."""
+    """The kinds of library that suit this machine, best first."""
     kinds: list[Kind] = ["cuda"] if machine.has_nvidia_gpu() else []
     if sys.platform == "linux" and machine.find_compiler():
         kinds.append("native")
@@ -114,16 +114,15 @@ def install_best_library(*, force: bool = False, patched: bool = True) -> FoundL
         try:
             return install_library("native", force=force, backend=backend)
         except LibraryError as error:
-            notice(f"The build for {backend} did not work out: {error}\nTrying another kind.")
+            notice(f"The build for {backend} failed: {error}\nTrying another kind.")
     for kind in better:
         # An old compiler may fail on the patch alone, and the prebuilt library is far slower.
-        for with_patch in (
-            (True, False) if kind == "native" and patched and native.can_patch() else (False,)
-        ):
+        tries_patch = kind == "native" and patched and native.can_patch()
+        for with_patch in (True, False) if tries_patch else (False,):
             try:
                 return install_library(kind, force=force, patched=with_patch)
             except LibraryError as error:
-                notice(f"The {kind} library did not work out: {error}\nTrying another kind.")
+                notice(f"Installing the {kind} library failed: {error}\nTrying another kind.")
     return install_library(last, force=force)
 
 
@@ -133,33 +132,22 @@ def install_library(
     """Puts a library of this kind in the cache, unless it is there."""
     prefix = _prefix(kind, patched, backend)
 
-    def make(draft: Path, scratch: Path) -> None:
+    def make(output: Path, scratch: Path) -> None:
         if kind == "native":
-            native.build(draft, scratch, patched=patched, backend=backend)
+            native.build(output, scratch, patched=patched, backend=backend)
         else:
             from entropy_sampler.provision import prebuilt
 
-            prebuilt.install(prebuilt.package_spec(cuda=kind == "cuda"), draft, scratch, prefix)
-        if fault := _fault(_library_in(draft)):
-            raise LibraryError(fault)
+            prebuilt.install(prebuilt.package_spec(cuda=kind == "cuda"), output, scratch, prefix)
+        if problem := _probe(_library_in(output)):
+            raise LibraryError(problem)
 
-    if force:
-        # The old one stays until the new one is whole.
-        fresh = prefix.with_name(f"{prefix.name}.new")
-        make_once(fresh, make)
-        retired = prefix.with_name(f".{prefix.name}.old")
-        shutil.rmtree(retired, ignore_errors=True)
-        if prefix.exists():
-            prefix.rename(retired)
-        fresh.rename(prefix)
-        shutil.rmtree(retired, ignore_errors=True)
-    else:
-        make_once(prefix, make)
+    make_once(prefix, make, again=force)
     return FoundLibrary(_library_in(prefix), kind, backend)
 
 
 def prefer_library(found: FoundLibrary) -> None:
-    """Makes this kind win over others in the cache."""
+    """Records this library as the one to prefer among those in the cache."""
     write_record(
         _choice_file(), kind=found.source, patched=not found.lacks_patch, backend=found.backend
     )
@@ -199,13 +187,13 @@ def _system_folders() -> Iterator[Path]:
 
 
 def child_environment() -> dict[str, str]:
-    """For `python -P -m llama_capi...`, which must find this binding and not the working folder."""
+    """The environment for `python -P -m llama_capi...`, so that it imports this binding."""
     search_path = [str(Path(llama_capi.__file__).parents[1]), *filter(None, sys.path)]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
 
 
-def _fault(file: Path) -> str | None:
-    """Why the binding cannot use this file, or None. A crash costs only the child process."""
+def _probe(file: Path) -> str | None:
+    """Why the binding cannot use this file, or None. Probes in a subprocess, as it may crash."""
     probe = subprocess.run(
         [sys.executable, "-P", "-m", "llama_capi", str(file)],
         env=child_environment(),

@@ -30,7 +30,7 @@ def usable_cores() -> int:
 
 def processor_name() -> str:
     if sys.platform == "darwin":
-        return _sysctl("machdep.cpu.brand_string")
+        return command_output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
     name = _cpuinfo("model name") or platform.processor() or platform.machine()
     family, model = _cpuinfo("cpu family"), _cpuinfo("model")
     return f"{name} (family {family}, model {model})" if family else name
@@ -47,17 +47,17 @@ def find_compiler() -> str | None:
 
 
 def has_nvidia_gpu() -> bool:
-    return _nvidia_smi("-L").startswith("GPU")
+    return command_output("nvidia-smi", "-L").startswith("GPU")
 
 
 def nvidia_capabilities() -> list[float]:
     """Each NVIDIA GPU's compute capability, such as 6.1 for Pascal."""
-    said = _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
-    return [float(line) for line in re.findall(r"^\d+\.\d+", said, re.MULTILINE)]
+    output = command_output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return [float(line) for line in re.findall(r"^\d+\.\d+", output, re.MULTILINE)]
 
 
 def gpu_vendors() -> set[str]:
-    """The makers of the GPUs that Linux can render with; empty elsewhere."""
+    """The vendors of the GPUs that have a Linux render node; empty elsewhere."""
     files = Path("/sys/class/drm").glob("renderD*/device/vendor")
     return {_GPU_VENDORS[code] for code in map(_read, files) if code in _GPU_VENDORS}
 
@@ -70,16 +70,14 @@ def _cpuinfo(key: str) -> str:
     return ""
 
 
-def _nvidia_smi(*arguments: str) -> str:
+def command_output(program: str, *arguments: str) -> str:
+    """The program's standard output, or an empty string if it is missing or fails."""
     with suppress(OSError, subprocess.SubprocessError):
-        if tool := shutil.which("nvidia-smi"):
-            return subprocess.check_output([tool, *arguments], timeout=20, errors="replace")
+        if path := shutil.which(program):
+            return subprocess.check_output(
+                [path, *arguments], stderr=subprocess.DEVNULL, timeout=20, errors="replace"
+            ).strip()
     return ""
-
-
-def _sysctl(key: str) -> str:
-    command = ["/usr/sbin/sysctl", "-n", key]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def _read(path: Path) -> str:
@@ -90,6 +88,6 @@ def _read(path: Path) -> str:
 
 
 def limit_malloc_arenas() -> None:
-    """glibc gives threads arenas of their own, each of which keeps the most that it ever held."""
+    """Caps glibc's per-thread malloc arenas, each of which holds on to its peak memory."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _MALLOC_ARENAS)

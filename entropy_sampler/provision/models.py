@@ -1,4 +1,4 @@
-"""Turns what the user calls a model into the path of a GGUF."""
+"""Resolves a model's name to a GGUF's path, downloading and converting as needed."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ from entropy_sampler.provision.cache import (
     write_record,
 )
 from entropy_sampler.provision.filenames import (
-    DESCRIPTION_FILES,
+    CONFIG_FILES,
     choose_model,
     list_ggufs,
     list_models,
@@ -32,18 +32,18 @@ from llama_capi.declarations import FILE_TYPES
 if TYPE_CHECKING:
     from entropy_sampler.provision.hub import Repository
 
-_WRITTEN_QUANTS = ("Q8_0", "F16", "F32")  # libllama makes the others from F16.
-_CONVERTED_QUANTS = tuple(dict.fromkeys([*_WRITTEN_QUANTS, *FILE_TYPES]))
+_DIRECT_QUANTS = ("Q8_0", "F16", "F32")  # libllama makes the others from F16.
+_CONVERTED_QUANTS = tuple(dict.fromkeys([*_DIRECT_QUANTS, *FILE_TYPES]))
 _CONVERTER_VERSION = 1
 
 
 def resolve_model(
     model: str | os.PathLike[str] | None = None, lib: str | None = None, *, update: bool = False
 ) -> Path:
-    """`model` is a GGUF, a folder, `owner/repo` or its address; all but a GGUF may end in `:QUANT`.
+    """`model` is a GGUF, a folder, `owner/repo` or a Hub URL. All but a GGUF may end in `:QUANT`.
 
-    `lib` is the libllama to quantise with, if that is needed and the usual one will not do.
-    `update` asks the Hub for its newest files, though the model is in the cache.
+    `lib` is the libllama to quantise with, if needed. `update` checks the Hub for newer files even
+    if the model is cached.
     """
     name, location, quant = _parse(model)
     path = _as_path(location)
@@ -61,7 +61,7 @@ def resolve_model(
 
 
 def portable_name(model: str | None) -> str:
-    """A name that means this model whatever the working folder and the environment."""
+    """A name for this model that does not depend on the working folder or the environment."""
     name, location, quant = _parse(model)
     path = _as_path(location)
     return f"{path.absolute()}{f':{quant}' if quant else ''}" if path.exists() else name
@@ -77,7 +77,7 @@ def _parse(model: str | os.PathLike[str] | None) -> tuple[str, str, str | None]:
 
 
 def _as_path(name: str) -> Path:
-    # Symbolic links stay as they are: the parts of a split GGUF are found by name.
+    # Symlinks are not resolved, because the parts of a split GGUF are found by name.
     path = user_path(name)
     try:
         path.exists()
@@ -108,9 +108,9 @@ def _from_folder(folder: Path, quant: str | None, lib: str | None) -> Path:
 def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
     label = quote((name.quant or "default").upper(), safe="")
     record = cache_home() / "models" / name.folder / f"{label}.json"
-    if not update and (remembered := _remembered(record)):
-        keep_from_pruning(remembered)
-        return remembered
+    if not update and (recorded := _recorded_path(record)):
+        keep_from_pruning(recorded)
+        return recorded
 
     from entropy_sampler.provision.hub import Repository
 
@@ -130,7 +130,7 @@ def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
     return files[0]
 
 
-def _remembered(record: Path) -> Path | None:
+def _recorded_path(record: Path) -> Path | None:
     files = [Path(file) for file in read_record(record, "files") or ()]
     return files[0] if files and all(file.is_file() for file in files) else None
 
@@ -148,7 +148,7 @@ def _download(repository: "Repository", name: HubName, lib: str | None, update: 
     if target.exists() and (not update or read_record(origin, "source") == source):
         return [target]
     # The small files tell whether the weights are worth downloading.
-    small = [file for file in DESCRIPTION_FILES if file in repository.files]
+    small = [file for file in CONFIG_FILES if file in repository.files]
     checkpoint = Checkpoint(repository.fetch(small or ["config.json"]), repository.name)
     folder = repository.fetch([*small, *checkpoint.weight_files])
     _convert(folder, target, name.quant, repository.name, lib, again=update)
@@ -158,7 +158,7 @@ def _download(repository: "Repository", name: HubName, lib: str | None, update: 
 
 def _sources(names: Iterable[str]) -> list[str]:
     """The files that a conversion depends on."""
-    return sorted(n for n in names if n.endswith(".safetensors") or n in DESCRIPTION_FILES)
+    return sorted(n for n in names if n.endswith(".safetensors") or n in CONFIG_FILES)
 
 
 def _choose_gguf(names: list[str], quant: str | None, where: str) -> str | None:
@@ -194,19 +194,19 @@ def _converted_quant(quant: str | None) -> str:
 def _convert(
     folder: Path, target: Path, quant: str | None, name: str, lib: str | None, again: bool = False
 ) -> Path:
-    def make(draft: Path, scratch: Path) -> None:
+    def make(output: Path, scratch: Path) -> None:
         from entropy_sampler.provision.checkpoint import Checkpoint
         from entropy_sampler.provision.convert import write_gguf
         from entropy_sampler.provision.libraries import find_library, install_best_library
         from entropy_sampler.provision.quantise import quantise
 
         checkpoint, wanted = Checkpoint(folder, name), _converted_quant(quant)
-        if wanted in _WRITTEN_QUANTS:
-            write_gguf(checkpoint, draft, wanted)
+        if wanted in _DIRECT_QUANTS:
+            write_gguf(checkpoint, output, wanted)
             return
         library = find_library(lib) or install_best_library()
         write_gguf(checkpoint, scratch / "f16.gguf", "F16")
-        quantise(library.path, scratch / "f16.gguf", draft, wanted, name)
+        quantise(library.path, scratch / "f16.gguf", output, wanted, name)
 
     make_once(target, make, again=again)
     return target

@@ -1,4 +1,4 @@
-"""Has libllama quantise a converted model."""
+"""Quantises a converted model with libllama, in a subprocess."""
 
 import subprocess
 import sys
@@ -16,7 +16,7 @@ def quantise(library: Path, source: Path, target: Path, quant: str, name: str) -
     require_space(target.parent, source.stat().st_size // 2)
     arguments = (library, source, target, quant, machine.usable_cores())
     command = [sys.executable, "-P", "-m", "llama_capi.quantize", *map(str, arguments)]
-    remarks = []
+    messages = []
     with (
         progress(f"Quantising {name} to {quant}", time_left=True) as show,
         subprocess.Popen(
@@ -32,10 +32,10 @@ def quantise(library: Path, source: Path, target: Path, quant: str, name: str) -
                 try:
                     show(float(line))
                 except ValueError:
-                    remarks.append(line.strip())
+                    messages.append(line.strip())
             process.wait()
         finally:
             process.kill()
     if process.returncode:
-        reason = remarks[-1] if remarks else f"it ended with status {process.returncode}"
+        reason = messages[-1] if messages else f"it ended with status {process.returncode}"
         raise ModelError(f"libllama cannot quantise {name}: {reason}. Use :Q8_0, or a GGUF.")

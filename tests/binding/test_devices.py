@@ -22,9 +22,9 @@ def test_the_choice_of_gpus_reaches_libllama(tiny, two_gpus, monkeypatch):
     layout, seen = tiny.library.model_layout, []
 
     def load(_path, params):
-        (shares,) = struct.unpack_from("=Q", params, layout.tensor_split)
+        (shares,) = struct.unpack_from("=Q", params, layout["tensor_split"])
         seen.extend(
-            struct.unpack_from("=i", params, at)[0] for at in (layout.split_mode, layout.main_gpu)
+            struct.unpack_from("=i", params, layout[name])[0] for name in ("split_mode", "main_gpu")
         )
         seen.append((ctypes.c_float * 3).from_address(shares)[:])
 

@@ -55,7 +55,7 @@ def test_a_file_as_people_save_it(folder, encoding):
         ("top_k = 1\nalpha\xa0= 0", "no-break space has to be a plain space .at line 2, column 6"),
         ("stop = [\u202f]", "narrow no-break space"),
         ("style = “a”", "quotation mark has to be a straight quote"),
-        ("\u200balpha = 0", "zero width space has to go"),
+        ("\u200balpha = 0", "zero width space has to be removed"),
         ("version = 0x" + "f" * 9999, "number is too long"),
         ("top_k = 0x" + "f" * 9999, "number is too long"),
         ("a." * 9999 + "a = 1", "more than 100 dotted parts"),

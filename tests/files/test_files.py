@@ -236,7 +236,8 @@ def test_the_next_write_clears_what_a_killed_one_left(tmp_path):
     for each in (path, bystander):
         each.write_bytes(b"old")
     subprocess.run([sys.executable, "-c", KILLED_WRITER, path], check=False)
-    assert (path.read_bytes(), len([*tmp_path.iterdir()])) == (b"old", 3)
+    # It leaves a temporary file and that file's lock.
+    assert (path.read_bytes(), len([*tmp_path.iterdir()])) == (b"old", 4)
     with write_atomically(path) as file:
         file.write(b"new")
     assert (path.read_bytes(), {*tmp_path.iterdir()}) == (b"new", {path, bystander})

@@ -19,7 +19,7 @@ from support.tiny import IM_END
 
 from entropy_sampler import Settings, SettingsError
 from entropy_sampler.grammar import schemas
-from entropy_sampler.grammar.compiler import fault_of
+from entropy_sampler.grammar.compiler import describe_error
 from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.grammar.lark import LarkWriter
 
@@ -155,11 +155,11 @@ VALUES += [{"a": a, "b": b} for a in (1, 2, "a") for b in (1, 2, "a")]
 def test_what_an_accepted_one_of_lets_through_is_valid(options):
     schema = {"oneOf": options}
     try:
-        followed = json.loads(schemas.followable(json.dumps(schema)))
+        adapted = json.loads(schemas.adapt_schema(json.dumps(schema)))
     except SettingsError:
         return
     for value in VALUES:
-        if jsonschema_rs.is_valid({"anyOf": followed["oneOf"]}, value):
+        if jsonschema_rs.is_valid({"anyOf": adapted["oneOf"]}, value):
             assert jsonschema_rs.is_valid(schema, value), value
 
 
@@ -178,7 +178,7 @@ def test_a_tools_parameters_are_read_the_same_way(tiny):
 
 
 def test_a_schema_may_be_pasted_with_its_fence():
-    assert schemas.followable(f"```json\n{json.dumps(A)}\n```\n") == schemas.followable(
+    assert schemas.adapt_schema(f"```json\n{json.dumps(A)}\n```\n") == schemas.adapt_schema(
         json.dumps(A)
     )
 
@@ -193,15 +193,15 @@ def test_a_schema_may_be_pasted_with_its_fence():
 )
 def test_a_slip_in_a_schema_is_named(text, cause):
     with pytest.raises(SettingsError, match=cause):
-        schemas.followable(text)
+        schemas.adapt_schema(text)
 
 
 def test_a_long_list_of_keys_is_not_copied_into_any_number_of_records():
     keys = {"$defs": {"keys": {"enum": [f"key {n}" for n in range(2000)]}}}
     few, many = (keys | {"prefixItems": [record({"$ref": "#/$defs/keys"})] * n} for n in (3, 30))
-    assert "propertyNames" not in schemas.followable(json.dumps(few))
+    assert "propertyNames" not in schemas.adapt_schema(json.dumps(few))
     with pytest.raises(SettingsError, match="cannot be enforced: propertyNames"):
-        schemas.followable(json.dumps(many))
+        schemas.adapt_schema(json.dumps(many))
 
 
 def test_a_faulty_pattern_has_its_cause_named(tiny):
@@ -212,11 +212,11 @@ def test_a_faulty_pattern_has_its_cause_named(tiny):
 def test_running_out_of_symbols_is_said_plainly():
     """A schema that really does so takes seconds to compile."""
     error = "panic: assertion failed: grammar.symbols.len() < u16::MAX as usize - 10"
-    assert fault_of(SimpleNamespace(get_error=lambda: error)) == "it has too many parts"
+    assert describe_error(SimpleNamespace(get_error=lambda: error)) == "it has too many parts"
 
 
 def test_a_union_whose_tags_have_defaults_is_generated_with_its_tag():
     cat, dog = (pydantic.create_model(name, kind=(Literal[name], name)) for name in ("cat", "dog"))
     schema = of(Annotated[cat | dog, Field(discriminator="kind")])
-    followed = json.loads(schemas.followable(json.dumps(schema)))
-    assert [each["required"] for each in followed["$defs"].values()] == [["kind"], ["kind"]]
+    adapted = json.loads(schemas.adapt_schema(json.dumps(schema)))
+    assert [each["required"] for each in adapted["$defs"].values()] == [["kind"], ["kind"]]

@@ -27,11 +27,21 @@ from llama_capi.declarations import (
 from llama_capi.layout import locate_context_fields, locate_model_fields
 
 LAYOUTS = """
-import dataclasses, json, sys, llama_capi
+import json, sys, llama_capi
 library = llama_capi.load_library(sys.argv[1])
-print(json.dumps({"llama_context_params": dataclasses.asdict(library.context_layout),
-                  "llama_model_params": dataclasses.asdict(library.model_layout)}))
+print(json.dumps({"llama_context_params": library.context_layout,
+                  "llama_model_params": library.model_layout}))
 """
+CONTEXT_FIELDS = (
+    "n_ctx", "n_batch", "n_ubatch", "n_seq_max", "n_threads", "n_threads_batch", "flash_attn_type",
+    "type_k", "type_v", "kv_unified", "swa_full", "rope_scaling_type", "rope_freq_base",
+    "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
+    "yarn_orig_ctx", "cb_eval", "n_outputs_max",
+)  # fmt: skip
+MODEL_FIELDS = (
+    "n_gpu_layers", "split_mode", "devices", "tensor_buft_overrides", "main_gpu", "tensor_split",
+    "load_mode", "use_mmap", "use_mlock",
+)  # fmt: skip
 
 
 @pytest.fixture(scope="module", params=["f5e6915", "7880", "8646", "9222"])
@@ -53,8 +63,8 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
         pytest.skip("needs a C compiler")
     layouts = json.loads(subprocess.check_output([sys.executable, "-c", LAYOUTS, prefix]))
     context, model = layouts["llama_context_params"], layouts["llama_model_params"]
-    assert [name for name, at in context.items() if at is None] in ([], ["n_outputs_max"])
-    assert [name for name, at in model.items() if at is None] in (
+    assert [name for name in CONTEXT_FIELDS if name not in context] in ([], ["n_outputs_max"])
+    assert [name for name in MODEL_FIELDS if name not in model] in (
         ["load_mode"],
         ["use_mmap", "use_mlock"],
     )
@@ -64,7 +74,6 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
         f"offsetof(struct {name}, {field}) == {offset}"
         for name, fields in layouts.items()
         for field, offset in fields.items()
-        if offset is not None
     ]
     checks += [f"sizeof(struct {name}) <= 512" for name in layouts]
     checks += [
@@ -76,7 +85,7 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
         *(
             f"LLAMA_LOAD_MODE_{n.upper()} == {v}"
             for n, v in LOAD_MODES.items()
-            if model["load_mode"]
+            if "load_mode" in model
         ),
         "LLAMA_STATE_SEQ_FLAGS_SWA_ONLY == 1 && LLAMA_ROPE_TYPE_NONE == -1",
         "offsetof(struct llama_model_quantize_params, ftype) == 4",
@@ -97,7 +106,7 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
 
 def test_the_bindings_tests_pass(prefix):
     outcome = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/test_binding.py"],
+        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/binding/test_binding.py"],
         cwd=ROOT,
         env={**os.environ, "LLAMA_CPP_LIB": str(prefix)},
         capture_output=True,
@@ -114,9 +123,10 @@ def defaults(library):
 
 def test_a_newer_layout_is_followed(library, defaults):
     known = library.context_layout
-    grown = defaults[:16] + bytes(8) + defaults[16 : known.type_k] + bytes(8)
-    found = locate_context_fields(grown + defaults[known.type_k :])
-    assert (found.n_threads, found.kv_unified) == (known.n_threads + 8, known.kv_unified + 16)
+    grown = defaults[:16] + bytes(8) + defaults[16 : known["type_k"]] + bytes(8)
+    found = locate_context_fields(grown + defaults[known["type_k"] :])
+    assert found["n_threads"] == known["n_threads"] + 8
+    assert found["kv_unified"] == known["kv_unified"] + 16
 
 
 @pytest.mark.parametrize(
@@ -132,7 +142,7 @@ def test_a_newer_layout_is_followed(library, defaults):
 )
 def test_an_unknown_or_ambiguous_layout_is_refused(library, defaults, field, shift, value):
     changed = bytearray(defaults)
-    struct.pack_into("=i", changed, getattr(library.context_layout, field) + shift, value)
+    struct.pack_into("=i", changed, library.context_layout[field] + shift, value)
     with pytest.raises(LibraryError, match="cannot identify"):
         locate_context_fields(bytes(changed))
 

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls, each in a module of its own."""
+"""Tool-call formats, one module per model family."""
 
 from entropy_sampler.chat.tools.calls import CallFormat
 from entropy_sampler.chat.tools.harmony import Harmony
@@ -9,6 +9,6 @@ from entropy_sampler.chat.tools.qwen_xml import QwenXml
 
 
 def call_format_of(template: str) -> CallFormat | None:
-    """The format that a chat template teaches its model, if it is one of ours."""
+    """The tool-call format that a chat template uses, if we support it."""
     kinds = (Harmony, Mistral, QwenXml, Hermes, Llama3)
-    return next(filter(None, (kind.taught_by(template) for kind in kinds)), None)
+    return next(filter(None, (kind.detect(template) for kind in kinds)), None)

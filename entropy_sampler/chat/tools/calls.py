@@ -1,4 +1,4 @@
-"""What every format of tool call has in common."""
+"""The interface and helpers shared by all tool-call formats."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ class Call(NamedTuple):
 
 
 class Lark(Protocol):
-    """Writes the parts of a rule in llguidance's grammar language."""
+    """Builds rule fragments in llguidance's Lark syntax."""
 
     def text(self, text: str) -> str:
-        """Exactly this text, with its control tokens as such."""
+        """Exactly this text. Control-token text matches the control token."""
 
     def json(self, schema: Schema) -> str:
         """A JSON value that fits the schema."""
@@ -30,14 +30,14 @@ class CallFormat:
     openings: tuple[str, ...]
     """Calls start with one of these."""
     closing = ""
-    """It ends a call. Without one, calls run to the reply's end."""
+    """The text that ends a call. Without it, calls run to the end of the reply."""
     other_markers: tuple[str, ...] = ()
-    """What else in a call may be a control token."""
+    """Other text in a call that may be a control token."""
     is_whole_reply = False
     """Whether an opening counts only at the answer's start."""
 
     @classmethod
-    def taught_by(cls, template: str) -> Self | None:
+    def detect(cls, template: str) -> Self | None:
         raise NotImplementedError
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:
@@ -53,7 +53,7 @@ class CallFormat:
         raise NotImplementedError
 
     def sequence(self, call: str, lark: Lark, *, is_parallel: bool) -> str:
-        """The grammar of a reply's calls, given that of any one."""
+        """The grammar of all the calls in a reply, given the grammar of one."""
         return call
 
 
@@ -79,11 +79,11 @@ def to_json(value: object) -> str:
 
 
 def read_json(text: str) -> tuple[Any, str]:
-    """The JSON value that `text` starts with, and the rest. If there is none, it is all rest."""
+    """The JSON value at the start of `text`, and the rest. `(None, text)` if there is none."""
     try:
         # Models put real line breaks in strings.
         value, end = json.JSONDecoder(strict=False).raw_decode(text.lstrip())
-        # It has to be sent on, which NaN, 1e999 and half of a surrogate pair cannot be.
+        # NaN, 1e999 and lone surrogates could not be sent to the client.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None, text
@@ -91,7 +91,7 @@ def read_json(text: str) -> tuple[Any, str]:
 
 
 def as_call(value: object) -> Call | None:
-    """A JSON object with a name and arguments, as a call."""
+    """The call that a JSON object with a name and arguments describes, else None."""
     if not (isinstance(value, dict) and isinstance(name := value.get("name"), str) and name):
         return None
     arguments = value.get("arguments", value.get("parameters")) or {}

@@ -1,4 +1,4 @@
-"""A message `to=functions.NAME`, as gpt-oss writes."""
+"""gpt-oss's tool calls: a message addressed `to=functions.NAME`."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class Harmony(CallFormat):
     other_markers = ("<|constrain|>",)
 
     @classmethod
-    def taught_by(cls, template: str) -> Self | None:
+    def detect(cls, template: str) -> Self | None:
         return cls() if "<|channel|>commentary" in template else None
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:

@@ -1,4 +1,4 @@
-"""`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Hermes, Qwen3 and SmolLM3 write."""
+"""Hermes, Qwen3 and SmolLM3: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -20,7 +20,7 @@ class Hermes(CallFormat):
     closing = "</tool_call>"
 
     @classmethod
-    def taught_by(cls, template: str) -> Self | None:
+    def detect(cls, template: str) -> Self | None:
         has_json = 'arguments":' in template.replace("\\", "")
         return cls() if "<tool_call>" in template and has_json else None
 
@@ -41,7 +41,7 @@ class Hermes(CallFormat):
 
 
 def instructions(tools: Tools) -> str:
-    """Teaches this format to a model whose template has none that we can read."""
+    """A system prompt that teaches this format, for a template with no format that we parse."""
     listed = "\n".join(to_json(definition["function"]) for definition in tools.definitions)
     example = Hermes().write(Call("NAME", {"ARGUMENT": "VALUE"}))
     when = "Reply by calling one," if tools.is_required else "If you need one, call it"

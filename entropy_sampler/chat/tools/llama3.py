@@ -1,4 +1,4 @@
-"""A reply that is only `{"name": ..., "parameters": ...}`, as Llama 3 writes."""
+"""Llama 3's tool calls: the whole reply is `{"name": ..., "parameters": ...}`."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -21,7 +21,7 @@ class Llama3(CallFormat):
     is_whole_reply = True
 
     @classmethod
-    def taught_by(cls, template: str) -> Self | None:
+    def detect(cls, template: str) -> Self | None:
         return cls() if "ipython" in template and '"parameters": ' in template else None
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:

@@ -1,4 +1,4 @@
-"""`[TOOL_CALLS]` and a JSON list, or in later models `[TOOL_CALLS]NAME[ARGS]` and an object."""
+"""Mistral's tool calls: `[TOOL_CALLS]` and a JSON list, or `[TOOL_CALLS]NAME[ARGS]{...}`."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Mistral(CallFormat):
         self._is_list = is_list
 
     @classmethod
-    def taught_by(cls, template: str) -> Self | None:
+    def detect(cls, template: str) -> Self | None:
         return cls(is_list="[ARGS]" not in template) if _TAG in template else None
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:
@@ -52,6 +52,6 @@ class Mistral(CallFormat):
 
     def sequence(self, call: str, lark: Lark, *, is_parallel: bool) -> str:
         if not self._is_list:
-            return call + "+" * is_parallel
-        more = f'(", " {call})*' * is_parallel
+            return f"{call}+" if is_parallel else call
+        more = f'(", " {call})*' if is_parallel else ""
         return f'{lark.text(f"{_TAG}[")} {call} {more} "]"'

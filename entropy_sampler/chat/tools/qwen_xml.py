@@ -1,4 +1,4 @@
-"""`<function=NAME><parameter=KEY>`, as Qwen3-Coder, Qwen3.5, Nemotron and Seed-OSS write."""
+"""Qwen3-Coder, Qwen3.5, Nemotron and Seed-OSS: `<function=NAME><parameter=KEY>`."""
 
 import re
 from collections.abc import Mapping
@@ -17,18 +17,18 @@ _JSON_TYPES = {
     dict: {"object"}, list: {"array"}, bool: {"boolean"}, type(None): {"null"},
     int: {"integer", "number"}, float: {"integer", "number"}, str: {"string"},
 }  # fmt: skip
-_NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
-_MAX_COPIED = 200_000  # In characters. Each parameter that refers to definitions gets them all.
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_MAX_COPIED_CHARACTERS = 200_000  # Each parameter with a `$ref` gets a copy of all definitions.
 
 
 class QwenXml(Hermes):
-    """Text stands in it without quotes. A schema that this cannot express gets Hermes's JSON."""
+    """Strings are unquoted. A schema that this cannot express falls back to Hermes's JSON."""
 
     def __init__(self, tag: str = "tool_call") -> None:
         self.openings, self.closing = (f"<{tag}>",), f"</{tag}>"
 
     @classmethod
-    def taught_by(cls, template: str) -> Self | None:
+    def detect(cls, template: str) -> Self | None:
         tag = next((t for t in ("tool_call", "seed:tool_call") if f"<{t}>" in template), None)
         return cls(tag) if tag and "<function=" in template and "<parameter=" in template else None
 
@@ -59,16 +59,17 @@ class QwenXml(Hermes):
         if not _is_expressible(schema):
             return super().rule(name, schema, lark)
         parts, ending = [lark.text(f"{self.openings[0]}\n<function={name}>\n")], "\n</parameter>\n"
-        for key, own in schema["properties"].items():
-            if own.get("type") != "string":
-                shared = _definitions(schema) if _refers(own) else {}
-                value = f"{lark.json(shared | own)} {lark.text(ending)}"
-            elif "enum" in own:
-                value = f"({' | '.join(lark.text(choice + ending) for choice in own['enum'])})"
+        for key, param in schema["properties"].items():
+            if param.get("type") != "string":
+                shared = _definitions(schema) if _has_ref(param) else {}
+                value = f"{lark.json(shared | param)} {lark.text(ending)}"
+            elif "enum" in param:
+                value = f"({' | '.join(lark.text(choice + ending) for choice in param['enum'])})"
             else:
                 value = lark.text_until(ending)
             head = lark.text(f"<parameter={key}>\n")
-            parts.append(f"({head} {value}){'?' * (key not in schema.get('required', ()))}")
+            optional = "" if key in schema.get("required", ()) else "?"
+            parts.append(f"({head} {value}){optional}")
         return " ".join([*parts, lark.text(f"</function>\n{self.closing}")])
 
 
@@ -77,13 +78,13 @@ def _is_expressible(schema: Schema) -> bool:
     if not (isinstance(properties, dict) and isinstance(required, list)):
         return False
     return (
-        schema.keys() <= {"type", "properties", "required", "additionalProperties", *_NOTES}
+        schema.keys() <= {"type", "properties", "required", "additionalProperties", *_ANNOTATIONS}
         and schema.get("additionalProperties") is False
         and all(isinstance(key, str) and key in properties for key in required)
         and all(re.fullmatch(r"[^>\n]+", key) and _is_simple(properties[key]) for key in properties)
-        and not any(_is_indirect_text(schema, key) for key in properties)
-        and sum(map(_refers, properties.values())) * len(to_json(_definitions(schema)))
-        <= _MAX_COPIED
+        and not any(_is_indirect_string(schema, key) for key in properties)
+        and sum(map(_has_ref, properties.values())) * len(to_json(_definitions(schema)))
+        <= _MAX_COPIED_CHARACTERS
     )
 
 
@@ -91,26 +92,28 @@ def _definitions(schema: Schema) -> dict[str, Any]:
     return {key: schema[key] for key in ("$defs", "definitions") if key in schema}
 
 
-def _refers(own: Schema) -> bool:
-    return '"$ref"' in to_json(own)
+def _has_ref(param: Schema) -> bool:
+    return '"$ref"' in to_json(param)
 
 
-def _is_simple(own: Any) -> bool:
-    if not isinstance(own, dict) or '"#"' in to_json(own) or "#/properties" in to_json(own):
+def _is_simple(param: Any) -> bool:
+    if not isinstance(param, dict) or '"#"' in to_json(param) or "#/properties" in to_json(param):
         return False
-    choices = own.get("enum", [""])
+    choices = param.get("enum", [""])
     is_text = isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices)
-    return own.get("type") != "string" or bool(is_text and own.keys() <= {"type", "enum", *_NOTES})
+    return param.get("type") != "string" or bool(
+        is_text and param.keys() <= {"type", "enum", *_ANNOTATIONS}
+    )
 
 
-def _is_indirect_text(schema: Schema, key: str) -> bool:
-    """Its rule would be JSON's, whose quotes would then be read as a part of the text."""
+def _is_indirect_string(schema: Schema, key: str) -> bool:
+    """Whether it is a string only via `$ref` or the like. Its JSON rule would add quotes to it."""
     is_plain = schema["properties"][key].get("type") == "string"
     return not is_plain and _parameter_types(dict(schema), key) == {"string"}
 
 
 def _value(written: str, allowed: set[str]) -> Any:
-    """It is JSON if it reads as a type that the parameter may have, and else it is text."""
+    """Parses a value as JSON if that gives an allowed type, and otherwise keeps it as a string."""
     text = written.removeprefix("\n").removesuffix("\n")
     if allowed == {"string"}:
         return text
@@ -120,7 +123,7 @@ def _value(written: str, allowed: set[str]) -> Any:
 
 
 def _parameter_types(root: dict[str, Any], key: str) -> set[str]:
-    """The JSON types that a parameter may have. It is empty if the schema does not say."""
+    """The JSON types that a parameter may have; empty if the schema does not say."""
     described = partial(parts_of, root=root)
     declared = (mapping(each, "properties").get(key) for each in walk([root], described))
     types: set[str] = set()

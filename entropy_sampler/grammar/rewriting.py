@@ -1,4 +1,4 @@
-"""Restates what llguidance lacks of JSON Schema in terms that it has, or else names it."""
+"""Rewrites JSON Schema keywords that llguidance lacks, and reports those that it cannot."""
 
 import math
 import re
@@ -23,40 +23,43 @@ _FORMAT_PATTERNS = {
     f"uuid{n}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{n}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
     for n in range(1, 9)
 } | {"base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"}
-_NO_STRAY_DOTS = r"(?!\.)(?!.*\.\.)"  # Zod's pattern for an address; the format says as much.
+_NO_STRAY_DOTS = r"(?!\.)(?!.*\.\.)"  # In Zod's email pattern; `format` already implies it.
 _NOT_ONLY_SIGNS = "(?!^[-+.]*$)"  # In Pydantic's pattern for a decimal, which a digit satisfies.
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 _IRREGULAR_PART = re.compile(r"\\[1-9kbB]|\(\?.+")
 _LARGEST = int(math.nextafter(2.0**63, 0))
 _ANNOTATIONS = {"type", "title", "description", "$ref"}
-_MAX_RESTATED = 100_000  # In characters. Many records may each refer to one long list of keys.
+_MAX_REWRITTEN_CHARACTERS = 100_000  # Many objects may each refer to one long list of keys.
 
 
-def restate(root: Schema) -> list[str]:
-    """Changes it in place, and returns the names of what cannot be enforced."""
+def rewrite_unsupported(root: Schema) -> list[str]:
+    """Rewrites `root` in place, and returns the names of what cannot be enforced."""
     unenforced: list[str] = []
-    restated = 0
+    rewritten = 0
     for schema in walk([root], partial(below, root=root)):
-        _narrow_bounds(schema)
-        if restated < _MAX_RESTATED and (keys := _schema_of_keys(schema, root)) is not None:
-            restated += len(str(keys))
-            _restate_keys(schema, keys, root)
-        _restate_trivia(schema)
+        _clamp_bounds(schema)
+        if (
+            rewritten < _MAX_REWRITTEN_CHARACTERS
+            and (keys := _schema_of_keys(schema, root)) is not None
+        ):
+            rewritten += len(str(keys))
+            _rewrite_property_names(schema, keys, root)
+        _rewrite_simple_cases(schema)
         _require_discriminator(schema, root)
-        unenforced += [*_restate_pattern(schema), *_restate_format(schema)]
+        unenforced += [*_rewrite_pattern(schema), *_rewrite_format(schema)]
         unenforced += [keyword for keyword in _UNENFORCED if keyword in schema]
     return list(dict.fromkeys(unenforced))
 
 
 def unenforced_key_counts(root: Schema) -> list[str]:
-    """Those that cannot be enforced. It depends on whether an object was closed."""
+    """The property-count keywords that cannot be enforced. Call it after `close_objects`."""
     schemas = walk([root], partial(below, root=root))
     return list(dict.fromkeys(name for schema in schemas for name in _key_counts(schema)))
 
 
-def _narrow_bounds(schema: Schema) -> None:
-    """llguidance counts in 64 bits. What fits the narrower bounds fits the given ones."""
+def _clamp_bounds(schema: Schema) -> None:
+    """Clamps numeric bounds to the 64 bits that llguidance supports."""
     for keyword in ("minimum", "exclusiveMinimum"):
         if isinstance(bound := schema.get(keyword), int | float) and bound < -_LARGEST:
             schema[keyword] = -_LARGEST
@@ -74,22 +77,22 @@ def _schema_of_keys(schema: Schema, root: Schema) -> Schema | None:
     return keys
 
 
-def _restate_keys(schema: Schema, keys: Schema, root: Schema) -> None:
-    """The `propertyNames` of a record: any string, one of a list, or one that fits a pattern."""
+def _rewrite_property_names(schema: Schema, keys: Schema, root: Schema) -> None:
+    """Rewrites a `propertyNames` that allows any string, an enum, a UUID or a pattern."""
     if "$ref" in keys or keys.get("type", "string") != "string":
         return
-    if demands := keys.keys() - _ANNOTATIONS:
+    if constraints := keys.keys() - _ANNOTATIONS:
         values, definitions = schema.get("additionalProperties", {}), mapping(root, "$defs")
         if "properties" in schema or "patternProperties" in schema:
             return
-        if demands == {"enum"}:
+        if constraints == {"enum"}:
             name = f"record-values-{len(definitions)}"  # Copies would multiply when nested.
             root["$defs"] = definitions
             definitions[name] = values
             schema["properties"] = {key: {"$ref": f"#/$defs/{name}"} for key in names(keys, "enum")}
-        elif demands == {"format"} and keys["format"] == "uuid":
+        elif constraints == {"format"} and keys["format"] == "uuid":
             schema["patternProperties"] = {_UUID: values}
-        elif demands == {"pattern"} and _is_regular(str(keys["pattern"])):
+        elif constraints == {"pattern"} and _is_regular(str(keys["pattern"])):
             schema["patternProperties"] = {keys["pattern"]: values}
         else:
             return
@@ -97,10 +100,10 @@ def _restate_keys(schema: Schema, keys: Schema, root: Schema) -> None:
     del schema["propertyNames"]
 
 
-def _restate_trivia(schema: Schema) -> None:
+def _rewrite_simple_cases(schema: Schema) -> None:
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
-    if isinstance(schema.get("prefixItems"), dict):  # llama.cpp reads it so.
+    if isinstance(schema.get("prefixItems"), dict):  # llama.cpp treats this as `items`.
         schema["items"] = schema.get("items") or schema["prefixItems"]
         del schema["prefixItems"]
     if schema.get("not") == {}:  # Zod's `never`.
@@ -109,7 +112,7 @@ def _restate_trivia(schema: Schema) -> None:
 
 
 def _require_discriminator(schema: Schema, root: Schema) -> None:
-    """Pydantic makes a tag with a default optional, but cannot read a value that lacks it."""
+    """Requires the discriminator. Pydantic marks it optional if it has a default, yet needs it."""
     tag = mapping(schema, "discriminator").get("propertyName")
     for option in listed(schema, "oneOf") if isinstance(tag, str) else ():
         for each in (option, *referred_to(option, root)):
@@ -117,7 +120,7 @@ def _require_discriminator(schema: Schema, root: Schema) -> None:
                 each["required"] = [tag, *names(each, "required")]
 
 
-def _restate_pattern(schema: Schema) -> Iterator[str]:
+def _rewrite_pattern(schema: Schema) -> Iterator[str]:
     if isinstance(pattern := schema.get("pattern"), str):
         if schema.get("format") == "email":
             schema["pattern"] = pattern = pattern.replace(_NO_STRAY_DOTS, "")
@@ -132,8 +135,8 @@ def _is_regular(pattern: str) -> bool:
     return not any(map(_IRREGULAR_PART.fullmatch, _PATTERN_PART.findall(pattern)))
 
 
-def _restate_format(schema: Schema) -> Iterator[str]:
-    """A format that JSON Schema does not define is only a note, and binds no validator."""
+def _rewrite_format(schema: Schema) -> Iterator[str]:
+    """Maps formats to supported ones. Those that JSON Schema does not define are dropped."""
     name, kind = schema.get("format"), schema.get("type", "string")
     if not isinstance(name, str) or name in _FORMATS:
         return
@@ -148,13 +151,13 @@ def _restate_format(schema: Schema) -> Iterator[str]:
 
 
 def _key_counts(schema: Schema) -> Iterator[str]:
-    """Beside optional keys, llguidance can count only to one more than the required."""
+    """With optional keys, llguidance can count only to one more than the required keys."""
     required = set(names(schema, "required"))
     if mapping(schema, "properties").keys() <= required:
         return
     is_closed = schema.get("additionalProperties") is False
     for keyword in ("minProperties", "maxProperties"):
         if isinstance(count := schema.get(keyword), int):
-            is_idle = keyword == "minProperties" and count <= len(required)
-            if not is_idle and not (is_closed and count <= len(required) + 1):
+            is_redundant = keyword == "minProperties" and count <= len(required)
+            if not is_redundant and not (is_closed and count <= len(required) + 1):
                 yield keyword
