@@ -1,7 +1,7 @@
 """Times the playground on a long story: playground_bench.py URL [chromium|firefox], with a server.
 
 It needs the dev extra and that browser. The model writes a passage, which is repeated, with its
-tints, among typed paragraphs until there are 100,000 words.
+sampling data, among typed paragraphs until there are 100,000 words.
 """
 
 import shutil
@@ -14,16 +14,16 @@ from playwright.sync_api import Page, sync_playwright
 WORDS = 100_000
 REPEATS = 30
 FILL = """async count => {
-  const {Library} = await import("./static/library.js");
+  const {StoryStore} = await import("./static/story-store.js");
   const {joined, toBlocks} = await import("./static/blocks.js");
-  const library = new Library({stored() {}});
-  await library.open();
-  const story = await library.load(library.list()[0].id);
+  const store = new StoryStore({stored() {}});
+  await store.open();
+  const story = await store.load(store.list()[0].id);
   const tokens = story.state.text.flat().filter(piece => piece.options);
   const pair = () => [...structuredClone(tokens), {text: `\\n\\n${joined(tokens)}\\n\\n`}];
   const length = Math.ceil(count / joined(pair()).trim().split(/\\s+/).length);
-  library.add("write", {notes: "", text: toBlocks(Array.from({length}, pair).flat())});
-  await library.database.flush();
+  store.add("write", {notes: "", text: toBlocks(Array.from({length}, pair).flat())});
+  await store.database.flush();
 }"""
 # From an input's own time stamp to the end of the frame after it.
 WATCH = """() => {

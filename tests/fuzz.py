@@ -320,8 +320,8 @@ def requests(_folder, model):
         "/tokenize": {"content": "a", "add_special": True, "with_pieces": True},
         "/detokenize": {"tokens": [1, 2]},
         "/playground/preset": shared | {"grammar": GRAMMAR},
-        "/playground/window": {"notes": "a", "text": "b " * 50},
-        "/playground/turns": {"messages": CHAT * 3, "first": 1},
+        "/playground/story-context": {"notes": "a", "text": "b " * 50},
+        "/playground/chat-context": {"messages": CHAT * 3, "first": 1},
         "/infill": {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}]},
         "/apply-template": {"messages": CHAT + CALLED, "chat_template_kwargs": {"a": 1}},
         "/chat/completions": {"messages": CHAT + CALLED, "tools": TOOLS, "tool_choice": "required"}

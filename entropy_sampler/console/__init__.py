@@ -1,1 +1,1 @@
-"""Writing in a terminal: showing a text as it comes, and the chat."""
+"""The terminal front end: streamed output, traces and the interactive chat."""

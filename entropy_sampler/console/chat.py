@@ -1,13 +1,13 @@
-"""The chat: its replies, its commands, and what stays in the prompt."""
+"""The interactive chat: its slash commands, its replies, and truncation of its history."""
 
 import dataclasses
 import json
 import signal
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import takewhile
 from pathlib import Path
-from threading import Event as Flag
 
 from entropy_sampler.config.presets import build_settings, named_presets
 from entropy_sampler.config.settings import Settings
@@ -26,46 +26,47 @@ from entropy_sampler.prompt.truncation import first_turn_to_keep
 from entropy_sampler.sampler import EntropySampler
 from entropy_sampler.terminal import counted, notice
 
-# name: (what it takes, what it does)
+# name: (arguments, help). `Chat._do_NAME` implements each.
 _COMMANDS = {
     "set": ("[NAME [VALUE]]", "Change a setting, show one, or list those that are changed"),
     "preset": ("[NAME]", "Apply a preset, or list them"),
     "system": ("[TEXT]", 'Set the system prompt, or show it; "" removes it'),
-    "retry": ("", "Write the last reply again"),
-    "undo": ("", "Take back your last message and its reply"),
-    "clear": ("", "Start afresh, with the same system prompt and settings"),
+    "retry": ("", "Regenerate the last reply"),
+    "undo": ("", "Remove your last message and its reply"),
+    "clear": ("", "Start a new conversation, with the same system prompt and settings"),
     "save": ("[FILE]", "Save the conversation; without a name, to the last file"),
-    "load": ("FILE", "Go on with a saved conversation"),
-    "help": ("", "Show this"),
-    "exit": ("", "Leave, as Ctrl-D does"),
+    "load": ("FILE", "Continue a saved conversation"),
+    "help": ("", "List the commands"),
+    "exit": ("", "Quit (also Ctrl-D)"),
 }
 _KEYS = """\
 For several lines: Alt-Enter, a \\ at a line's end, or \"\"\" around them.
 Ctrl-C stops a reply. To begin a message with /, type //."""
-_MAX_REPLACED, _REPLACED_CHARACTERS = 16, 16_384
+_MAX_EARLIER_TEXTS = 16
+_MAX_EARLIER_TEXT_LENGTH = 16_384
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
 class Chat:
-    """`rescue_file` gets a conversation that is left unsaved."""
+    """A chat session. An unsaved conversation goes to `autosave_file` when it is closed."""
 
     def __init__(
         self,
         sampler: EntropySampler,
         system: str | None,
         trace: Trace | None,
-        rescue_file: Path | None,
+        autosave_file: Path | None,
     ) -> None:
         self.has_failed = False
         self._sampler = sampler
         self._trace = trace
         self._conversation = Conversation(system)
-        self._first_turn = 0  # The oldest that is still in the prompt.
+        self._first_turn = 0  # The oldest turn that is still in the prompt.
         self._retries = 0
         self._replaced: list[str] = []  # The replies that retries of this turn have replaced.
         self._file: Path | None = None
         self._saved: list[Message] = []
-        self._rescue_file = rescue_file
+        self._autosave_file = autosave_file
 
     @staticmethod
     def completions() -> dict[str, Iterable[str]]:
@@ -73,47 +74,51 @@ class Chat:
         return {f"/{name}": following.get(name, ()) for name in _COMMANDS}
 
     def run(self, entries: Iterable[str]) -> None:
-        """A faulty entry gets its error, and changes nothing."""
+        """Handles each message or command. One that fails prints its error and changes nothing."""
         try:
             for entry in takewhile(lambda entry: entry.lower() not in ("/exit", "/quit"), entries):
                 try:
-                    self._take(entry)
+                    self._handle(entry)
                 except BrokenPipeError:
                     raise
                 except (EntropySamplerError, OSError) as error:
                     notice(f"error: {error}")
                     self.has_failed = True
         finally:
-            self._rescue()
+            self._autosave()
 
-    def _take(self, entry: str) -> None:
+    def _handle(self, entry: str) -> None:
         if "\0" in entry or entry.encode(errors="replace").decode() != entry:
             raise PromptError("that line is not UTF-8 text.")
         if entry.startswith("/") and not entry.startswith("//"):
             name, argument = _split_word(entry[1:])
             if (name := name.lower()) not in _COMMANDS:
                 raise PromptError(f"there is no command /{name:.40}. /help lists them.")
-            if argument and not _COMMANDS[name][0]:
-                raise PromptError(f"/{name} takes nothing after it.")
-            getattr(self, f"_do_{name}")(*[argument] * bool(_COMMANDS[name][0]))
+            command = getattr(self, f"_do_{name}")
+            if _COMMANDS[name][0]:
+                command(argument)
+            elif argument:
+                raise PromptError(f"/{name} takes no argument.")
+            else:
+                command()
         elif entry:
             self._retries, self._replaced = 0, []
             self._reply(self._conversation.turns, entry.removeprefix("/"))
 
     def _reply(self, earlier: list[list[Message]], message: str) -> None:
         turn = [{"role": "user", "content": message}]
-        asked = Conversation(self._conversation.system, [*earlier, turn])
-        prompt = self._fit(asked)
+        conversation = Conversation(self._conversation.system, [*earlier, turn])
+        prompt = self._truncate(conversation)
         settings, texts, result = self._sampler.settings, [], None
-        # With a fixed seed, a retry would write the same reply.
+        # With a fixed seed, a retry would generate the same reply.
         seed = (settings.seed + self._retries) % 2**63 if settings.seed >= 0 else None
         trace = self._trace and dataclasses.replace(self._trace, settings=settings)
-        avoided = (*settings.earlier_texts, *self._replaced)[-_MAX_REPLACED:]
+        earlier_texts = (*settings.earlier_texts, *self._replaced)[-_MAX_EARLIER_TEXTS:]
         stream = self._sampler.stream(
             prompt,
             candidates=bool(trace),
             seed=seed,
-            earlier_texts=avoided if self._replaced else None,
+            earlier_texts=earlier_texts if self._replaced else None,
         )
         with closing(stream), _catching_interrupts() as interrupted:
             events = takewhile(lambda _: not interrupted.is_set(), stream)
@@ -122,25 +127,25 @@ class Chat:
                 result = event.result if isinstance(event, Finished) else None
             turn.append({"role": "assistant", "content": "".join(texts)})
             if texts or not self._retries:  # A retry that wrote nothing replaces nothing.
-                self._conversation = asked
+                self._conversation = conversation
         if result is None:
-            notice("Stopped. The conversation is kept as it stands.")
+            notice("Stopped. The conversation so far is kept.")
             return
         self._trace = trace and dataclasses.replace(trace, has_legend=False)
         display.report_ending(result)
 
-    def _fit(self, asked: Conversation) -> list[Message]:
-        """The messages, without as many of the oldest turns as leaves room for a reply."""
+    def _truncate(self, conversation: Conversation) -> list[Message]:
+        """The messages to send, without the oldest turns if there would be no room for a reply."""
         limit, settings = self._sampler.max_length, self._sampler.settings
 
         def messages(first: int) -> list[Message]:
             # Mistral's templates refuse the empty reply that Ctrl-C can leave.
-            return [m | {"content": m["content"] or "..."} for m in asked.messages(first)]
+            return [m | {"content": m["content"] or "..."} for m in conversation.messages(first)]
 
         def length_from(first: int) -> int:
             return len(self._sampler.encode(messages(first)))
 
-        last = len(asked.turns) - 1
+        last = len(conversation.turns) - 1
         kept = min(self._first_turn, last)
         first = first_turn_to_keep(
             length_from, kept, last, limit=limit, max_tokens=settings.max_tokens
@@ -156,12 +161,14 @@ class Chat:
         return messages(first)
 
     def _do_set(self, argument: str) -> None:
-        name, value = _split_word(argument.replace("=", " ", "=" in _split_word(argument)[0]))
+        if "=" in _split_word(argument)[0]:
+            argument = argument.replace("=", " ", 1)
+        name, value = _split_word(argument)
         name, value = name.lower().lstrip("-").replace("-", "_"), value.removeprefix("= ")
         settings = self._sampler.settings
         if value or (name and name not in _SETTINGS):
             changed = settings.updated({name: _parse_value(name, value)})
-            self._adopt(changed)
+            self._apply_settings(changed)
             notice(f"{name} = {_show(getattr(changed, name))}")
         elif name:
             about = _SETTINGS[name].metadata["description"]
@@ -173,19 +180,19 @@ class Chat:
         if not name:
             notice(f"Presets: {', '.join(named_presets())}")
             return
-        self._adopt(build_settings(_unquoted(name), {}, self._sampler.settings))
+        self._apply_settings(build_settings(_unquoted(name), {}, self._sampler.settings))
         self._list_settings()
 
-    def _adopt(self, settings: Settings) -> None:
-        """What only the model can refuse, such as a grammar, is refused now too."""
+    def _apply_settings(self, settings: Settings) -> None:
+        """Opens an empty stream first, to catch errors that need the model, as in a grammar."""
         self._sampler.stream([0], **vars(settings)).close()
         if self._trace and settings.strategy != self._sampler.settings.strategy:
             self._trace = dataclasses.replace(self._trace, has_legend=True)
         self._sampler.settings = settings
 
     def _list_settings(self) -> None:
-        values, usual = vars(self._sampler.settings), vars(Settings())
-        listed = (name for name in values if name == "alpha" or values[name] != usual[name])
+        values, defaults = vars(self._sampler.settings), vars(Settings())
+        listed = (name for name in values if name == "alpha" or values[name] != defaults[name])
         notice(", ".join(f"{name} = {_show(values[name])}" for name in listed))
 
     def _do_system(self, text: str) -> None:
@@ -196,38 +203,38 @@ class Chat:
     def _do_retry(self) -> None:
         *earlier, last = self._conversation.turns or [[]]
         if not last or last[0]["role"] != "user":
-            raise PromptError("there is no message to answer again.")
+            raise PromptError("there is no reply to regenerate.")
         self._retries += 1
         if self._sampler.settings.divergence:
-            self._replaced += [message["content"][:_REPLACED_CHARACTERS] for message in last[1:]]
+            self._replaced += [reply["content"][:_MAX_EARLIER_TEXT_LENGTH] for reply in last[1:]]
         self._reply(earlier, last[0]["content"])
 
     def _do_undo(self) -> None:
         if not self._conversation.turns:
-            raise PromptError("there is nothing to take back.")
-        notice(f"Took back: {self._conversation.turns.pop()[0]['content']:.200}")
+            raise PromptError("there is nothing to undo.")
+        notice(f"Removed: {self._conversation.turns.pop()[0]['content']:.200}")
 
     def _do_clear(self) -> None:
         self._switch_to(Conversation(self._conversation.system), None)
         notice("Cleared.")
 
     def _switch_to(self, conversation: Conversation, file: Path | None) -> None:
-        self._rescue()
+        self._autosave()
         self._conversation, self._saved, self._file = conversation, conversation.messages(), file
         self._first_turn, self._retries, self._replaced = 0, 0, []
 
-    def _rescue(self) -> None:
+    def _autosave(self) -> None:
         conversation = self._conversation
-        if self._rescue_file and conversation.turns and conversation.messages() != self._saved:
+        if self._autosave_file and conversation.turns and conversation.messages() != self._saved:
             try:
-                conversation.save_as_newest(self._rescue_file)
-                notice(f"The unsaved conversation is in {self._rescue_file}.")
+                conversation.save_as_newest(self._autosave_file)
+                notice(f"The unsaved conversation is in {self._autosave_file}.")
             except (OSError, EntropySamplerError) as error:
                 notice(f"warning: the unsaved conversation could not be kept: {error}")
 
     def _do_save(self, name: str) -> None:
         if (path := user_path(_unquoted(name)) if name else self._file) is None:
-            raise PromptError("/save needs a file's name.")
+            raise PromptError("/save needs a file name.")
         if copy := self._conversation.save_over(path, self._saved if path == self._file else []):
             notice(f"{path} held another conversation, which is now {copy}.")
         self._file, self._saved = path, self._conversation.messages()
@@ -236,7 +243,7 @@ class Chat:
 
     def _do_load(self, name: str) -> None:
         if not name:
-            raise PromptError("/load needs a file's name.")
+            raise PromptError("/load needs a file name.")
         self._switch_to(load_conversation(path := user_path(_unquoted(name))), path)
         turns = self._conversation.turns
         notice(f"Loaded {counted(len(turns), 'turn')} from {path}.")
@@ -245,15 +252,15 @@ class Chat:
             notice(f"{message['role']}: {message['content']}")
 
     def _do_help(self) -> None:
-        for name, (takes, does) in _COMMANDS.items():
-            notice(f"{f'/{name} {takes}':<22}{does}")
+        for name, (arguments, description) in _COMMANDS.items():
+            notice(f"{f'/{name} {arguments}':<22}{description}")
         notice(_KEYS)
 
 
 @contextmanager
-def _catching_interrupts() -> Iterator[Flag]:
-    """KeyboardInterrupt in the midst of a step would cost the KV cache."""
-    flag = Flag()
+def _catching_interrupts() -> Iterator[threading.Event]:
+    """Turns Ctrl-C into a flag, since a KeyboardInterrupt in mid-step would lose the KV cache."""
+    flag = threading.Event()
     before = signal.signal(signal.SIGINT, lambda *_: flag.set())
     try:
         yield flag
@@ -271,14 +278,14 @@ def _unquoted(text: str) -> str:
 
 
 def _parse_value(name: str, text: str) -> object:
-    """JSON for lists, maps and quoted strings. The settings read anything else themselves."""
+    """Parses lists, maps and quoted strings as JSON. `Settings` converts any other string."""
     is_text = name in _SETTINGS and _SETTINGS[name].type is str
     if not text.startswith('"' if is_text else ("[", "{", '"')):
         return text
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise SettingsError(f"the value of {name} starts like JSON, but is not.") from None
+        raise SettingsError(f"the value of {name} is not valid JSON.") from None
 
 
 def _show(value: object) -> str:

@@ -1,4 +1,4 @@
-"""A conversation, and its file."""
+"""A chat's history, and the JSON file that /save and /load use."""
 
 import json
 from contextlib import suppress
@@ -24,14 +24,14 @@ Message = dict[str, str]
 class Conversation:
     system: str | None = None
     turns: list[list[Message]] = field(default_factory=list)
-    """Each is a message of the user's, and the replies to it."""
+    """Each turn is a user message followed by the replies to it."""
 
     def messages(self, first: int = 0) -> list[Message]:
-        opening = [{"role": "system", "content": self.system}] if self.system else []
-        return opening + [message for turn in self.turns[first:] for message in turn]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + [message for turn in self.turns[first:] for message in turn]
 
     def save(self, path: Path) -> None:
-        _stored_messages(path)
+        _stored_messages(path)  # Refuses to overwrite any other kind of file.
         record = {"format": _FORMAT, "version": FORMAT_VERSION, "messages": self.messages()}
         data = (json.dumps(record, ensure_ascii=False, indent=1) + "\n").encode()
         if len(data) > MAX_TEXT_BYTES:  # It could not be loaded again.
@@ -40,9 +40,9 @@ class Conversation:
             file.write(data)
 
     def save_over(self, path: Path, replaceable: list[Message]) -> Path | None:
-        """Saves, and returns the copy that it made if the file held another conversation.
+        """Saves, first backing up any other conversation in the file. Returns the backup's path.
 
-        One that this carries on needs no copy, and nor does `replaceable`.
+        There is no backup if the file holds `replaceable`, or an earlier part of this conversation.
         """
         stored, copy = _stored_messages(path), None
         try:
@@ -57,7 +57,7 @@ class Conversation:
         return copy
 
     def save_as_newest(self, path: Path) -> None:
-        """An earlier file of that name moves to a numbered one."""
+        """Saves, first renaming an existing file to NAME.1.json or the next free number."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if path.exists():
@@ -70,7 +70,7 @@ def _numbered(path: Path, number: int) -> str:
 
 
 def _stored_messages(path: Path) -> list[Any]:
-    """It refuses a file that we did not write."""
+    """The messages in a file that is about to be overwritten. Raises if /save did not write it."""
     check_writable(path)
     if not (path.exists() and path.stat().st_size):
         return []
@@ -81,15 +81,14 @@ def _stored_messages(path: Path) -> list[Any]:
 
 
 def load_conversation(path: Path) -> Conversation:
-    """Ours, or any JSON that lists messages as OpenAI's API does."""
+    """Loads a file from /save, or any JSON list of messages in OpenAI's format."""
     conversation = Conversation()
     for number, entry in enumerate(_read(path)["messages"], 1):
         fields = _lower_keys(entry) if isinstance(entry, dict) else {}
         message = _message(fields, f"{path}, message {number}")
         if message["role"] == "system" and not conversation.turns:
-            conversation.system = "\n\n".join(
-                filter(None, [conversation.system, message["content"]])
-            )
+            parts = filter(None, [conversation.system, message["content"]])
+            conversation.system = "\n\n".join(parts)
         elif message["role"] == "user" or not conversation.turns:
             conversation.turns.append([message])
         else:
@@ -118,10 +117,8 @@ def _read(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise PromptError(f"{path} is not valid JSON: {error}.") from None
     record = _lower_keys(value) if isinstance(value, dict) else {"messages": value}
-    if (version := record.get("version", FORMAT_VERSION)) not in (
-        FORMAT_VERSION,
-        str(FORMAT_VERSION),
-    ):
+    version = record.get("version", FORMAT_VERSION)
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise PromptError(
             f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
             "Upgrade entropy-sampler."

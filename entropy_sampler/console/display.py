@@ -1,4 +1,4 @@
-"""Shows a text as it is written."""
+"""Prints completions, their progress and their statistics."""
 
 import dataclasses
 import json
@@ -16,19 +16,19 @@ _ENDINGS = {
     "stop_string": "The text ended at the stop string {result.stop_string!r}.",
     "max_tokens": "The text was cut at --max-tokens {count}.",
     "context": "The text was cut at the context's end. "
-    "To go on, give --context-shift with a --keep that leaves room, or a larger --ctx-size.",
+    "To continue, give --context-shift with a --keep that leaves room, or a larger --ctx-size.",
     "grammar": "The text ended because the grammar allows no more.",
     "stuck": "warning: the text ended early, because the bans or the grammar left no way on.",
 }
 
 
 def with_prompt_progress(events: Iterable[Event]) -> Generator[Event, None, None]:
-    """Takes the prompt's events out of the stream, and shows them as a bar."""
+    """Removes the prefill events from the stream, and shows them as a progress bar."""
     with ExitStack() as bar:
         show = None
         for event in events:
             if isinstance(event, PromptProgress):
-                show = show or bar.enter_context(progress("Reading the prompt"))
+                show = show or bar.enter_context(progress("Processing the prompt"))
                 show(event.read / event.total)
             else:
                 if show:
@@ -39,7 +39,10 @@ def with_prompt_progress(events: Iterable[Event]) -> Generator[Event, None, None
 
 
 def with_text(events: Iterable[Event], trace: Trace | None) -> Generator[Event, None, None]:
-    """Prints the text. A terminal gets the trace in its place; a pipe gets the text alone."""
+    """Prints the text of each event, and passes the event on.
+
+    A trace replaces the text on a terminal, and goes to stderr if stdout is a pipe.
+    """
     if trace and (sys.stdout.isatty() or _is_one_stream()):
         yield from trace.showing(events, sys.stdout)
         return
@@ -58,9 +61,9 @@ def with_text(events: Iterable[Event], trace: Trace | None) -> Generator[Event, 
 def print_results(
     results: Iterable[tuple[int, Result]], prompts: Sequence[str], *, as_json: bool
 ) -> None:
-    """Prints each of many texts as it finishes, with a line of progress on stderr."""
+    """Prints each completion as it finishes, with a line of progress on stderr."""
     escape = printable if sys.stdout.isatty() else str
-    notice(f"Writing {counted(len(prompts), 'text')}...")
+    notice(f"Generating {counted(len(prompts), 'completion')}...")
     for done, (index, result) in enumerate(results, 1):
         if as_json:
             record = {"index": index, "prompt": prompts[index], **dataclasses.asdict(result)}
@@ -75,7 +78,7 @@ def print_results(
 
 
 def _is_one_stream() -> bool:
-    """After `2>&1`, the text and its trace would be written into each other."""
+    """Whether stdout is stderr, as after `2>&1`, where text and trace would interleave."""
     try:
         return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
     except OSError:
@@ -86,11 +89,11 @@ def report_ending(result: Result) -> None:
     if ending := _ENDINGS.get(result.finish_cause):
         notice(ending.format(result=result, count=len(result.token_ids)))
     count, stats = len(result.token_ids), result.stats
-    parts = [f"{count} token{'s' * (count != 1)}"]
+    parts = [f"{count} token" if count == 1 else f"{count} tokens"]
     if count > 1:
         parts += [f"{count / stats.seconds:.1f} tokens/s", f"{stats.rows / count:.2f} rows/token"]
     if stats.drafted_tokens:
-        parts += [f"{stats.kept_draft_tokens} of {stats.drafted_tokens} guesses kept"]
+        parts += [f"{stats.kept_draft_tokens} of {stats.drafted_tokens} draft tokens accepted"]
     if stats.cached_tokens:
         parts += [f"{stats.cached_tokens} of {len(result.prompt_token_ids)} prompt tokens cached"]
     if stats.dropped_tokens:

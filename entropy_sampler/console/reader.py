@@ -1,4 +1,4 @@
-"""Where a chat's messages come from: a line editor, or a pipe."""
+"""Reads a chat's messages and commands from a line editor or from a pipe."""
 
 import io
 import json
@@ -14,21 +14,21 @@ from entropy_sampler.files.reading import MAX_TEXT_BYTES
 if TYPE_CHECKING:
     from prompt_toolkit.history import History
 
-_FENCE = '"""'
+_QUOTES = '"""'
 
 
 def _is_in_quotes(text: str) -> bool:
-    return text.startswith(_FENCE) and _FENCE not in text[len(_FENCE) :]
+    return text.startswith(_QUOTES) and _QUOTES not in text[len(_QUOTES) :]
 
 
 def _unquoted(text: str) -> str:
-    """A message in triple quotes is never a command."""
-    if not (text.startswith(_FENCE) and text.rstrip().endswith(_FENCE)):
+    """Strips triple quotes. A quoted entry is always a message, never a command."""
+    if not (text.startswith(_QUOTES) and text.rstrip().endswith(_QUOTES)):
         return text.strip()
-    return _as_message(text[len(_FENCE) :].rstrip().removesuffix(_FENCE).strip("\n"))
+    return _escape_command(text[len(_QUOTES) :].rstrip().removesuffix(_QUOTES).strip("\n"))
 
 
-def _as_message(text: str) -> str:
+def _escape_command(text: str) -> str:
     return f"/{text}" if text.startswith("/") else text
 
 
@@ -36,31 +36,31 @@ def piped_messages() -> Iterator[str]:
     if not isinstance(source := getattr(sys.stdin, "buffer", None), io.BufferedReader):
         return
     encoding = json.detect_encoding(source.peek(4))
-    # A byte that is not UTF-8 spoils its own message alone.
+    # Invalid UTF-8 then fails only the message that contains it.
     lines = io.TextIOWrapper(source, encoding, errors="surrogateescape")
-    held: list[str] = []
+    pending: list[str] = []
     size = 0
     while line := lines.readline(MAX_TEXT_BYTES + 1):
         if (size := size + len(line)) > MAX_TEXT_BYTES:
             raise PromptError(f"a message is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
         line = line.removesuffix("\n")
-        if _is_in_quotes(f"{held[0][:3]}\n{line}" if held else line):
-            held.append(line)
+        if _is_in_quotes(f"{pending[0][:3]}\n{line}" if pending else line):
+            pending.append(line)
         elif line.endswith("\\"):
-            held.append(line.removesuffix("\\"))
+            pending.append(line.removesuffix("\\"))
         else:
-            yield _unquoted("\n".join([*held, line]))
-            held, size = [], 0
-    if held and _is_in_quotes(held[0]):
+            yield _unquoted("\n".join([*pending, line]))
+            pending, size = [], 0
+    if pending and _is_in_quotes(pending[0]):
         raise PromptError(
-            f"the input ended inside {_FENCE}, so its last {len(held)} lines were not sent."
+            f"the input ended inside {_QUOTES}, so its last {len(pending)} lines were not sent."
         )
-    if held:
-        yield _unquoted("\n".join(held))
+    if pending:
+        yield _unquoted("\n".join(pending))
 
 
 def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
-    """Until Ctrl-D. `completions` has the words that may follow each command."""
+    """Yields entries until Ctrl-D. `completions` has the words that may follow each command."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.completion import NestedCompleter
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -108,10 +108,11 @@ def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
     )
     while True:
         try:
-            with suppress(KeyboardInterrupt):  # It drops the line, as in a shell.
+            with suppress(KeyboardInterrupt):  # Ctrl-C discards the line, as in a shell.
                 pasted.clear()
                 text = session.prompt()
-                yield _as_message(text.strip("\n")) if starts_with_paste(text) else _unquoted(text)
+                is_pasted = starts_with_paste(text)
+                yield _escape_command(text.strip("\n")) if is_pasted else _unquoted(text)
         except EOFError:
             return
 

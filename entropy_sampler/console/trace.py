@@ -10,7 +10,7 @@ from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Candidate, Event, Step, Token
 from entropy_sampler.terminal import printable
 
-# A colour that shows on light and dark alike, and the mark that stands for it without colour.
+# An ANSI colour that suits light and dark terminals, and the mark to print if colour is off.
 _Style = tuple[int, str]
 _LEVELS: dict[str, _Style] = {
     "0-0.2": (33, "▁"),
@@ -35,60 +35,62 @@ class Trace:
     in_detail: bool
     has_legend: bool = True
 
-    def showing(self, events: Iterable[Event], out: TextIO) -> Generator[Event, None, None]:
-        """Passes the events on, and writes their trace to `out`."""
-        pen = _Pen(out)
+    def showing(self, events: Iterable[Event], file: TextIO) -> Generator[Event, None, None]:
+        """Passes the events on, and writes their trace to `file`."""
+        out = _Printer(file)
         write = self._write_steps if self.in_detail else self._write_text
         try:
-            yield from write(events, pen)
+            yield from write(events, out)
         finally:
-            pen.end_line()
+            out.end_line()
 
-    def _write_text(self, events: Iterable[Event], pen: "_Pen") -> Generator[Event, None, None]:
-        waiting: Token | None = None  # An H that was not measured comes with the next step.
+    def _write_text(self, events: Iterable[Event], out: "_Printer") -> Generator[Event, None, None]:
+        waiting: Token | None = None  # The next step reports an entropy that this one skipped.
         try:
             for event in events:
                 token = event if isinstance(event, Token) else None
                 if waiting:
-                    pen.token(waiting, _level(token.step.preceding_entropy) if token else None)
+                    out.token(waiting, _level(token.step.preceding_entropy) if token else None)
                 waiting = None
                 if token is None:
-                    pen.write(printable(event.text))
+                    out.write(printable(event.text))
                 elif token.step.mode:
-                    pen.token(token, _MODES[token.step.mode])
+                    out.token(token, _MODES[token.step.mode])
                 elif (entropy := _chosen(token.step).future_entropy) is not None:
-                    pen.token(token, _level(entropy))
+                    out.token(token, _level(entropy))
                 else:
                     waiting = token
                 yield event
         finally:
             if waiting:
-                pen.token(waiting, None)
+                out.token(waiting, None)
         if self.has_legend:
-            self._write_legend(pen)
+            self._write_legend(out)
 
-    def _write_legend(self, pen: "_Pen") -> None:
+    def _write_legend(self, out: "_Printer") -> None:
         by_mode = self.settings.strategy != "standard"
-        pen.end_line()
-        entries = [pen.styled(name, s) for name, s in (_MODES if by_mode else _LEVELS).items()]
-        title = "entropix's mode" if by_mode else "future entropy, settled to wide open"
-        change = pen.styled("look-ahead changed the choice", None, is_marked=True)
-        pen.write(f"\n{title}: {'  '.join(entries)}\n{change}\n")
+        out.end_line()
+        entries = [out.styled(name, s) for name, s in (_MODES if by_mode else _LEVELS).items()]
+        title = "entropix's mode" if by_mode else "future entropy, low to high"
+        change = out.styled("look-ahead changed the choice", None, is_marked=True)
+        out.write(f"\n{title}: {'  '.join(entries)}\n{change}\n")
 
-    def _write_steps(self, events: Iterable[Event], pen: "_Pen") -> Generator[Event, None, None]:
+    def _write_steps(
+        self, events: Iterable[Event], out: "_Printer"
+    ) -> Generator[Event, None, None]:
         texts: list[str] = []
         for event in events:
             if not texts:
-                pen.write("> chosen; ~ plain sampling's choice, if another; - not needed\n")
+                out.write("> chosen; ~ plain sampling's choice, if different; - not measured\n")
             texts.append(event.text)
             if isinstance(event, Token):
-                pen.write(self._describe(len(texts), event.step, pen))
+                out.write(self._describe(len(texts), event.step, out))
             yield event
-        pen.write(f"\n{printable(''.join(texts))}")
+        out.write(f"\n{printable(''.join(texts))}")
 
-    def _describe(self, number: int, step: Step, pen: "_Pen") -> str:
-        notes = [f"alpha {step.alpha:.2f}", *filter(None, [step.mode, "confident" * step.is_gated])]
-        heading = f"{number}. {', '.join(notes)}"
+    def _describe(self, number: int, step: Step, out: "_Printer") -> str:
+        notes = [f"alpha {step.alpha:.2f}", step.mode, "confident" if step.is_gated else None]
+        heading = f"{number}. {', '.join(filter(None, notes))}"
         lines = [f"\n{heading:<34}{'p':>7}{'H':>7}{'score':>7}"]
         if step.attention:
             measures = dataclasses.asdict(step.attention).items()
@@ -105,8 +107,8 @@ class Trace:
             figures = (candidate.p, candidate.future_entropy, self._score(candidate, step.alpha))
             cells = "".join("      -" if x is None else f"{x:7.3f}" for x in figures)
             line = f"  {marks.get(candidate.id, ' ')} {candidate.text!r:<30}{cells}"
-            style = _level(candidate.future_entropy) if pen.has_colour else None
-            lines.append(pen.styled(line, style))
+            style = _level(candidate.future_entropy) if out.has_colour else None
+            lines.append(out.styled(line, style))
         if rest := len(step.candidates) - len(shown):
             lines.append(f"    and {rest} more")
         return "\n".join(lines) + "\n"
@@ -118,7 +120,7 @@ class Trace:
         return float(candidate.p ** (1 - max(0, alpha)) * entropy ** (1 - max(0, -alpha)))
 
 
-class _Pen:
+class _Printer:
     def __init__(self, out: TextIO) -> None:
         is_wanted = out.isatty() and os.environ.get("TERM") != "dumb"
         is_wanted = is_wanted or bool(os.environ.get("FORCE_COLOR"))
@@ -139,7 +141,7 @@ class _Pen:
     def styled(self, text: str, style: _Style | None, *, is_marked: bool = False) -> str:
         if not self.has_colour:
             return (f"[{text}]" if is_marked else text) + (style[1] if style else "")
-        codes = ["4"] * is_marked + ([f"38;5;{style[0]}"] if style else [])
+        codes = (["4"] if is_marked else []) + ([f"38;5;{style[0]}"] if style else [])
         return f"\x1b[{';'.join(codes)}m{text}\x1b[0m" if codes else text
 
     def write(self, text: str) -> None:
@@ -148,7 +150,8 @@ class _Pen:
             self._is_mid_line = not text.endswith("\n")
 
     def end_line(self) -> None:
-        self.write("\n" * self._is_mid_line)
+        if self._is_mid_line:
+            self.write("\n")
 
 
 def _chosen(step: Step) -> Candidate:

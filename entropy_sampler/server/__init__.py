@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's and llama.cpp's routes over one engine."""
+"""The HTTP server: the OpenAI and llama-server APIs over one engine, and the playground."""

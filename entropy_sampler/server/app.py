@@ -1,4 +1,4 @@
-"""Puts the routes, guards and error handling together."""
+"""Builds the FastAPI app from the routes, the middleware and the error handlers."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -14,7 +14,7 @@ from entropy_sampler.server import guards, info, playground
 from entropy_sampler.server.apis import chat, completions, llama
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.errors import ApiError, as_api_error
-from entropy_sampler.server.metrics import Observe
+from entropy_sampler.server.metrics import MetricsMiddleware
 
 
 def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
@@ -39,12 +39,11 @@ def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
     for kind in (ApiError, HTTPException, EntropySamplerError, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    # Innermost first. A preflight carries no key, and a page must be able to read a 401.
+    # Innermost first. CORS wraps the key check, since a preflight has no key and a 401 needs
+    # CORS headers too.
     if options.api_key:
-        app.add_middleware(
-            guards.Guard,
-            check=guards.key_check(options.api_key, {"/health", "/v1/health", *playground.FILES}),
-        )
+        public = {"/health", "/v1/health", *playground.FILES}
+        app.add_middleware(guards.Guard, check=guards.key_check(options.api_key, public))
     if options.cors_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -55,7 +54,7 @@ def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
             expose_headers=["Retry-After"],
         )
     app.add_middleware(guards.Guard, check=guards.browser_check(options, is_loopback=is_loopback))
-    app.add_middleware(Observe, metrics=backend.metrics)
+    app.add_middleware(MetricsMiddleware, metrics=backend.metrics)
     return app
 
 

@@ -1,4 +1,4 @@
-"""Reads a request's JSON within the limits, and describes it in the OpenAPI schema."""
+"""Reads, limits and validates JSON request bodies, and describes them for OpenAPI."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.options import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_ITEMS
-from entropy_sampler.server.threads import SideThreads, while_connected
+from entropy_sampler.server.threads import RequestThreads, while_connected
 
 
 class Body(BaseModel):
@@ -24,7 +24,7 @@ _SLICE_BYTES = 1 << 18
 
 
 async def read_body(request: Request, model: type[B]) -> B:
-    """Any Content-Type is taken: `curl -d` and some clients send JSON under another."""
+    """Ignores Content-Type, because `curl -d` and some clients send JSON under other types."""
     too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -36,20 +36,20 @@ async def read_body(request: Request, model: type[B]) -> B:
                 raise too_large
     except ClientDisconnect:
         raise ApiError(400, "the body ended early.") from None
-    request.state.size, request.state.since = len(data), time.monotonic()
-    # Each step keeps the interpreter's lock throughout, so others get a turn between them.
-    value = await off_the_loop(request, lambda: _parse(bytes(data)))
-    return await off_the_loop(request, lambda: _validate(value, model))
+    request.state.size, request.state.arrived = len(data), time.monotonic()
+    # Each step holds the GIL throughout, so they are separate to let other work run in between.
+    value = await run_in_thread(request, lambda: _parse(bytes(data)))
+    return await run_in_thread(request, lambda: _validate(value, model))
 
 
-async def off_the_loop(request: Request, work: Callable[[], T]) -> T:
-    """Work for a request whose body has been read. It never begins if the client leaves first."""
-    threads: SideThreads = request.app.state.backend.threads
-    running = threads.run(work, request.state.size, request.state.since)
+async def run_in_thread(request: Request, work: Callable[[], T]) -> T:
+    """Runs `work` off the event loop, unless the client disconnects. Call `read_body` first."""
+    threads: RequestThreads = request.app.state.backend.threads
+    running = threads.run(work, request.state.size, request.state.arrived)
     return await while_connected(request.receive, running)
 
 
-def documented(model: type[Body]) -> dict[str, Any]:
+def openapi_body(model: type[Body]) -> dict[str, Any]:
     """Route options that put `model` in the OpenAPI schema as the request's body."""
     schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
@@ -68,12 +68,12 @@ def documented(model: type[Body]) -> dict[str, Any]:
 
 
 def count_items(data: bytes) -> int:
-    """The strings, arrays and objects in a JSON text, without building any of them."""
+    """Counts the strings, arrays and objects in JSON without parsing it."""
     quotes = brackets = 0
     escape = b""
     for start in range(0, len(data), _SLICE_BYTES):
         part = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" * part.endswith(b"\\")
+        escape = b"\\" if part.endswith(b"\\") else b""
         pieces = part.replace(b'\\"', b"").split(b'"')
         outside = b"".join(pieces[quotes % 2 :: 2])
         brackets += outside.count(b"[") + outside.count(b"{")
@@ -96,7 +96,7 @@ def _parse(data: bytes) -> dict[str, Any]:
         if "recursion limit" in str(error):
             raise ApiError(400, f"the JSON is nested deeper than {MAX_JSON_DEPTH}.") from None
         is_cut = "hex escape" in str(error)
-        hint = " A string holds half of a surrogate pair, such as a cut emoji." * is_cut
+        hint = " A string holds half of a surrogate pair, such as a cut emoji." if is_cut else ""
         raise ApiError(400, f"the body is not valid JSON: {error}.{hint}") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object.")
@@ -107,10 +107,10 @@ def _validate(value: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        # Of a union's alternatives, the one that got furthest says the most.
-        faults = error.errors(include_input=False, include_url=False)
-        fault = max(faults, key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
-        name = str(fault["loc"][0])
-        inner = [p for p in fault["loc"][1:] if isinstance(p, int) or p in ("role", "content")]
-        place = ".".join(map(str, [name, *inner]))
-        raise ApiError(400, f"{place}: {fault['msg']}.", param=name) from None
+        # A union has an error for each alternative. The most deeply nested is the most useful.
+        errors = error.errors(include_input=False, include_url=False)
+        deepest = max(errors, key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
+        name = str(deepest["loc"][0])
+        inner = [p for p in deepest["loc"][1:] if isinstance(p, int) or p in ("role", "content")]
+        path = ".".join(map(str, [name, *inner]))
+        raise ApiError(400, f"{path}: {deepest['msg']}.", param=name) from None

@@ -1,4 +1,4 @@
-"""The request fields that constrain a reply. Each is enforced, or the request is refused."""
+"""The request fields that constrain the output. Each is enforced, or the request is refused."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,12 +10,13 @@ from entropy_sampler.server.errors import ApiError, unsupported
 _Schema = dict[str, Any] | str | None
 _Choices = Annotated[list[str], Field(fail_fast=True)] | None
 _ANY_OBJECT = {"type": "object"}
-# Of vLLM, SGLang, TabbyAPI and llama.cpp.
+# Constraints of vLLM, SGLang, TabbyAPI and llama.cpp that this server cannot enforce.
 _UNSUPPORTED = (
     "guided_regex", "regex", "regex_pattern", "ebnf", "structural_tag", "allowed_token_ids",
     "grammar_lazy",
 )  # fmt: skip
-_ONLY_FOR_VLLM = (
+# Options of vLLM's grammar backends, which are safe to ignore.
+_IGNORED_OPTIONS = (
     "disable_fallback", "disable_any_whitespace", "disable_additional_properties",
     "whitespace_pattern",
 )  # fmt: skip
@@ -47,7 +48,7 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    """As in vLLM."""
+    """vLLM's `structured_outputs` field."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -69,28 +70,28 @@ class ConstraintFields(Body):
     format: dict[str, Any] | Literal["json", "text", ""] | None = None
 
     def constraint(self) -> dict[str, Any]:
-        """The setting `grammar` or `json_schema`. An empty field asks for nothing."""
+        """Reduces these fields to the settings `grammar` and `json_schema`, ignoring empty ones."""
         nested, form = self.structured_outputs or StructuredOutputs(json=None), self.response_format
         extra = nested.model_extra or {}
-        if name := next((n for n in extra if extra[n] and n not in _ONLY_FOR_VLLM), None):
+        if name := next((n for n in extra if extra[n] and n not in _IGNORED_OPTIONS), None):
             raise unsupported("structured_outputs", f"`{name[:40]}` in structured_outputs is")
         choices = [_choice_grammar(each) for each in (self.guided_choice, nested.choice) if each]
         grammars = [self.grammar, self.guided_grammar, self.grammar_string, nested.grammar]
         schemas = [self.json_schema, self.guided_json, nested.json_schema]
         schemas.append(self.format if isinstance(self.format, dict) else None)
-        asked: list[dict[str, Any]] = [{"grammar": each} for each in grammars + choices if each]
-        asked += [{"json_schema": each} for each in schemas if each]
-        asked += [{"json_schema": each} for each in (form.schemas() if form else ())]
+        found: list[dict[str, Any]] = [{"grammar": each} for each in grammars + choices if each]
+        found += [{"json_schema": each} for each in schemas if each]
+        found += [{"json_schema": each} for each in (form.schemas() if form else ())]
         wants_json = nested.json_object or self.format == "json"
         wants_json = wants_json or (form is not None and form.type == "json_object")
-        if wants_json and not any("json_schema" in each for each in asked):
-            asked.append({"json_schema": _ANY_OBJECT})
-        if any(each != asked[0] for each in asked):
+        if wants_json and not any("json_schema" in each for each in found):
+            found.append({"json_schema": _ANY_OBJECT})
+        if any(each != found[0] for each in found):
             raise ApiError(400, "the request has several grammars or schemas. Give one of them.")
-        return {"grammar": None, "json_schema": None} | (asked[0] if asked else {})
+        return {"grammar": None, "json_schema": None} | (found[0] if found else {})
 
 
-def refuse_unenforced(body: dict[str, Any]) -> None:
+def reject_unsupported_constraints(body: dict[str, Any]) -> None:
     if name := next(filter(body.get, _UNSUPPORTED), None):
         raise unsupported(name, f"`{name}` is")
     nvidia = body.get("nvext")

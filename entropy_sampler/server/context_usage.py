@@ -1,4 +1,4 @@
-"""Tells the playground which part of a story or a chat the model will read."""
+"""For the playground: how much of the context a story or chat uses, and where it is truncated."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -14,49 +14,52 @@ from entropy_sampler.server.encoding import Json
 from entropy_sampler.server.fields import GenerationFields
 
 
-class StoryFields(GenerationFields):
+class StoryUsageFields(GenerationFields):
     notes: str = ""
     text: str = ""
 
 
-class TurnFields(ConversationFields, GenerationFields):
+class ChatUsageFields(ConversationFields, GenerationFields):
     first: int = Field(0, ge=0)
-    """The oldest message that was in the last prompt. The system prompt is not counted."""
+    """The index of the oldest message in the previous prompt, not counting the system prompt."""
 
 
-def story_window(backend: Backend, fields: StoryFields) -> Json:
-    """`opening` goes before the text, and `n_keep` keeps it. `seen` is the end of a cut text."""
+def story_usage(backend: Backend, fields: StoryUsageFields) -> Json:
+    """Measures a story, with its notes as a `prefix` that `n_keep` protects from context shift.
+
+    `kept_text` is what truncation leaves after the prefix, or None if the whole story fits.
+    """
     encoder = backend.encoder
     settings = replace(backend.settings_for(fields), token_healing="off", context_shift=True)
-    opening = f"{notes}\n\n" if (notes := fields.notes.strip()) else ""
-    if opening:
-        backend.tokenizer.check_length(opening)
-        settings = replace(settings, n_keep=len(backend.tokenizer.tokenize_raw(opening)))
-        if settings.n_keep > (most := encoder.limit // 2):
+    prefix = f"{notes}\n\n" if (notes := fields.notes.strip()) else ""
+    if prefix:
+        backend.tokenizer.check_length(prefix)
+        settings = replace(settings, n_keep=len(backend.tokenizer.tokenize_raw(prefix)))
+        if settings.n_keep > (max_notes := encoder.limit // 2):
             raise PromptError(
                 f"the notes come to {settings.n_keep} tokens, and may take half of the context, "
-                f"which is {most}. Shorten them, or raise --ctx-size."
+                f"which is {max_notes}. Shorten them, or raise --ctx-size."
             )
-    window = {"opening": opening, "n_keep": settings.n_keep, "tokens": 0, "seen": None}
-    if opening or fields.text:
-        tokens, layout = encoder.encode(RawPrompt([opening + fields.text]), settings)
+    usage = {"prefix": prefix, "n_keep": settings.n_keep, "tokens": 0, "kept_text": None}
+    if prefix or fields.text:
+        tokens, layout = encoder.encode(RawPrompt([prefix + fields.text]), settings)
         kept = layout.kept_tokens(settings, len(tokens), backend.vocab.adds_bos)
-        seen = backend.tokenizer.decode(tokens[kept:]) if layout.dropped else None
-        window |= {"tokens": len(tokens), "seen": seen}
-    return window
+        kept_text = backend.tokenizer.decode(tokens[kept:]) if layout.dropped else None
+        usage |= {"tokens": len(tokens), "kept_text": kept_text}
+    return usage
 
 
-def chat_window(backend: Backend, fields: TurnFields) -> Json:
-    """`first` is the oldest message that leaves room for a reply, by the terminal chat's rule."""
+def chat_usage(backend: Backend, fields: ChatUsageFields) -> Json:
+    """Measures a chat. `first` is the oldest message that can stay and leave room for a reply."""
     encoder, settings = backend.encoder, backend.settings_for(fields)
     prompt = fields.prompt(encoder.chat)
     messages = prompt.messages
-    system = messages[: messages[0]["role"] == "system"]
-    said = messages[len(system) :]
-    starts = [0, *(index for index, m in enumerate(said) if index and m["role"] == "user")]
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    history = messages[len(system) :]
+    starts = [0, *(index for index, m in enumerate(history) if index and m["role"] == "user")]
 
     def length_from(turn: int) -> int:
-        shortened = replace(prompt, messages=[*system, *said[starts[turn] :]])
+        shortened = replace(prompt, messages=[*system, *history[starts[turn] :]])
         return len(encoder.tokenize(shortened, settings.style))
 
     turn = first_turn_to_keep(

@@ -1,4 +1,4 @@
-"""Encodes responses as JSON, without holding up the event loop for a large one."""
+"""Encodes responses as JSON, in slices if that would otherwise block the event loop."""
 
 import asyncio
 import json
@@ -20,25 +20,25 @@ _SLICE_PARTS = 16_384
 
 
 @dataclass(frozen=True, slots=True)
-class _Candidates:
-    """A reply may hold a million, and collecting or freeing that many objects stops the server."""
+class _PackedCandidates:
+    """Packed, because garbage-collecting up to a million small objects would stall the server."""
 
     packed: bytes
 
 
 def step_entry(step: Step) -> Json:
     rows = tuple(map(attrgetter(*Candidate.__slots__), step.candidates))
-    return _fields_of(step) | {"candidates": _Candidates(marshal.dumps(rows))}
+    return _fields_of(step) | {"candidates": _PackedCandidates(marshal.dumps(rows))}
 
 
 def token_entry(vocab: Vocab, token: int, healed: bytes, **values: Any) -> Json:
-    """A token in a list of probabilities, with its raw bytes, less those that the prompt had."""
+    """A token's entry in a logprobs list, without the `healed` bytes that ended the prompt."""
     piece = vocab.piece(token, special=True).removeprefix(healed)
     return {"token": piece.decode(errors="replace"), "bytes": _byte_values(piece), **values}
 
 
 def sliced_json(slices: list[str]) -> Response:
-    """A reply that goes out slice by slice, so that a large one does not hold up the event loop."""
+    """A JSON response that yields to the event loop after sending each slice."""
     if len(slices) == 1:
         return Response(slices[0], media_type="application/json")
 
@@ -47,7 +47,7 @@ def sliced_json(slices: list[str]) -> Response:
             yield part
             await asyncio.sleep(0)
 
-    length = {"Content-Length": str(sum(map(len, slices)))}  # They are ASCII.
+    length = {"Content-Length": str(sum(map(len, slices)))}  # The JSON is ASCII.
     return StreamingResponse(one_by_one(), headers=length, media_type="application/json")
 
 
@@ -56,19 +56,19 @@ def encode(value: object) -> str:
 
 
 def encode_in_slices(value: object) -> list[str]:
-    """Slower than `encode`, but that keeps the interpreter's lock until it is done."""
+    """Slower than `encode`, but lets other threads take the GIL in between."""
     parts = _ENCODER.iterencode(value)
     return list(iter(lambda: "".join(islice(parts, _SLICE_PARTS)), ""))
 
 
 @lru_cache(maxsize=65_536)
 def _byte_values(piece: bytes) -> tuple[int, ...]:
-    """Shared, so that the garbage collector need not track each entry that holds them."""
+    """Cached tuples, so that the garbage collector need not track the entries that hold them."""
     return tuple(piece)
 
 
 def _as_json(value: Any) -> Json | list[Json]:
-    if isinstance(value, _Candidates):
+    if isinstance(value, _PackedCandidates):
         return [
             dict(zip(Candidate.__slots__, row, strict=True)) for row in marshal.loads(value.packed)
         ]

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's error shape."""
+"""Converts exceptions to responses in OpenAI's error format."""
 
 from typing import Any
 
@@ -40,16 +40,17 @@ class ApiError(Exception):
 
 
 class ShuttingDownError(GenerationError):
-    """Ends the texts that are still going when the server has to stop."""
+    """Ends the requests that are unfinished when the server stops."""
 
 
 def unsupported(param: str, what: str) -> ApiError:
+    """`what` is the subject and verb of the message, such as "images are"."""
     message = f"{what} not supported by this server. Leave `{param}` out."
     return ApiError(400, message, param=param, code="unsupported_parameter")
 
 
 def as_llama_error(error: PromptTooLongError) -> ApiError:
-    """With the type and the two sizes that llama-server gives."""
+    """The error as llama-server reports it, with `n_prompt_tokens` and `n_ctx`."""
     converted, (tokens, limit, _) = as_api_error(error), error.args
     count = tokens if isinstance(tokens, int) else limit + 1
     details = {"type": "exceed_context_size_error", "n_prompt_tokens": count, "n_ctx": limit}
@@ -64,7 +65,7 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
         case PromptTooLongError():
-            # Clients such as LiteLLM know this fault by llama-server's words for it.
+            # Clients such as LiteLLM recognize this error by llama-server's wording.
             message = f"the request exceeds the available context size: {error}"
             return ApiError(400, message, code="context_length_exceeded")
         case PromptError() | SettingsError() | ConstraintError():

@@ -1,4 +1,4 @@
-"""The request fields that every generating route takes, as different clients spell them."""
+"""The request fields that all generation APIs share, with the aliases that clients use."""
 
 import dataclasses
 import re
@@ -17,17 +17,13 @@ from pydantic import (
     model_validator,
 )
 
+from entropy_sampler.config.declared import INT32_MAX
 from entropy_sampler.config.foreign_presets import kobold_order
-from entropy_sampler.config.settings import (
-    BAN,
-    INT32_MAX,
-    KEEP_OPENING,
-    Settings,
-    stage_named,
-)
+from entropy_sampler.config.settings import BAN, KEEP_OPENING, Settings
+from entropy_sampler.config.stages import stage_named
 from entropy_sampler.files.phrase_lists import PhraseList, parse_phrase_list, split_token_ids
 from entropy_sampler.server.bodies import Body
-from entropy_sampler.server.constraints import ConstraintFields, refuse_unenforced
+from entropy_sampler.server.constraints import ConstraintFields, reject_unsupported_constraints
 from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.options import (
     MAX_BIASED_CHARACTERS,
@@ -38,7 +34,7 @@ from entropy_sampler.server.options import (
 )
 
 WHOLE = ":whole"
-"""After the name of a model or preset, it keeps the request from changing how that samples."""
+"""A suffix for `model` that makes the server ignore the request's sampling fields."""
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
@@ -46,7 +42,7 @@ _Strings = Annotated[list[str], Field(fail_fast=True)]
 _Bias = StrictBool | float
 _MAX_BIASES = 300_000
 _MAX_UNKNOWN_NAMES = 100
-_LONGEST_BAN_TEXT = 262_144
+_MAX_BAN_TEXT_LENGTH = 262_144
 _RANDOM_SEED = 2**32 - 1  # llama.cpp's other spelling of -1.
 _ALIASES = {
     "repetition_penalty": "repeat_penalty",
@@ -62,7 +58,7 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 def _setting_fields() -> dict[str, Any]:
-    """Ranges are shown in the schema, and checked where the settings are built."""
+    """An optional field for each setting. Ranges only go in the schema: `Settings` checks them."""
     fields = {}
     for field in dataclasses.fields(Settings):
         about, is_list = field.metadata, get_origin(field.type) is tuple
@@ -82,7 +78,7 @@ else:
 class GenerationFields(ConstraintFields, _SettingFields):
     model: str | None = Field(
         None,
-        description="A preset's name; any other gets the defaults. "
+        description="A preset's name. Any other name selects the server's defaults. "
         f"With {WHOLE} after it, the request's own sampling fields are ignored.",
     )
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -125,9 +121,9 @@ class GenerationFields(ConstraintFields, _SettingFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_aliases(cls, body: dict[str, Any]) -> dict[str, Any]:
-        refuse_unenforced(body)
-        # Clients send "", {}, 0 and false to mean that they ask for none.
+    def _resolve_aliases(cls, body: dict[str, Any]) -> dict[str, Any]:
+        reject_unsupported_constraints(body)
+        # Clients send "", {}, 0 and false to mean "off".
         body = {name: value for name, value in body.items() if value or name not in _OFF_IF_EMPTY}
         for alias, name in _ALIASES.items():
             if body.get(name) is None and alias in body:
@@ -137,7 +133,7 @@ class GenerationFields(ConstraintFields, _SettingFields):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _limit_biased_text(cls, given: Any) -> Any:
-        """It comes first, since validating every entry would take longer than refusing them."""
+        """Runs before validation, which would be slow for an oversized list."""
         keys: Iterable[Any] = ()
         if isinstance(given, dict):
             keys = filterfalse(_is_token_id, given)
@@ -153,7 +149,7 @@ class GenerationFields(ConstraintFields, _SettingFields):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _note_unknown_names(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _record_unknown_names(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         fields, known = validate(body), cls.model_fields.keys() | _ALIASES.keys()
         unknown = (name for name in body if name not in known)
         fields._unknown_names = tuple(islice(unknown, _MAX_UNKNOWN_NAMES))
@@ -171,20 +167,20 @@ class GenerationFields(ConstraintFields, _SettingFields):
     def wants_whole_preset(self) -> bool:
         return (self.model or "").endswith(WHOLE)
 
-    def constraints(self) -> list[Any]:
+    def grammar_sources(self) -> list[Any]:
         """The fields that may be compiled to a grammar."""
         return [getattr(self, name, None) for name in (*ConstraintFields.model_fields, "tools")]
 
-    def budgets(self) -> list[Any]:
-        """What clients send in place of `reasoning_budget`."""
+    def reasoning_budgets(self) -> list[Any]:
+        """The values of the aliases of `reasoning_budget`, in order of precedence."""
         return [self.reasoning_budget_tokens, self.thinking_budget_tokens]
 
     def settings(self, tokenize: Callable[[str], list[int]]) -> dict[str, Any]:
-        """What this request changes, under the settings' own names."""
+        """The request's values by setting name, with None for those that it leaves alone."""
         changes = {field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)}
         limits = (self.max_completion_tokens, self.n_predict, self.max_tokens, self.max_new_tokens)
         changes["max_tokens"] = next((_clip(n, -1) for n in limits if n is not None), None)
-        budgets = [each for each in self.budgets() if type(each) is int]
+        budgets = [each for each in self.reasoning_budgets() if type(each) is int]
         if budgets and changes["reasoning_budget"] is None:
             changes["reasoning_budget"] = _clip(budgets[0], -1)
         if self.n_keep is not None:
@@ -197,19 +193,17 @@ class GenerationFields(ConstraintFields, _SettingFields):
         if stops:
             lists = ([given] if isinstance(given, str) else given for given in stops)
             changes["stop"] = list(dict.fromkeys(stop for given in lists for stop in given))
-        if self.logit_bias is not None:
-            changes["logit_bias"] = self._biases(tokenize)
         if self.samplers is not None:
             changes["samplers"] = [name for name in self.samplers if stage_named(name)]
         elif self.sampler_order:
             changes["samplers"] = kobold_order(self.sampler_order)
         if self.rep_pen_range is not None and changes["repeat_last_n"] is None:
-            changes["repeat_last_n"] = _clip(self.rep_pen_range, -1) or -1  # 0 is no limit there.
+            changes["repeat_last_n"] = _clip(self.rep_pen_range, -1) or -1  # Kobold's 0 is our -1.
         phrases, token_ids = _parse_banned(self.banned_tokens or [])
         if phrases := phrases + (self.bad_words or []):
             changes["banned_strings"] = [*(changes["banned_strings"] or ()), *phrases]
-        if token_ids:
-            changes["logit_bias"] = (changes["logit_bias"] or {}) | dict.fromkeys(token_ids, BAN)
+        if token_ids or self.logit_bias is not None:
+            changes["logit_bias"] = self._biases(tokenize) | dict.fromkeys(token_ids, BAN)
         if isinstance(self.dry_sequence_breakers, str):
             changes["dry_sequence_breakers"] = _parse_breakers(self.dry_sequence_breakers)
         breakers = changes["dry_sequence_breakers"]
@@ -236,12 +230,12 @@ def _is_token_id(key: str) -> bool:
 
 
 def _parse_banned(given: str | list[str | int]) -> PhraseList:
-    """A list, token ids between commas, or phrases as a file has them."""
+    """Accepts a list, comma-separated token ids, or the contents of a ban-list file."""
     if isinstance(given, list):
         phrases, token_ids = split_token_ids([item for item in given if isinstance(item, str)])
         return PhraseList(phrases, token_ids + [item for item in given if isinstance(item, int)])
-    if len(given) > _LONGEST_BAN_TEXT:
-        message = f"banned_tokens is longer than {_LONGEST_BAN_TEXT} characters. Send a list."
+    if len(given) > _MAX_BAN_TEXT_LENGTH:
+        message = f"banned_tokens is longer than {_MAX_BAN_TEXT_LENGTH} characters. Send a list."
         raise ApiError(400, message, param="banned_tokens")
     if re.fullmatch(r"[\[\],\s0-9]*", given):
         return PhraseList([], [int(digits[:20]) for digits in re.findall("[0-9]+", given)])
@@ -257,5 +251,5 @@ def _parse_breakers(text: str) -> Any:
 
 
 def _clip(value: int, low: int) -> int:
-    """Clients send any number past the range to mean that there is no limit."""
+    """Clients send out-of-range numbers to mean "no limit"."""
     return max(low, min(value, INT32_MAX))

@@ -1,4 +1,4 @@
-"""Who may call the server: checks of Host, Origin and the API key."""
+"""Access control: checks of the Host and Origin headers and of the API key."""
 
 import hashlib
 import hmac
@@ -17,12 +17,12 @@ from entropy_sampler.server.options import ServerOptions
 
 Check = Callable[[str, Headers], ApiError | None]
 
-# No web page can be served from these, so none can rebind them to us.
+# These names are not in public DNS, so they are safe from DNS rebinding.
 _LOCAL_NAMES = {"localhost", "host.docker.internal", "host.containers.internal"}
 
 
 class Guard:
-    """Middleware that answers with `check`'s error, if it has one."""
+    """Middleware that rejects a request if `check` returns an error."""
 
     def __init__(self, app: ASGIApp, check: Check) -> None:
         self._app = app
@@ -38,11 +38,11 @@ def allowed_origins(options: ServerOptions) -> list[str]:
 
 
 def browser_check(options: ServerOptions, *, is_loopback: bool) -> Check:
-    """Keeps out other sites' pages: by Origin, and by Host for those that rebind their name."""
+    """Rejects cross-site requests by their Origin, and DNS rebinding by its Host."""
     names = _LOCAL_NAMES | {_host_name(name) for name in options.allow_host}
     if not is_loopback:
         names |= {options.host.lower(), socket.gethostname().lower()}
-    # On a network a server goes by names that we cannot know, and a page has no key.
+    # A server on a network may have names that we cannot know. The key then keeps pages out.
     any_host = "*" in names or (not is_loopback and bool(options.api_key))
     origins = allowed_origins(options)
 
@@ -77,7 +77,7 @@ def key_check(api_keys: Collection[str], public: Collection[str]) -> Check:
 
 
 def client_id(request: Request) -> str:
-    """Who may share cached prompts: those with one key, or without keys, those at one address."""
+    """The scope of the prefix cache: the API key, or the address if the server has no keys."""
     headers, peer = request.headers, request.client and request.client.host
     if api_keys := request.app.state.backend.options.api_key:
         known = {_digest(key.encode(errors="surrogateescape")) for key in api_keys}
@@ -94,7 +94,7 @@ def _offered_keys(headers: Headers) -> list[bytes]:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them hides the key's length too."""
+    """Digests have a fixed length, so comparing them does not leak the key's length."""
     return hashlib.sha256(key).digest()
 
 

@@ -1,18 +1,17 @@
 """The routes that generate nothing: models, tokens, properties, health and metrics."""
 
 import dataclasses
-import json
 from functools import cache
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from entropy_sampler.server.backend import Backend
-from entropy_sampler.server.bodies import Body, documented, off_the_loop, read_body
-from entropy_sampler.server.encoding import Json, sliced_json
+from entropy_sampler.server.bodies import Body, openapi_body
+from entropy_sampler.server.encoding import Json, encode, sliced_json
 from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.fields import TokenIds
-from entropy_sampler.server.responses import backend_of
+from entropy_sampler.server.responses import backend_of, handle
 
 router = APIRouter()
 
@@ -38,7 +37,7 @@ def _model_card(backend: Backend, name: str) -> Json:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Json:
-    """The model's own name stands for the server's defaults; the rest are presets."""
+    """Lists the model, whose name selects the server's defaults, and then the presets."""
     backend = backend_of(request)
     names = dict.fromkeys([backend.model_name, *backend.presets])
     return {"object": "list", "data": [_model_card(backend, name) for name in names]}
@@ -46,14 +45,14 @@ async def models(request: Request) -> Json:
 
 @router.get("/models")
 async def llama_models(request: Request) -> Json:
-    """The model alone, since llama-server's clients take its one entry for the model."""
+    """Lists only the model, since llama-server's clients expect a single entry."""
     backend = backend_of(request)
     return {"object": "list", "data": [_model_card(backend, backend.model_name)]}
 
 
 @router.get("/slots")
 async def slots(request: Request) -> list[Json]:
-    """One entry for each text that can run at once. It holds nothing that a client wrote."""
+    """One entry for each completion that can run at once. Prompts and outputs are left out."""
     backend = backend_of(request)
     if not backend.options.slots:
         raise ApiError(501, "this server was started with --no-slots.")
@@ -64,9 +63,9 @@ async def slots(request: Request) -> list[Json]:
         for n in range(limits.parallel)
     ]
     for entry, job in zip(entries, running, strict=False):
-        written, most = len(job.output.token_ids), job.request.settings.max_tokens
-        left = most - written if most >= 0 else -1
-        entry["next_token"] = [{"has_next_token": True, "n_decoded": written, "n_remain": left}]
+        decoded, max_tokens = len(job.output.token_ids), job.request.settings.max_tokens
+        left = max_tokens - decoded if max_tokens >= 0 else -1
+        entry["next_token"] = [{"has_next_token": True, "n_decoded": decoded, "n_remain": left}]
     return entries
 
 
@@ -76,36 +75,38 @@ async def model(request: Request, name: str) -> Json:
     return _model_card(backend, name if name in backend.presets else backend.model_name)
 
 
-@router.post("/tokenize", **documented(TokenizeFields))
+@router.post("/tokenize", **openapi_body(TokenizeFields))
 async def tokenize(request: Request) -> Response:
-    backend, fields = backend_of(request), await read_body(request, TokenizeFields)
+    return sliced_json(await handle(request, TokenizeFields, _tokenize))
+
+
+def _tokenize(backend: Backend, fields: TokenizeFields) -> list[str]:
+    """Returns JSON in slices, since encoding it in one call would hold the GIL for too long."""
 
     def piece(token: int) -> str | list[int]:
         data = backend.vocab.piece(token, special=True)
         return text if (text := backend.vocab.text(token)).encode() == data else list(data)
 
+    @cache
     def entry(token: int) -> str:
-        shown = {"id": token, "piece": piece(token)} if fields.with_pieces else token
-        return json.dumps(shown, separators=(",", ":"))
+        return encode({"id": token, "piece": piece(token)} if fields.with_pieces else token)
 
-    def work() -> list[str]:
-        """The reply in slices, since one call that made all of it would hold up the event loop."""
-        tokens = backend.tokenizer.tokenize(fields.content, parse_special=fields.parse_special)
-        if fields.add_special:
-            tokens = backend.tokenizer.with_one_bos(tokens)
-        entry_of = cache(entry)
-        return [
-            "," * bool(start) + ",".join(map(entry_of, tokens[start : start + _SLICE_TOKENS]))
-            for start in range(0, len(tokens), _SLICE_TOKENS)
-        ]
-
-    return sliced_json(['{"tokens":[', *await off_the_loop(request, work), "]}"])
+    tokens = backend.tokenizer.tokenize(fields.content, parse_special=fields.parse_special)
+    if fields.add_special:
+        tokens = backend.tokenizer.with_one_bos(tokens)
+    slices = [
+        ("," if start else "") + ",".join(map(entry, tokens[start : start + _SLICE_TOKENS]))
+        for start in range(0, len(tokens), _SLICE_TOKENS)
+    ]
+    return ['{"tokens":[', *slices, "]}"]
 
 
-@router.post("/detokenize", **documented(DetokenizeFields))
+@router.post("/detokenize", **openapi_body(DetokenizeFields))
 async def detokenize(request: Request) -> Json:
-    backend, fields = backend_of(request), await read_body(request, DetokenizeFields)
-    return {"content": await off_the_loop(request, lambda: backend.tokenizer.decode(fields.tokens))}
+    def decode(backend: Backend, fields: DetokenizeFields) -> Json:
+        return {"content": backend.tokenizer.decode(fields.tokens)}
+
+    return await handle(request, DetokenizeFields, decode)
 
 
 @router.get("/props")

@@ -28,51 +28,37 @@ class Metrics:
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             return Histogram(_PREFIX + name, meaning, labels, buckets=_SECONDS, registry=registry)
 
-        self.requests = counter("requests", "HTTP requests.", "route", "status")
-        self.request_seconds = histogram("request_seconds", "Time to a reply's end.", "route")
-        self.first_token_seconds = histogram("first_token_seconds", "Time to the first token.")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
-        self._cached_tokens = counter("cached_tokens", "Prompt tokens taken from the cache.")
-        self._cache_hits = counter("cache_hits", "Texts that reused a cached prefix.")
-        self._generated_tokens = counter("generated_tokens", "Tokens written.")
-        self._rows = counter("rows", "Rows decoded after the prefill.")
-        self._drafted = counter("drafted_tokens", "Guesses that the writer checked.")
-        self._kept = counter("kept_draft_tokens", "Of those, the ones that it then drew.")
-        self._row_total = self._token_total = 0
-
-        def total(read: Callable[[ModelRunner], int]) -> Callable[[], float]:
-            return lambda: sum(map(read, engine.runners))
-
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "rows_per_token": (
-                "Since the start.",
-                lambda: self._row_total / (self._token_total or 1),
-            ),
-            "queued": ("Texts that wait.", lambda: len(engine.waiting)),
-            "running": ("Texts being written.", lambda: len(engine.running)),
-            "cells": ("The KV caches' size.", total(lambda runner: runner.context.n_ctx)),
-            "cells_used": (
-                "Cells that hold a token.",
-                total(lambda runner: runner.cache.used_cells),
-            ),
-            "cells_cached": (
-                "Of those, held by idle prefixes.",
-                total(lambda runner: runner.prefixes.cells),
-            ),
-            "sequences_used": (
-                "Sequence ids on lease.",
-                total(lambda runner: len(runner.cache.leased)),
-            ),
-            "sequences_cached": (
-                "Of those, held by idle prefixes.",
-                total(lambda runner: len(runner.prefixes)),
-            ),
-        }
-        for name, (meaning, read) in gauges.items():
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
             Gauge(_PREFIX + name, meaning, registry=registry).set_function(read)
 
+        def runner_gauge(name: str, meaning: str, read: Callable[[ModelRunner], int]) -> None:
+            gauge(name, meaning, lambda: sum(map(read, engine.runners)))
+
+        self.requests = counter("requests", "HTTP requests.", "route", "status")
+        self.request_seconds = histogram("request_seconds", "Request duration.", "route")
+        self.first_token_seconds = histogram("first_token_seconds", "Time to the first token.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self._cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self._cache_hits = counter("cache_hits", "Completions that reused a cached prefix.")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self._rows = counter("rows", "Batch rows decoded after the prefill.")
+        self._drafted = counter("drafted_tokens", "Draft tokens that the target model verified.")
+        self._accepted = counter("kept_draft_tokens", "Draft tokens accepted.")
+        self._row_total = self._token_total = 0
+        gauge("rows_per_token", "Batch rows per generated token.", self._rows_per_token)
+        gauge("queued", "Completions in the queue.", lambda: len(engine.waiting))
+        gauge("running", "Completions being generated.", lambda: len(engine.running))
+        runner_gauge("cells", "KV cache cells.", lambda r: r.context.n_ctx)
+        runner_gauge("cells_used", "KV cache cells in use.", lambda r: r.cache.used_cells)
+        runner_gauge("cells_cached", "Cells used by the prefix cache.", lambda r: r.prefixes.cells)
+        runner_gauge("sequences_used", "Sequence ids in use.", lambda r: len(r.cache.leased))
+        runner_gauge("sequences_cached", "Cached prefixes.", lambda r: len(r.prefixes))
+
+    def _rows_per_token(self) -> float:
+        return self._row_total / (self._token_total or 1)
+
     def count(self, job: Job) -> None:
-        """Adds a text that has ended, in whatever way."""
+        """Adds a job that has finished, failed or been cancelled."""
         if job.is_prefilled:
             generated = len(job.output.token_ids)
             self._prompt_tokens.inc(len(job.request.prompt))
@@ -81,13 +67,13 @@ class Metrics:
             self._generated_tokens.inc(generated)
             self._rows.inc(job.stats.rows)
             self._drafted.inc(job.stats.drafted_tokens)
-            self._kept.inc(job.stats.kept_draft_tokens)
+            self._accepted.inc(job.stats.kept_draft_tokens)
             self._token_total += generated
             self._row_total += job.stats.rows
 
 
-class Observe:
-    """Middleware that counts and logs requests, with nothing in it that a client wrote."""
+class MetricsMiddleware:
+    """Counts and logs requests. It records the matched route, never text from the client."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app

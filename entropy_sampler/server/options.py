@@ -17,37 +17,43 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
 MAX_N_PROBS = 100
-MAX_ROLLING_TOKENS = 32_768
+MAX_CONTEXT_SHIFT_TOKENS = 32_768
 MAX_INFILL_FILES = 1024
 MAX_BIASED_CHARACTERS = 100_000
 MAX_BREAKERS = 256
-MAX_LISTED_TOKENS = 1_000_000
-"""Candidates and log-probabilities that are held for one request."""
+MAX_BUFFERED_ENTRIES = 1_000_000
+"""The candidates and logprobs that one request may keep in memory."""
 CACHED_PREFIXES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(Declared):
     host: str = declare("127.0.0.1", "The address to listen on. Default: loopback only.")
-    port: int = declare(8080, "The port; 0 takes a free one.", ge=0, le=65535)
+    port: int = declare(8080, "The port. 0 picks a free one.", ge=0, le=65535)
     parallel: int = declare(
-        8, "Texts written at once; the rest wait.", ge=1, le=64, flags=("--parallel", "-np")
+        8,
+        "Completions generated at once. The rest are queued.",
+        ge=1,
+        le=64,
+        flags=("--parallel", "-np"),
     )
-    max_queue: int = declare(256, "Texts that may wait; more get a 429.", ge=0, le=100_000)
+    max_queue: int = declare(
+        256, "Completions that may be queued. More get a 429.", ge=0, le=100_000
+    )
     repeatable: bool = declare(
-        False, "A seed always repeats its text: one text at a time, and no cached prompts."
+        False, "Make a seed always give the same text, by turning off batching and prompt caching."
     )
     alias: str | None = declare(
-        None, "The model's name in replies. Default: its file's.", flags=("--alias", "-a")
+        None, "The model's name in responses. Default: its file name.", flags=("--alias", "-a")
     )
     whole_presets: bool = declare(
-        False, "Ignore requests' sampling fields, for clients that send them all every time."
+        False, "Ignore requests' sampling fields, for clients that always send all of them."
     )
     slots: bool = declare(True, "Serve /slots, which tells how busy the server is.")
     ui: bool = declare(True, "Serve the playground.")
     api_key: tuple[str, ...] = declare(
         (),
-        "A key that clients may send. Only those with the same key share cached prompts. "
+        "An API key to accept. Only clients with the same key share cached prompts. "
         f"Default: each line of ${API_KEY_VARIABLE}, else none.",
     )
     cors_origin: tuple[str, ...] = declare(

@@ -8,11 +8,11 @@ from fastapi import APIRouter, Request, Response
 
 from entropy_sampler.config.presets import dump_preset
 from entropy_sampler.config.settings import Settings
-from entropy_sampler.server.bodies import off_the_loop, read_body
-from entropy_sampler.server.context_usage import StoryFields, TurnFields, chat_window, story_window
+from entropy_sampler.server import context_usage
+from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.encoding import Json
 from entropy_sampler.server.fields import GenerationFields
-from entropy_sampler.server.responses import backend_of
+from entropy_sampler.server.responses import backend_of, handle
 
 router = APIRouter(include_in_schema=False)
 
@@ -29,7 +29,7 @@ FILES = {"/": _FOLDER / "index.html"} | {
     for path in _FOLDER.iterdir()
     if path.suffix in _TYPES.keys() - {".html"}
 }
-"""By route. They hold nothing of the server's, so they need no key."""
+"""The static files, by route. They hold no server data, so they need no API key."""
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -40,7 +40,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
-_KINDS = {bool: "switch", int: "integer", float: "number", str: "text", tuple: "list"}
+_INPUT_TYPES = {bool: "switch", int: "integer", float: "number", str: "text", tuple: "list"}
 
 
 def _serve_file(route: str, path: Path) -> None:
@@ -69,37 +69,34 @@ async def setup(request: Request) -> Json:
 @router.post("/playground/preset")
 async def preset(request: Request) -> Response:
     """The settings that a request with this body would have, as a preset file."""
-    backend, fields = backend_of(request), await read_body(request, GenerationFields)
-    settings = await off_the_loop(request, lambda: backend.settings_for(fields))
-    text = dump_preset(settings, f"From the playground, with {backend.model_name}", ["alpha"])
-    return Response(text, media_type="application/toml")
+    settings = await handle(request, GenerationFields, Backend.settings_for)
+    title = f"From the playground, with {backend_of(request).model_name}"
+    return Response(dump_preset(settings, title, ["alpha"]), media_type="application/toml")
 
 
 @router.get("/playground/profile")
 async def profile(request: Request) -> list[str]:
-    """The worn words and phrases, in lower case and with single spaces."""
+    """The clichés in the model's profile, in lower case and with single spaces."""
     backend = backend_of(request)
     found = await backend.threads.run(backend.engine.profile)
     return [entry.strip() for entry in found.entries]
 
 
-@router.post("/playground/window")
-async def window(request: Request) -> Json:
-    fields = await read_body(request, StoryFields)
-    return await off_the_loop(request, lambda: story_window(backend_of(request), fields))
+@router.post("/playground/story-context")
+async def story_context(request: Request) -> Json:
+    return await handle(request, context_usage.StoryUsageFields, context_usage.story_usage)
 
 
-@router.post("/playground/turns")
-async def turns(request: Request) -> Json:
-    fields = await read_body(request, TurnFields)
-    return await off_the_loop(request, lambda: chat_window(backend_of(request), fields))
+@router.post("/playground/chat-context")
+async def chat_context(request: Request) -> Json:
+    return await handle(request, context_usage.ChatUsageFields, context_usage.chat_usage)
 
 
 def _declaration(field: "dataclasses.Field[Any]") -> Json:
     origin: Any = get_origin(field.type) or field.type
     return {
         "name": field.name,
-        "kind": "choice" if origin is Literal else _KINDS.get(origin, "map"),
+        "type": "choice" if origin is Literal else _INPUT_TYPES.get(origin, "map"),
         "choices": get_args(field.type) if origin is Literal else None,
         "low": field.metadata.get("ge"),
         "high": field.metadata.get("le"),

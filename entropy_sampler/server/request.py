@@ -1,4 +1,4 @@
-"""The one request type that every generating API is parsed into."""
+"""The one request type that every generation API is parsed into."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from entropy_sampler.server.fields import GenerationFields
 @dataclass(frozen=True, kw_only=True)
 class CompletionRequest:
     fields: GenerationFields
-    """What all APIs have in common: the preset, the settings, `n` and the use of the cache."""
+    """The fields common to all APIs: the preset, the settings, `n` and the cache options."""
     prompts: list[Prompt]
     top_logprobs: int | None = None
     lists_candidates: bool = False

@@ -22,8 +22,8 @@ from entropy_sampler.runtime.loader import Runtime
 from entropy_sampler.runtime.sizes import Capacity
 from entropy_sampler.server.app import create_app
 from entropy_sampler.server.backend import Backend
+from entropy_sampler.server.loading import answering_while_loading
 from entropy_sampler.server.options import API_KEY_VARIABLE, CACHED_PREFIXES, ServerOptions
-from entropy_sampler.server.starting import answering_while_loading
 from entropy_sampler.terminal import notice
 
 _GRACE_SECONDS = 5
@@ -37,7 +37,7 @@ def serve(
     chat_template: str | None,
 ) -> None:
     machine.limit_malloc_arenas()
-    # The port comes first: a first run may spend minutes on the model and the library.
+    # Bind first, so that a busy port is reported before minutes of downloading.
     with _listen(options.host, options.port) as listener, ExitStack() as opened:
         address, port = listener.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
@@ -60,9 +60,9 @@ def serve(
         )
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("entropy_sampler.server").setLevel(logging.INFO)
-        # uvicorn raises the signal again once it has stopped, and that is a clean end.
+        # uvicorn raises the signal again once it has stopped, which must not kill the process.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        # Both shorten the event loop's waits for the interpreter's lock while another thread works.
+        # Both shorten the event loop's waits for the GIL.
         gc.freeze()
         sys.setswitchinterval(_SWITCH_SECONDS)
         host = f"[{address}]" if ":" in address else address
@@ -81,16 +81,16 @@ def _open_backend(
     opened: ExitStack,
 ) -> Backend:
     if options.repeatable and load.max_draft_tokens:
-        raise SettingsError("drafts are planned by timings, so --repeatable cannot use them.")
+        raise SettingsError("--repeatable cannot use drafting, which depends on measured timings.")
     parallel, prefixes = (1, 0) if options.repeatable else (options.parallel, CACHED_PREFIXES)
     capacity = Capacity(parallel, prefixes, is_shared=True)
     runtime = opened.enter_context(Runtime(load, capacity, configure, chat_template))
     defaults = runtime.settings
-    if options.repeatable:  # Otherwise the width would follow the stored timings.
+    if options.repeatable:  # Otherwise fork_width would depend on measured timings.
         defaults = defaults.updated({"fork_width": defaults.fork_width or 1})
-    # Any request may name a preset that looks ahead, and so need the costs.
+    # Any request may turn on look-ahead, which needs the measured decode costs.
     engine = runtime.open_engine(needs_costs=not defaults.fork_width)
-    # Flags that every request would trip over are refused now.
+    # Fail now on flags that would make every request fail.
     runtime.check_settings(defaults)
     if defaults.profile_strength:
         engine.profile()
@@ -111,14 +111,14 @@ class _Server(uvicorn.Server):
         notice(f"Serving {self._backend.model_name} at {self._url}{hint}")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Texts get a few seconds to end; then their clients get an error, not a cut line."""
+        """Gives requests a few seconds to finish, then ends them with an error response."""
         loop = asyncio.get_running_loop()
         loop.call_later(_GRACE_SECONDS, self._backend.worker.abort_all)
-        loop.call_later(_GRACE_SECONDS + 3, self._hang_up)
+        loop.call_later(_GRACE_SECONDS + 3, self._drop_connections)
         await super().shutdown(sockets)
 
-    def _hang_up(self) -> None:
-        """On clients that neither read nor leave."""
+    def _drop_connections(self) -> None:
+        """For clients that neither read their response nor disconnect."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
@@ -135,6 +135,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SettingsError(
             f"cannot listen on {host}:{port}: {error}. Check --host and --port."
         ) from error
-    # Connections inherit it. Without it a token can wait 40 ms for the one before to be acked.
+    # Accepted connections inherit this. Nagle's algorithm can delay a token by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -15,49 +15,49 @@ from entropy_sampler.server.errors import CLIENT_LEFT, ApiError
 
 T = TypeVar("T")
 
-_THREADS_FOR_SMALL_WORK = 4
+_SMALL_WORK_THREADS = 4
 LARGE_BYTES = 64 * 1024
-_BYTES_A_SECOND_OF_WAITING = 16 * 1024
-_LONGEST_REST_SECONDS = 1.0
+_AGING_BYTES_PER_SECOND = 16 * 1024  # Waiting a second counts as being this much smaller.
+_MAX_SLEEP_SECONDS = 1.0
 
 
 @dataclass(order=True)
-class _Waiting:
-    due: float
+class _Task:
+    priority: float  # The lowest runs first.
     work: Callable[[], Any] = field(compare=False)
     result: Future[Any] = field(compare=False, default_factory=Future)
 
 
-class SideThreads:
-    """Large work takes turns on one thread, which leaves the engine and small requests a core.
+class RequestThreads:
+    """A pool for small tasks, and one thread for large ones so that they cannot take every core.
 
-    While `is_engine_busy`, that thread rests after each piece for as long as the piece took.
+    While `is_engine_busy()`, that thread sleeps after each task for as long as the task took.
     """
 
     def __init__(self, is_engine_busy: Callable[[], bool]) -> None:
         self._is_working = False
         self._is_engine_busy = is_engine_busy
-        self._small = ThreadPoolExecutor(_THREADS_FOR_SMALL_WORK, "small-work")
+        self._small = ThreadPoolExecutor(_SMALL_WORK_THREADS, "small-work")
         self._large = ThreadPoolExecutor(1, "large-work")
-        self._line: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
+        self._queue: queue.PriorityQueue[_Task] = queue.PriorityQueue()
         self._is_stopping = threading.Event()
 
     @property
     def has_large_work(self) -> bool:
-        return self._is_working or not self._line.empty()
+        return self._is_working or not self._queue.empty()
 
-    async def run(self, work: Callable[[], T], size: int = 0, since: float | None = None) -> T:
-        """If it is cancelled before the work has begun, the work is never done.
+    async def run(self, work: Callable[[], T], size: int = 0, arrived: float | None = None) -> T:
+        """Runs `work` on a thread. Cancelling the call skips work that has not started.
 
-        `size` is about the bytes that it reads or writes, and `since` is when its request came.
-        Smaller work goes ahead of larger, unless that has waited long.
+        `size` estimates the bytes to process, and `arrived` is when the request came in. Smaller
+        tasks run first, unless a larger one has waited long.
         """
         if size <= LARGE_BYTES:
             return await asyncio.wrap_future(self._small.submit(work))
-        waiting = _Waiting((since or time.monotonic()) + size / _BYTES_A_SECOND_OF_WAITING, work)
-        self._line.put(waiting)
-        self._large.submit(self._take_turn)
-        result: T = await asyncio.wrap_future(waiting.result)
+        task = _Task((arrived or time.monotonic()) + size / _AGING_BYTES_PER_SECOND, work)
+        self._queue.put(task)
+        self._large.submit(self._run_next)
+        result: T = await asyncio.wrap_future(task.result)
         return result
 
     def stop(self) -> None:
@@ -66,22 +66,22 @@ class SideThreads:
         for threads in (self._small, self._large):
             threads.shutdown(cancel_futures=True)
 
-    def _take_turn(self) -> None:
-        waiting, started = self._line.get(), time.monotonic()
+    def _run_next(self) -> None:
+        task, started = self._queue.get(), time.monotonic()
         self._is_working = True
         try:
-            if waiting.result.set_running_or_notify_cancel():
-                waiting.result.set_result(waiting.work())
+            if task.result.set_running_or_notify_cancel():
+                task.result.set_result(task.work())
         except BaseException as error:
-            waiting.result.set_exception(error)
+            task.result.set_exception(error)
         self._is_working = False
-        del waiting  # The error's traceback holds this frame, and would make a cycle.
+        del task  # The error's traceback holds this frame, and would make a cycle.
         if self._is_engine_busy():
-            self._is_stopping.wait(min(time.monotonic() - started, _LONGEST_REST_SECONDS))
+            self._is_stopping.wait(min(time.monotonic() - started, _MAX_SLEEP_SECONDS))
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Cancels the work if the client leaves. The request's body must have been read."""
+    """Awaits `work`, and cancels it if the client disconnects. The body must be read first."""
     task, leaving = asyncio.create_task(work), asyncio.create_task(_client_leaves(receive))
     try:
         await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -95,7 +95,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 
 class ClientLeftError(ApiError):
     def __init__(self) -> None:
-        super().__init__(CLIENT_LEFT, "the client left before its reply.")
+        super().__init__(CLIENT_LEFT, "the client disconnected.")
 
 
 async def _client_leaves(receive: Receive) -> None:

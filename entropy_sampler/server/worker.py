@@ -1,4 +1,4 @@
-"""The one thread that owns the engine, and the way to it from the event loop."""
+"""The engine's thread, and the queues between it and the event loop."""
 
 import asyncio
 import logging
@@ -10,7 +10,6 @@ from functools import partial
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.output import Listener
 from entropy_sampler.engine.scheduler import Engine
-from entropy_sampler.errors import GenerationError
 from entropy_sampler.provision import machine
 from entropy_sampler.server.errors import ApiError, ShuttingDownError
 
@@ -18,9 +17,10 @@ _logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """While `is_core_wanted`, it decodes with one thread fewer, if its threads fill the machine.
+    """Runs the engine on its own thread.
 
-    ggml's threads wait for each other, so one that has to share its core holds up all of them.
+    If decoding uses every core, it gives up one while `is_core_wanted()`: ggml's threads wait for
+    each other, so one that shares its core slows all of them.
     """
 
     def __init__(self, engine: Engine, max_queue: int, is_core_wanted: Callable[[], bool]) -> None:
@@ -50,8 +50,8 @@ class Worker:
             message = f"the queue is full ({self.unfinished} of {self.capacity}). Try again."
             raise ApiError(429, message, headers={"Retry-After": "5"})
 
-    def on_loop(self, listener: Listener) -> Listener:
-        """A listener for the engine that calls `listener` on the event loop."""
+    def relay_to_loop(self, listener: Listener) -> Listener:
+        """Wraps `listener`, so that events from the engine's thread reach it on the event loop."""
         return lambda event: self._outbox.append(partial(listener, event))
 
     def submit(self, jobs: list[Job]) -> None:
@@ -60,7 +60,7 @@ class Worker:
         self._commands.put(lambda: [self.engine.submit(job) for job in jobs])
 
     def cancel(self, jobs: list[Job], then: Callable[[], None]) -> None:
-        """`then` runs on the event loop once the engine has let go of the jobs."""
+        """`then` runs on the event loop once the engine has released the jobs."""
 
         def cancel_all() -> None:
             for job in jobs:
@@ -70,7 +70,7 @@ class Worker:
         self._commands.put(cancel_all)
 
     def abort_all(self) -> None:
-        error: GenerationError = ShuttingDownError("the server is shutting down. Try again.")
+        error = ShuttingDownError("the server is shutting down. Try again.")
         self._commands.put(partial(self.engine.fail_all, error))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -84,14 +84,15 @@ class Worker:
                     self._choose_threads()
                     self.engine.step()
             except Exception:
-                _logger.exception("the engine failed, and its requests with it")
-            # One wake-up a step: each would take the GIL, and a core, from this thread.
+                _logger.exception("an engine step failed, and its requests were aborted")
+            # Wake the loop only once per step: each wake-up takes the GIL from this thread.
             if self._outbox and not loop.is_closed():
                 deliveries, self._outbox = self._outbox, []
                 loop.call_soon_threadsafe(_deliver, deliveries)
 
     def _choose_threads(self) -> None:
-        count = self._threads - (self._can_spare_core and self._is_core_wanted())
+        spares_core = self._can_spare_core and self._is_core_wanted()
+        count = self._threads - 1 if spares_core else self._threads
         for runner in self.engine.runners:
             if runner.context.n_threads != count:
                 runner.context.set_threads(count)

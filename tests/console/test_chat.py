@@ -107,7 +107,7 @@ def test_a_faulty_entry_gets_its_cause_and_changes_nothing(session, tmp_path):
         "/set grammar root ::= (": "grammar",
         "/preset nope": "no preset",
         "/dance": "no command /dance",
-        "/undo 2": "takes nothing",
+        "/undo 2": "takes no argument",
         f"/load {tmp_path}/none": "cannot read",
         f"/save {novel}": "left as it is",
         f"/save {tmp_path}/no/x": "no folder",
@@ -134,7 +134,8 @@ def test_ctrl_c_keeps_the_reply_so_far_and_the_cache(session):
     tokens = []
 
     def interrupt(event):
-        tokens.extend([event.text] * isinstance(event, Token))
+        if isinstance(event, Token):
+            tokens.append(event.text)
         if len(tokens) == 4:
             signal.raise_signal(signal.SIGINT)
 
@@ -248,7 +249,7 @@ def test_in_a_pseudo_terminal(tiny, tmp_path):
             press("Go on\r", r"\\x1b")
             press("\x03", f"Stopped.*{ready}")
             press(f"/save {saved}\r", f"Saved.*{ready}")
-            press("/undo\r", f"Took back.*{ready}")
+            press("/undo\r", f"Removed.*{ready}")
             press("\x04", "unsaved conversation")
             assert process.wait(60) == 0
         finally:

@@ -6,7 +6,7 @@ import pytest
 import requests
 from support.serving import assert_error, serving
 
-from entropy_sampler.server.starting import answering_while_loading
+from entropy_sampler.server.loading import answering_while_loading
 
 USER = [{"role": "user", "content": "A secret."}]
 TEXT = {"max_tokens": 5, "ignore_eos": True, "seed": 1}

@@ -236,7 +236,7 @@ def test_open_webuis_background_requests_do_not_evict_the_chat(server):
     assert usage["prompt_tokens_details"]["cached_tokens"] >= first
 
 
-def test_cache_prompt_false_reads_the_prompt_again(server):
+def test_cache_prompt_false_prefills_the_prompt_again(server):
     def cached(**fields):
         return server.post("/completion", prompt="Q" * 50, n_predict=1, **fields)["tokens_cached"]
 

@@ -17,7 +17,7 @@ from entropy_sampler.engine import throttle as pacing
 from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.provision import machine
 from entropy_sampler.server import bodies
-from entropy_sampler.server.threads import ClientLeftError, SideThreads, while_connected
+from entropy_sampler.server.threads import ClientLeftError, RequestThreads, while_connected
 from entropy_sampler.server.worker import Worker
 from llama_capi import vocab as vocab_module
 
@@ -35,7 +35,7 @@ def server(tiny):
         started.assert_all_returned()
 
 
-def test_owners_share_the_places_and_a_paused_text_is_unchanged(tiny, make_engine):
+def test_owners_share_the_slots_and_a_preempted_job_is_unchanged(tiny, make_engine):
     def start(engine, owner, count):
         return [Run(engine, [97], owner=owner, choice=n, **ENDLESS) for n in range(count)]
 
@@ -82,7 +82,7 @@ SLOW = ENDLESS | {"preset": "plain", "grammar": "root ::= [a-z]+"}
 
 
 @pytest.mark.parametrize(("owner", "masks"), [("other", range(4, 8)), ("slow", range(39, 42))])
-def test_a_slow_text_gives_way_to_other_owners_and_is_unchanged(
+def test_a_slow_job_gives_way_to_other_owners_and_is_unchanged(
     tiny, make_engine, slow_masks, owner, masks
 ):
     engine = make_engine(tiny, parallel=2)
@@ -95,7 +95,7 @@ def test_a_slow_text_gives_way_to_other_owners_and_is_unchanged(
     assert slow.result.token_ids == alone(engine, [97], **SLOW).result.token_ids
 
 
-def test_slow_texts_with_a_cached_prompt_are_admitted_one_at_a_time(tiny, make_engine, slow_masks):
+def test_slow_jobs_with_a_cached_prompt_are_admitted_one_at_a_time(tiny, make_engine, slow_masks):
     engine = make_engine(tiny, parallel=8, cached_prefixes=2)
     alone(engine, [97], "plain", max_tokens=1)
     Run(engine, [98], "plain", owner="quick", **ENDLESS)
@@ -113,7 +113,7 @@ def test_the_engine_spares_a_core_only_while_it_is_wanted(
     monkeypatch.setattr(machine, "usable_cores", lambda: cores)
     engine, is_wanted, seen = make_engine(tiny), [], []
     engine.context.set_threads(2)
-    worker = Worker(engine, lambda: is_wanted[-1])
+    worker = Worker(engine, 0, lambda: is_wanted[-1])
     for wanted in (False, True, False):
         is_wanted.append(wanted)
         worker._choose_threads()
@@ -178,7 +178,7 @@ def test_more_control_tokens_than_the_context_holds_are_refused_untokenized(serv
 
 
 def test_large_work_is_not_begun_for_a_client_that_has_left():
-    threads, gate, done = SideThreads(lambda: False), threading.Event(), []
+    threads, gate, done = RequestThreads(lambda: False), threading.Event(), []
 
     async def has_left():
         return {"type": "http.disconnect"}
@@ -198,7 +198,7 @@ def test_large_work_is_not_begun_for_a_client_that_has_left():
 
 
 def test_smaller_work_goes_ahead_of_larger_that_has_not_waited_long():
-    threads, has_begun, gate = SideThreads(lambda: True), threading.Event(), threading.Event()
+    threads, has_begun, gate = RequestThreads(lambda: True), threading.Event(), threading.Event()
     done = []
 
     def start(name, size, waited=0):

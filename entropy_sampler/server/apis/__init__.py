@@ -1,1 +1,1 @@
-"""One module for each HTTP API that generates text: its request parser and its response formatter."""
+"""The generation APIs. Each has a parser into `CompletionRequest`, and a `Formatter`."""

@@ -1,4 +1,4 @@
-"""POST /v1/completions."""
+"""OpenAI's completions API: POST /v1/completions."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
@@ -11,14 +11,14 @@ from entropy_sampler.prompt.inputs import RawPrompt
 from entropy_sampler.sampling.logprobs import Scored
 from entropy_sampler.server.apis.openai import OpenAiFields, OpenAiFormatter
 from entropy_sampler.server.backend import Backend
-from entropy_sampler.server.bodies import documented
+from entropy_sampler.server.bodies import openapi_body
 from entropy_sampler.server.encoding import Json
 from entropy_sampler.server.errors import unsupported
 from entropy_sampler.server.fields import TokenIds
 from entropy_sampler.server.generation import Generation
 from entropy_sampler.server.options import MAX_LOGPROBS
 from entropy_sampler.server.request import CompletionRequest
-from entropy_sampler.server.responses import respond
+from entropy_sampler.server.responses import generate
 from entropy_sampler.text.stream import TextStream
 
 router = APIRouter()
@@ -57,14 +57,14 @@ def parse(fields: CompletionFields, _backend: Backend) -> CompletionRequest:
     )
 
 
-class CompletionFormatter(OpenAiFormatter):
+class CompletionFormatter(OpenAiFormatter[CompletionFields]):
     id_prefix = "cmpl"
-    chunk_object = whole_object = "text_completion"
+    chunk_object = response_object = "text_completion"
     empty_part: ClassVar[Json] = {"text": ""}
 
     def __init__(self, fields: CompletionFields, backend: Backend, generation: Generation) -> None:
         super().__init__(fields, backend, generation)
-        self._echoes = fields.echo
+        self._vocab = backend.vocab
         texts = [p if isinstance(p, str) else backend.tokenizer.decode(p) for p in fields.prompts]
         self._prompt_texts = [text for text in texts for _ in range(fields.n or 1)]
         self._offsets = [_Offsets(len(text)) for text in self._prompt_texts]
@@ -72,11 +72,11 @@ class CompletionFormatter(OpenAiFormatter):
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
         job = self.generation.jobs[index]
         wants_logprobs = job.request.top_logprobs is not None
-        if position == 0 and self._echoes:
+        if position == 0 and self.fields.echo:
             yield {"text": self._prompt_texts[index], "logprobs": self._echoed_logprobs(index)}
-        # An echo lists the end token too: scorers always drop the last entry as the reply.
+        # With `echo` the end token is listed too: evaluation harnesses always drop the last entry.
         entries = job.output.logprobs[position : position + 1]
-        if isinstance(event, Finished) and not self._echoes:
+        if isinstance(event, Finished) and not self.fields.echo:
             entries = []
         offsets = [
             self._offsets[index].advance(self._vocab.piece(e.token).removeprefix(e.healed))
@@ -94,16 +94,18 @@ class CompletionFormatter(OpenAiFormatter):
             pieces[0] = b""  # A BOS that we added.
         first, *offsets = map(_Offsets(0).advance, pieces)
         logprobs = self._logprobs(job.output.prompt_logprobs, offsets)
-        opening = [self._name(job.request.prompt[0]), None, None, first]
-        return {key: [x, *rest] for x, (key, rest) in zip(opening, logprobs.items(), strict=True)}
+        first_entry = [self._token_text(job.request.prompt[0]), None, None, first]  # No logprob.
+        for column, value in zip(logprobs.values(), first_entry, strict=True):
+            column.insert(0, value)
+        return logprobs
 
     def _logprobs(self, entries: list[Scored], offsets: list[int]) -> Json:
         return {
-            "tokens": [self._name(entry.token, entry.healed) for entry in entries],
+            "tokens": [self._token_text(entry.token, entry.healed) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [
                 {
-                    self._name(t, entry.healed): value
+                    self._token_text(t, entry.healed): value
                     for t, value in (*entry.top, (entry.token, entry.logprob))
                 }
                 for entry in entries
@@ -111,8 +113,8 @@ class CompletionFormatter(OpenAiFormatter):
             "text_offset": offsets,
         }
 
-    def _name(self, token: int, healed: bytes = b"") -> str:
-        """OpenAI's spelling, which keeps the bytes of a token that is part of a character."""
+    def _token_text(self, token: int, healed: bytes = b"") -> str:
+        """The token's text, or OpenAI's `bytes:` notation if it is not valid UTF-8."""
         piece = self._vocab.piece(token, special=True).removeprefix(healed)
         try:
             return piece.decode()
@@ -121,7 +123,7 @@ class CompletionFormatter(OpenAiFormatter):
 
 
 class _Offsets:
-    """The character at which each token starts."""
+    """Tracks the character offset at which each token starts."""
 
     def __init__(self, start: int) -> None:
         self._next = start
@@ -133,6 +135,6 @@ class _Offsets:
         return offset
 
 
-@router.post("/v1/completions", **documented(CompletionFields))
+@router.post("/v1/completions", **openapi_body(CompletionFields))
 async def completions(request: Request) -> Response:
-    return await respond(request, CompletionFields, parse, CompletionFormatter)
+    return await generate(request, CompletionFields, parse, CompletionFormatter)

@@ -1,7 +1,6 @@
-"""POST /completion and /infill, as llama.cpp's server has them."""
+"""llama-server's native API: POST /completion and /infill."""
 
 import dataclasses
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
@@ -13,15 +12,14 @@ from pydantic import Field, StrictInt, field_validator
 from entropy_sampler.events import Finished, Result, Step, Token
 from entropy_sampler.prompt.inputs import Prompt, RawPrompt
 from entropy_sampler.server.backend import Backend
-from entropy_sampler.server.bodies import Body, documented
+from entropy_sampler.server.bodies import Body, openapi_body
 from entropy_sampler.server.encoding import Json, step_entry, token_entry
 from entropy_sampler.server.errors import unsupported
 from entropy_sampler.server.fields import GenerationFields
-from entropy_sampler.server.generation import Generation
+from entropy_sampler.server.formatter import Formatter
 from entropy_sampler.server.options import MAX_INFILL_FILES, MAX_N_PROBS
 from entropy_sampler.server.request import CompletionRequest
-from entropy_sampler.server.responses import respond
-from entropy_sampler.server.timings import timings
+from entropy_sampler.server.responses import generate
 
 router = APIRouter()
 
@@ -45,7 +43,7 @@ class LlamaFields(_NativeFields):
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _take_text_of_objects(cls, prompt: Any) -> Any:
+    def _unwrap_prompt_objects(cls, prompt: Any) -> Any:
         def text_of(item: Any) -> Any:
             if isinstance(item, dict) and item.get("multimodal_data"):
                 raise ValueError("images and audio are not supported by this server")
@@ -71,7 +69,7 @@ class InfillFields(_NativeFields):
     input_suffix: str
     input_extra: list[ExtraFile] | None = Field(None, max_length=MAX_INFILL_FILES, fail_fast=True)
     prompt: str | None = Field(None, description="The text between the prefix and the cursor.")
-    context_shift: bool | None = Field(True, description="Editors send more than fits.")
+    context_shift: bool | None = Field(True, description="On by default, since editors send a lot.")
 
     def prompts(self) -> list[Prompt]:
         files = [(file.filename, file.text) for file in self.input_extra or ()]
@@ -81,118 +79,99 @@ class InfillFields(_NativeFields):
 def parse(fields: _NativeFields, _backend: Backend) -> CompletionRequest:
     if fields.image_data:
         raise unsupported("image_data", "images are")
-    is_post = bool(fields.n_probs and fields.post_sampling_probs)
+    is_post_sampling = bool(fields.n_probs and fields.post_sampling_probs)
     return CompletionRequest(
         fields=fields,
         prompts=fields.prompts(),
-        top_logprobs=fields.n_probs if fields.n_probs and not is_post else None,
-        lists_candidates=is_post,
+        top_logprobs=fields.n_probs if fields.n_probs and not is_post_sampling else None,
+        lists_candidates=is_post_sampling,
     )
 
 
-class LlamaFormatter:
-    def __init__(self, fields: _NativeFields, backend: Backend, generation: Generation) -> None:
-        self.generation = generation
-        self._fields = fields
-        self._vocab = backend.vocab
-        self._decode = backend.tokenizer.decode
-        self._written = [0] * len(self.generation.jobs)
-
-    def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]:
+class LlamaFormatter(Formatter[_NativeFields]):
+    def chunks(self, index: int, event: Token | Finished, position: int) -> list[Json]:
         chunk = self.empty_chunk(index) | {"content": event.text}
         if isinstance(event, Finished):
-            yield chunk | self._ending(index, event.result)
-            return
+            return [chunk | self._finish_fields(event.result)]
         chunk["tokens"] = [event.step.token_id]
-        if self._fields.n_probs:
-            # Mikupad rebuilds the text from these, so `token` is the text that was released.
-            entry = {**self._probabilities(index, event.step), "token": event.text}
+        if self.fields.n_probs:
+            # Mikupad rebuilds the text from these, so `token` must be the text that was sent.
+            entry = {**self._probabilities(index, event.step, position), "token": event.text}
             chunk["completion_probabilities"] = [entry]
-        if self._fields.return_steps:
+        if self.fields.return_steps:
             chunk["steps"] = [step_entry(event.step)]
-        self._written[index] += 1
-        if self._fields.timings_per_token:
-            chunk["timings"] = timings(self.generation.jobs[index], self._written[index])
-        yield chunk
+        return [chunk]
 
     def empty_chunk(self, index: int) -> Json:
         return {"index": index, "content": "", "tokens": [], "stop": False}
 
-    def closing(self) -> Iterator[Json | str]:
-        return iter(())
+    def merge(self, chunks: list[list[Json]]) -> Json | list[Json]:
+        responses = [self._merge_one(completion) for completion in chunks]
+        return responses[0] if len(responses) == 1 else responses
 
-    def whole(self, chunks: list[Json]) -> Json | list[Json]:
-        by_index: list[list[Json]] = [[] for _ in self._written]
-        for chunk in chunks:
-            by_index[chunk["index"]].append(chunk)
-        replies = [self._joined(own) for own in by_index]
-        return replies[0] if len(replies) == 1 else replies
-
-    def _joined(self, chunks: list[Json]) -> Json:
-        reply = {**chunks[-1], "content": "".join(chunk["content"] for chunk in chunks)}
-        lists = {
-            "tokens": self._fields.return_tokens is not False,
-            "completion_probabilities": self._fields.n_probs,
-            "steps": self._fields.return_steps,
+    def _merge_one(self, chunks: list[Json]) -> Json:
+        merged = {**chunks[-1], "content": "".join(chunk["content"] for chunk in chunks)}
+        is_wanted = {
+            "tokens": self.fields.return_tokens is not False,
+            "completion_probabilities": self.fields.n_probs,
+            "steps": self.fields.return_steps,
         }
-        for key in filter(lists.get, lists):
-            reply[key] = [item for chunk in chunks for item in chunk.get(key, ())]
-        if entries := reply.get("completion_probabilities"):
+        for key in filter(is_wanted.get, is_wanted):
+            merged[key] = [item for chunk in chunks for item in chunk.get(key, ())]
+        if entries := merged.get("completion_probabilities"):
             entries[-1]["token"] += chunks[-1]["content"]
-        return _picked(reply, paths) if (paths := self._fields.response_fields) else reply
+        return _select_fields(merged, paths) if (paths := self.fields.response_fields) else merged
 
-    def _probabilities(self, index: int, step: Step) -> Json:
-        job, position = self.generation.jobs[index], self._written[index]
-        healed = b"" if position else job.output.healed
+    def _probabilities(self, index: int, step: Step, position: int) -> Json:
+        output = self.generation.jobs[index].output
+        healed = b"" if position else output.healed
 
         def entry(token: int, **values: Any) -> Json:
-            return token_entry(self._vocab, token, healed, id=token, **values)
+            return token_entry(self.backend.vocab, token, healed, id=token, **values)
 
-        if not self._fields.post_sampling_probs:
-            scored = job.output.logprobs[position]
+        if not self.fields.post_sampling_probs:
+            scored = output.logprobs[position]
             top = [entry(token, logprob=value) for token, value in scored.top]
             return entry(step.token_id, logprob=scored.logprob, top_logprobs=top)
-        chances = {each.id: each.post_sampling_p for each in step.candidates}
-        shown = sorted(chances.items(), key=lambda pair: -pair[1])[: self._fields.n_probs]
-        top = [entry(token, prob=chance) for token, chance in shown]
-        return entry(step.token_id, prob=chances[step.token_id], top_probs=top)
+        probs = {each.id: each.post_sampling_p for each in step.candidates}
+        shown = sorted(probs.items(), key=lambda pair: -pair[1])[: self.fields.n_probs]
+        top = [entry(token, prob=prob) for token, prob in shown]
+        return entry(step.token_id, prob=probs[step.token_id], top_probs=top)
 
-    def _ending(self, index: int, result: Result) -> Json:
-        stats, written = result.stats, len(result.token_ids)
+    def _finish_fields(self, result: Result) -> Json:
         stop_type = "limit" if result.finish_reason == "length" else "eos"
         return {
             "stop": True,
             "stop_type": "word" if result.stop_string else stop_type,
             "stopping_word": result.stop_string or "",
-            "truncated": stats.dropped_tokens > 0 or result.finish_cause == "context",
+            "truncated": result.stats.dropped_tokens > 0 or result.finish_cause == "context",
             "model": self.generation.model,
-            **self.generation.ending(result),
+            **self.generation.finish_fields(result),
             "generation_settings": dataclasses.asdict(result.settings)
             | {"n_predict": result.settings.max_tokens},
-            "tokens_predicted": written,
+            "tokens_predicted": len(result.token_ids),
             "tokens_evaluated": len(result.prompt_token_ids),
-            "tokens_cached": stats.cached_tokens,
+            "tokens_cached": result.stats.cached_tokens,
             "has_new_line": "\n" in result.text,
-            "prompt": self._decode(result.prompt_token_ids),
-            "timings": timings(self.generation.jobs[index], written),
+            "prompt": self.backend.tokenizer.decode(result.prompt_token_ids),
         }
 
 
-def _picked(reply: Json, paths: list[str]) -> Json:
-    """Only the fields that a client names, as in `generation_settings/seed`."""
+def _select_fields(response: Json, paths: list[str]) -> Json:
+    """Applies `response_fields`, whose entries are paths such as `generation_settings/seed`."""
     picked = {}
     for path in paths:
         with suppress(KeyError, TypeError):
-            picked[path] = reduce(getitem, path.split("/"), reply)
+            picked[path] = reduce(getitem, path.split("/"), response)
     return picked
 
 
-@router.post("/completion", **documented(LlamaFields))
+@router.post("/completion", **openapi_body(LlamaFields))
 @router.post("/completions", include_in_schema=False)
 async def completion(request: Request) -> Response:
-    return await respond(request, LlamaFields, parse, LlamaFormatter)
+    return await generate(request, LlamaFields, parse, LlamaFormatter)
 
 
-@router.post("/infill", **documented(InfillFields))
+@router.post("/infill", **openapi_body(InfillFields))
 async def infill(request: Request) -> Response:
-    return await respond(request, InfillFields, parse, LlamaFormatter)
+    return await generate(request, InfillFields, parse, LlamaFormatter)

@@ -1,4 +1,4 @@
-"""A chat request's messages, tools and switches, as the chat template needs them."""
+"""Parses a chat request's messages, tools and reasoning options into a `ChatPrompt`."""
 
 import hashlib
 import re
@@ -15,17 +15,26 @@ from entropy_sampler.server.bodies import Body
 from entropy_sampler.server.errors import ApiError, unsupported
 from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOLS
 
-CALL_ID_LENGTH = 9  # Mistral's templates take no other.
-_OUR_VARIABLES = {"messages", "add_generation_prompt", "tools", "bos_token", "eos_token"}
+CALL_ID_LENGTH = 9  # Mistral's templates require this length.
+_RESERVED_VARIABLES = {"messages", "add_generation_prompt", "tools", "bos_token", "eos_token"}
 
 
 class Part(Body):
     type: str = Field(max_length=100)
     text: str | None = None
 
+    def as_text(self) -> str:
+        if self.type != "text" or self.text is None:
+            message = f"only text is supported by this server, not a part of type {self.type!r}."
+            raise ApiError(400, message, param="messages")
+        return self.text
 
-class CalledFunction(Body):
+
+class NamedFunction(Body):
     name: str
+
+
+class CalledFunction(NamedFunction):
     arguments: str | dict[str, Any] | None = None
 
 
@@ -37,7 +46,7 @@ class ToolCall(Body):
         arguments = self.function.arguments or {}
         if isinstance(arguments, str):
             value, rest = read_json(arguments)
-            # Templates need an object, and a model's faulty call must not end the conversation.
+            # Templates need an object, and a malformed call must not end the conversation.
             arguments = value if isinstance(value, dict) and not rest else {"text": arguments}
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": _short_id(self.id), "type": "function", "function": function}
@@ -57,16 +66,8 @@ class Message(Body):
         if self.role == "function" or self.function_call:
             message = "`function_call` is not supported by this server. Send `tool_calls`."
             raise ApiError(400, message, param="messages")
-        parts = self.content if isinstance(self.content, list) else []
-        for part in parts:
-            if part.type != "text" or part.text is None:
-                message = (
-                    f"only text is supported by this server, not a part of type {part.type!r}."
-                )
-                raise ApiError(400, message, param="messages")
-        text = (
-            self.content if isinstance(self.content, str) else "".join(p.text or "" for p in parts)
-        )
+        content = self.content or ""
+        text = content if isinstance(content, str) else "".join(p.as_text() for p in content)
         extras = self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
         if isinstance(self.reasoning, str):
             extras.setdefault("reasoning_content", self.reasoning)
@@ -74,11 +75,8 @@ class Message(Body):
             extras["tool_calls"] = [call.for_template() for call in self.tool_calls]
         if self.role == "tool":
             extras["tool_call_id"] = _short_id(self.tool_call_id)
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text,
-            **extras,
-        }
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": text, **extras}
 
 
 class Function(Body):
@@ -92,7 +90,7 @@ class Function(Body):
         return {"type": "function", "function": {**function, "parameters": parameters}}
 
     def schema_of_arguments(self) -> dict[str, Any]:
-        """Unless it says otherwise, a tool takes only the parameters that it lists."""
+        """The tool's schema, with `additionalProperties` false unless the schema sets it."""
         schema = {**(self.parameters or {"properties": {}}), "type": "object"}
         is_listed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf"}
         return {"additionalProperties": False, **schema} if is_listed else schema
@@ -101,10 +99,6 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
-
-
-class NamedFunction(Body):
-    name: str
 
 
 class NamedTool(Body):
@@ -121,7 +115,7 @@ class ConversationFields(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    # Each client has its own way to say whether the model should think.
+    # Clients turn reasoning on or off with different fields.
     enable_thinking: Any = None
     reasoning_effort: Any = None
     think: Any = None
@@ -143,12 +137,12 @@ class ConversationFields(Body):
 
     def _variables(self) -> dict[str, Any]:
         given = (self.chat_template_kwargs or {}).items()
-        variables = {k: v for k, v in given if k not in _OUR_VARIABLES and v is not None}
+        variables = {k: v for k, v in given if k not in _RESERVED_VARIABLES and v is not None}
         nested = self.reasoning if isinstance(self.reasoning, dict) else {}
         efforts = (self.reasoning_effort, nested.get("effort"), self.think)
         effort = next((each for each in efforts if each in _EFFORTS), None)
         kind = self.thinking.get("type") if isinstance(self.thinking, dict) else self.thinking
-        wishes = (
+        values = (
             variables.pop("enable_thinking", None),
             variables.get("thinking"),
             self.enable_thinking,
@@ -157,7 +151,7 @@ class ConversationFields(Body):
             nested.get("enabled"),
             effort and effort != "none",
         )
-        switches = (_SWITCHES.get(str(wish).lower()) for wish in wishes)
+        switches = (_BOOLEANS.get(str(value).lower()) for value in values)
         if (thinks := next((each for each in switches if each is not None), None)) is not None:
             variables["enable_thinking"] = thinks
         if effort not in (None, "none"):
@@ -189,20 +183,21 @@ class ConversationFields(Body):
         if self.add_generation_prompt and self.continue_final_message:
             message = "add_generation_prompt and continue_final_message are both true. Give one."
             raise ApiError(400, message, param="continue_final_message")
-        is_assistants = self.messages[-1].role == "assistant"
-        if is_assistants and self.continue_final_message is not False:
+        ends_with_reply = self.messages[-1].role == "assistant"
+        if ends_with_reply and self.continue_final_message is not False:
             return "reply"
         return "none" if self.add_generation_prompt is False else "new"
 
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SWITCHES = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "1", "on", "yes", "enabled"), True),
     **dict.fromkeys(("false", "0", "off", "no", "disabled"), False),
 }
 
 
 def _short_id(given: str | None) -> str:
+    """Maps any tool call id to one that Mistral's templates accept."""
     if re.fullmatch(f"[a-zA-Z0-9]{{{CALL_ID_LENGTH}}}", given or ""):
         return str(given)
     return hashlib.sha256((given or "").encode()).hexdigest()[:CALL_ID_LENGTH]

@@ -1,15 +1,16 @@
-"""What OpenAI's two generating routes have in common."""
+"""The fields and formatting that OpenAI's chat and completions APIs share."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from entropy_sampler.events import Finished, Result, Token
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.bodies import Body
 from entropy_sampler.server.encoding import Json, step_entry
 from entropy_sampler.server.fields import GenerationFields
+from entropy_sampler.server.formatter import Formatter
 from entropy_sampler.server.generation import Generation
-from entropy_sampler.server.timings import timings
 
 
 class StreamOptions(Body):
@@ -21,76 +22,61 @@ class OpenAiFields(GenerationFields):
     verbose: Any = None
 
 
-class OpenAiFormatter:
-    """A subclass gives each event's part of a choice; parts add up to the whole choice."""
+F = TypeVar("F", bound=OpenAiFields)
+
+
+class OpenAiFormatter(Formatter[F]):
+    """Wraps the partial choices that a subclass makes in OpenAI's envelope, and adds `usage`."""
 
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     empty_part: ClassVar[Json]
 
-    def __init__(self, fields: OpenAiFields, backend: Backend, generation: Generation) -> None:
-        self.generation = generation
-        self._vocab = backend.vocab
-        self._choices = fields.n or 1
-        self._returns_steps = fields.return_steps
+    def __init__(self, fields: F, backend: Backend, generation: Generation) -> None:
+        super().__init__(fields, backend, generation)
         self._includes_usage = fields.stream_options and fields.stream_options.include_usage
-        self._times_each_token = fields.timings_per_token
-        self._fingerprint = backend.fingerprint
-        prompt = generation.jobs[0].request.prompt
-        self._verbose = (
-            {"__verbose": {"prompt": backend.tokenizer.decode(prompt)}} if fields.verbose else {}
-        )
         self._results: dict[int, Result] = {}
-        self._written = [0] * len(generation.jobs)
 
+    @abstractmethod
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
-        """`position` is the number of this text's tokens before the event."""
-        raise NotImplementedError
+        """The partial choice for each of the event's chunks."""
 
-    def finish(self, choice: Json) -> Json:
-        """Turns the sum of the parts into the unstreamed choice."""
+    def finish_choice(self, choice: Json) -> Json:
+        """Converts the merged parts to a choice of the non-streaming response."""
         return choice
 
-    def chunks(self, index: int, event: Token | Finished) -> Iterator[Json]:
-        parts = list(self.parts(index, event, self._written[index]))
-        self._written[index] += isinstance(event, Token)
+    def chunks(self, index: int, event: Token | Finished, position: int) -> list[Json]:
+        parts = list(self.parts(index, event, position))
         if isinstance(event, Finished):
             self._results[index] = event.result
             parts[-1].setdefault("finish_reason", event.result.finish_reason)
-            parts[-1] |= self.generation.ending(event.result)
-        if self._returns_steps:
+            parts[-1] |= self.generation.finish_fields(event.result)
+        if self.fields.return_steps:
             parts[-1]["steps"] = [step_entry(event.step)] if isinstance(event, Token) else []
         usage = {"usage": None} if self._includes_usage else {}
-        for part in parts:
-            choice = {"index": index, "logprobs": None, "finish_reason": None, **part}
-            chunk = {**self._envelope(self.chunk_object, [choice]), **usage}
-            if part is parts[-1] and (isinstance(event, Finished) or self._times_each_token):
-                chunk["timings"] = self._timings(index)
-            yield chunk
+        return [self._chunk(index, part) | usage for part in parts]
 
     def empty_chunk(self, index: int) -> Json:
-        choice = {"index": index, "logprobs": None, "finish_reason": None, **self.empty_part}
-        return self._envelope(self.chunk_object, [choice])
+        return self._chunk(index, self.empty_part)
 
-    def closing(self) -> Iterator[Json | str]:
+    def final_chunks(self) -> list[Json | str]:
         if self._includes_usage:
-            yield {**self._envelope(self.chunk_object, []), **self._totals()}
-        yield "[DONE]"
+            return [self._envelope(self.chunk_object, []) | self._totals(), "[DONE]"]
+        return ["[DONE]"]
 
-    def whole(self, chunks: list[Json]) -> Json:
-        parts: list[list[Json]] = [[] for _ in self._written]
-        for chunk in chunks:
-            (choice,) = chunk["choices"]
-            parts[choice["index"]].append(choice)
-        choices = [self.finish(_add_up(choice_parts)) for choice_parts in parts]
-        return {**self._envelope(self.whole_object, choices), **self._totals(), **self._verbose}
+    def merge(self, chunks: list[list[Json]]) -> Json:
+        parts = ([chunk["choices"][0] for chunk in completion] for completion in chunks)
+        choices = [self.finish_choice(_merge_parts(each)) for each in parts]
+        response = self._envelope(self.response_object, choices) | self._totals()
+        if self.fields.verbose:
+            prompt = self.backend.tokenizer.decode(self.generation.jobs[0].request.prompt)
+            response["__verbose"] = {"prompt": prompt}
+        return response
 
-    def _totals(self) -> Json:
-        return {"usage": self._usage(), "timings": self._timings(0)}
-
-    def _timings(self, index: int) -> Json:
-        return timings(self.generation.jobs[index], self._written[index])
+    def _chunk(self, index: int, part: Json) -> Json:
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **part}
+        return self._envelope(self.chunk_object, [choice])
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -98,31 +84,32 @@ class OpenAiFormatter:
             "object": kind,
             "created": self.generation.created,
             "model": self.generation.model,
-            "system_fingerprint": self._fingerprint,
+            "system_fingerprint": self.backend.fingerprint,
             "seed": self.generation.settings.seed,
             "choices": choices,
         }
 
-    def _usage(self) -> Json:
+    def _totals(self) -> Json:
         # A prompt counts once, however many choices it has.
-        firsts = [result for i, result in self._results.items() if i % self._choices == 0]
+        firsts = [result for i, result in self._results.items() if i % (self.fields.n or 1) == 0]
         prompt = sum(len(result.prompt_token_ids) for result in firsts)
         completion = sum(len(result.token_ids) for result in self._results.values())
-        return {
+        usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(r.stats.cached_tokens for r in firsts)},
         }
+        return {"usage": usage, "timings": self.timings(0)}
 
 
-def _add_up(parts: list[Any]) -> Any:
+def _merge_parts(parts: list[Any]) -> Any:
     """Joins strings and lists, key by key, as a client does with a stream."""
     parts = [part for part in parts if part is not None]
     match parts[0] if parts else None:
         case dict():
             keys = dict.fromkeys(key for part in parts for key in part)
-            return {key: _add_up([part.get(key) for part in parts]) for key in keys}
+            return {key: _merge_parts([part.get(key) for part in parts]) for key in keys}
         case str():
             return "".join(parts)
         case list():

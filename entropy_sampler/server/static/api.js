@@ -1,14 +1,13 @@
-// Talking to the server. Paths are relative, so the page also works behind a proxy's prefix.
+// The HTTP client. Paths are relative, so the page also works behind a proxy's prefix.
+
+import { attempt } from "./database.js";
 
 const KEY = "entropy-sampler.key";
-let apiKey = "";
-try {
-  apiKey = sessionStorage.getItem(KEY) ?? "";
-} catch {} // With storage blocked, the key lasts until a reload.
+let apiKey = attempt(() => sessionStorage.getItem(KEY)) ?? "";
 
 export class KeyError extends Error {}
 
-// The server refuses half of a character, which a slice of a text can end in.
+// Slicing a string can leave a lone surrogate, which the server rejects.
 const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
 export const hasKey = () => apiKey !== "";
@@ -16,9 +15,7 @@ export const hasKey = () => apiKey !== "";
 export function setKey(key) {
   // A header holds bytes, and the server compares the key's UTF-8.
   apiKey = String.fromCharCode(...new TextEncoder().encode(key.trim()));
-  try {
-    sessionStorage.setItem(KEY, apiKey);
-  } catch {}
+  attempt(() => sessionStorage.setItem(KEY, apiKey));
 }
 
 export async function request(path, body, signal) {
@@ -38,13 +35,13 @@ async function* events(path, body, signal) {
   const response = await request(path, { ...body, stream: true, return_steps: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const lost = new Error("The connection was lost. What was written so far is kept.");
-  for (let held = ""; ; ) {
+  for (let buffer = ""; ; ) {
     const { done, value } = await reader.read().catch((error) => {
       throw signal.aborted ? error : lost;
     });
-    if (done) throw lost; // Callers leave at the event that ends a text.
-    const lines = (held + value).split("\n");
-    held = lines.pop();
+    if (done) throw lost; // Callers return at the last completion's final event.
+    const lines = (buffer + value).split("\n");
+    buffer = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: {"))) {
       const event = JSON.parse(line.slice(6));
       if (event.error) throw new Error(event.error.message);
@@ -53,15 +50,15 @@ async function* events(path, body, signal) {
   }
 }
 
-export const ask = async (path, body, signal) => (await request(path, body, signal)).json();
+export const fetchJson = async (path, body, signal) => (await request(path, body, signal)).json();
 
-// Yields {index, text, reasoning, step, finish}. `body` has a prompt or messages, and perhaps `n`.
-// The indices count from `first`.
-export async function* write(body, signal, first = 0) {
-  let going = body.n ?? 1;
+// Yields {index, text, reasoning, step, finish}. `body` has a prompt or messages, and may have `n`.
+// `first` is added to each index.
+export async function* complete(body, signal, first = 0) {
+  let unfinished = body.n ?? 1;
   for await (const event of events(body.messages ? "v1/chat/completions" : "v1/completions", body, signal)) {
     const { index = 0, text, delta, steps, finish_cause: finish } = event.choices[0];
     yield { index: first + index, text: text ?? delta.content ?? "", reasoning: delta?.reasoning_content, step: steps?.[0], finish };
-    if (finish && --going === 0) return;
+    if (finish && --unfinished === 0) return;
   }
 }

@@ -1,11 +1,14 @@
-// A text that remembers how each of its tokens was drawn.
+// Text together with the sampling data of its tokens.
 //
-// It is an array of blocks, and a block is an array of pieces that ends with a line break. So an
-// edit touches one paragraph, however long the text is.
+// The text is an array of blocks. A block is one paragraph: an array of pieces that ends with a line
+// break. So an edit touches one block, however long the text is.
 //
-// A piece is {text} if it was typed. A token also has alpha, h (its future entropy), chosen and
-// plain (places in options; plain is what ordinary sampling would have drawn), and options, each
-// [text, p, H]. isPicked marks a word that the writer chose.
+// A piece that the user typed is {text}. A generated token also has:
+//   options    its candidates, each [text, probability, future entropy]
+//   chosen     the index in `options` of the token that was drawn
+//   plain      the index of the token that plain sampling would have drawn
+//   h, alpha   its future entropy, and the alpha at that step
+//   isPicked   true if the user picked it from the candidates
 
 const texts = new WeakMap();
 
@@ -34,7 +37,7 @@ export function toBlocks(pieces) {
   return blocks;
 }
 
-// The block that holds the character at `offset`, or else the last one, and where it starts.
+// The [index, start offset] of the block that contains `offset`, or else of the last block.
 export function locate(blocks, offset) {
   let [index, start] = [0, 0];
   while (index < blocks.length - 1 && start + blockText(blocks[index]).length <= offset) {
@@ -71,7 +74,7 @@ export function tokenAt(blocks, offset) {
   return null;
 }
 
-// The piece that stands where the writer picked another of a token's options.
+// The token that replaces `piece` when the user picks its candidate number `option`.
 export function pickedPiece(piece, option) {
   const [text, , h] = piece.options[option];
   return { ...piece, text: text.replaceAll("\r", ""), h, chosen: option, isPicked: true };

@@ -1,36 +1,36 @@
 // A conversation, in which any turn can be edited, retried or deleted.
 
-import { ask, write } from "./api.js";
+import { complete, fetchJson } from "./api.js";
 import { between, textOf, toBlocks, typed } from "./blocks.js";
 import { button, count, find, make } from "./dom.js";
-import { KINDS, SPEAKERS } from "./kinds.js";
+import { MODES, SPEAKERS } from "./modes.js";
 import { View } from "./view.js";
 
 const EMPTY_REPLY = { role: "assistant", reasoning: "", text: [] };
 
 export class Chat extends View {
-  #rows = []; // For each turn: {role, element, passage, thoughts}.
-  #firstSeen = 0; // The oldest turn that is still in the prompt.
+  #rows = []; // For each turn: {role, element, editor, details}.
+  #firstKept = 0; // The oldest turn that is still in the prompt.
   #isBusy = false;
-  #aside = null; // What is typed while the model writes, as {state, message, grow}.
+  #pending = null; // The message typed during generation, as {state, message, update}.
 
-  constructor(desk) {
-    super(desk);
+  constructor(app) {
+    super(app);
     this.bindField("#notes", "notes");
     find("#message").addEventListener("input", (event) =>
-      this.#isBusy ? this.#keepAside(event.target.value) : this.takeField(event.target, "message", event),
+      this.#isBusy ? this.#savePending(event.target.value) : this.commitField(event.target, "message", event),
     );
   }
 
-  get passages() {
-    return this.#rows.map(({ passage }) => passage);
+  get editors() {
+    return this.#rows.map(({ editor }) => editor);
   }
 
   get plotted() {
-    return [this.passages.find(({ token }) => token) ?? this.passages.at(-1)].filter(Boolean);
+    return [this.editors.find(({ token }) => token) ?? this.editors.at(-1)].filter(Boolean);
   }
 
-  get verb() {
+  get actionLabel() {
     const last = this.state.turns.at(-1);
     if (!last || this.state.message.trim()) return "Send";
     return last.role === "user" ? "Reply" : "Continue";
@@ -41,35 +41,35 @@ export class Chat extends View {
   }
 
   open(story) {
-    if (story !== this.story) this.#firstSeen = 0;
+    if (story !== this.story) this.#firstKept = 0;
     super.open(story);
   }
 
   show(isBusy) {
-    if (this.#isBusy && !isBusy) this.takeField(find("#message"), "message");
+    if (this.#isBusy && !isBusy) this.commitField(find("#message"), "message");
     if (!this.#isBusy && find("#message").value !== this.state.message) find("#message").value = this.state.message;
     this.#isBusy = isBusy;
-    if (!isBusy) this.#aside = null;
+    if (!isBusy) this.#pending = null;
     super.show(isBusy);
     const { turns } = this.state;
-    if (!isBusy && turns.length < this.#rows.length) this.#firstSeen = 0; // There may be room again.
+    if (!isBusy && turns.length < this.#rows.length) this.#firstKept = 0; // There may be room again.
     const kept = this.#rows.findIndex(({ role }, index) => role !== turns[index]?.role);
     for (const { element } of kept < 0 ? [] : this.#rows.splice(kept)) element.remove();
     turns.forEach(({ role, reasoning, text }, index) => {
-      const { element, passage, thoughts } = (this.#rows[index] ??= this.#addRow(role, index));
-      passage.show(text, isBusy);
-      thoughts.hidden = !reasoning;
-      if (thoughts.lastChild.textContent !== reasoning) thoughts.lastChild.textContent = reasoning;
-      element.classList.toggle("unseen", index < this.#firstSeen);
+      const { element, editor, details } = (this.#rows[index] ??= this.#addRow(role, index));
+      editor.show(text, isBusy);
+      details.hidden = !reasoning;
+      if (details.lastChild.textContent !== reasoning) details.lastChild.textContent = reasoning;
+      element.classList.toggle("truncated", index < this.#firstKept);
     });
   }
 
-  // With no new message, the last reply goes on.
+  // With no new message, this continues the last reply.
   start() {
     const message = this.state.message.trim();
     if (message) {
       const turns = [...this.state.turns, { role: "user", reasoning: "", text: toBlocks(typed(message)) }];
-      this.desk.change({ ...this.state, turns, message: "" }, { cause: "sent", words: message });
+      this.app.change({ ...this.state, turns, message: "" }, { cause: "sent", words: message });
     }
     const { turns } = this.state;
     if (!turns.length) throw new Error("Type a message first.");
@@ -81,56 +81,56 @@ export class Chat extends View {
     return this.#planAt(index + (this.state.turns[index].role === "user"));
   }
 
-  branch(passage, offset, piece) {
-    const index = this.passages.indexOf(passage);
-    return this.#planAt(index, this.state.turns[index].reasoning, [...between(passage.blocks.flat(), 0, offset), piece]);
+  branch(editor, offset, piece) {
+    const index = this.editors.indexOf(editor);
+    return this.#planAt(index, this.state.turns[index].reasoning, [...between(editor.blocks.flat(), 0, offset), piece]);
   }
 
-  async gauge(fields) {
+  async contextUsage(fields) {
     const { notes, turns } = this.state;
-    return turns.length ? this.#fit(fields, notes, turns.map(asMessage), this.#firstSeen) : { tokens: 0 };
+    return turns.length ? this.#truncate(fields, notes, turns.map(asMessage), this.#firstKept) : { tokens: 0 };
   }
 
-  // The box stays open while the model writes. Its text joins the story after that, and is a branch until then.
-  #keepAside(message) {
-    if (!this.#aside || !message.startsWith(this.#aside.message)) {
-      this.#aside = { state: this.state, grow: this.story.sprout(this.story.head.id, { cause: "typed" }) };
+  // The message box stays editable during generation. Its text is saved on a side branch until that ends.
+  #savePending(message) {
+    if (!this.#pending || !message.startsWith(this.#pending.message)) {
+      this.#pending = { state: this.state, update: this.story.createChild(this.story.head.id, { cause: "typed" }) };
     }
-    this.#aside.message = message;
-    this.#aside.grow({ ...this.#aside.state, message }, { words: message });
+    this.#pending.message = message;
+    this.#pending.update({ ...this.#pending.state, message }, { words: message });
   }
 
-  #fit(fields, notes, messages, first, signal) {
-    return ask("playground/turns", { ...fields, first, messages: withSystem(notes, messages) }, signal);
+  #truncate(fields, notes, messages, first, signal) {
+    return fetchJson("playground/chat-context", { ...fields, first, messages: withSystem(notes, messages) }, signal);
   }
 
-  // A reply in place of the turn at `index` and of all that follows it.
+  // Plans a reply that replaces the turn at `index` and all later turns.
   #planAt(index, reasoning = "", beginning = []) {
     const { state } = this;
     const earlier = state.turns.slice(0, index);
     if (!earlier.length) throw new Error("There is no message before that reply for the model to answer.");
-    const begun = { role: "assistant", content: textOf([beginning]), ...(!beginning.length && { reasoning_content: reasoning }) };
-    const messages = [...earlier.map(asMessage), ...(reasoning || beginning.length ? [begun] : [])];
+    const prefill = { role: "assistant", content: textOf([beginning]), ...(!beginning.length && { reasoning_content: reasoning }) };
+    const messages = [...earlier.map(asMessage), ...(reasoning || beginning.length ? [prefill] : [])];
     const replaced = state.turns[index] && !beginning.length && !reasoning ? textOf(state.turns[index].text) : "";
-    const own = { continue_final_message: messages.length > index, ...(replaced && { earlier_texts: [replaced.slice(0, 4000)] }) };
-    if (index < state.turns.length - 1) this.#firstSeen = 0;
+    const overrides = { continue_final_message: messages.length > index, ...(replaced && { earlier_texts: [replaced.slice(0, 4000)] }) };
+    if (index < state.turns.length - 1) this.#firstKept = 0;
     const plan = {
       parent: this.story.head.id,
-      facts: { cause: "wrote" },
-      beginnings: [beginning],
-      remark: state.turns.length > index + 1 ? "The later turns are kept under Versions." : "",
-      stateFor([output]) {
-        const reply = { ...EMPTY_REPLY, reasoning: reasoning + output.reasoning, text: toBlocks(output.pieces) };
+      metadata: { cause: "wrote" },
+      prefixes: [beginning],
+      notice: state.turns.length > index + 1 ? "The later turns are kept under Versions." : "",
+      stateFor([completion]) {
+        const reply = { ...EMPTY_REPLY, reasoning: reasoning + completion.reasoning, text: toBlocks(completion.pieces) };
         return { ...state, turns: [...earlier, reply] };
       },
-      caret: ([output]) => [this.passages.at(-1), output.text.length],
+      caret: ([completion]) => [this.editors.at(-1), completion.text.length],
       streams: async (fields, signal) => {
-        const { first } = await this.#fit({ ...fields, ...own }, state.notes, messages, this.#firstSeen, signal);
-        if (first > this.#firstSeen) {
-          plan.remark += ` The context is full, so the model no longer sees the oldest ${count(first, "message")}.`;
+        const { first } = await this.#truncate({ ...fields, ...overrides }, state.notes, messages, this.#firstKept, signal);
+        if (first > this.#firstKept) {
+          plan.notice += ` The context is full, so the model no longer sees the oldest ${count(first, "message")}.`;
         }
-        this.#firstSeen = first;
-        return [write({ ...fields, ...own, messages: withSystem(state.notes, messages.slice(first)) }, signal)];
+        this.#firstKept = first;
+        return [complete({ ...fields, ...overrides, messages: withSystem(state.notes, messages.slice(first)) }, signal)];
       },
     };
     return plan;
@@ -138,17 +138,17 @@ export class Chat extends View {
 
   #addRow(role, index) {
     const withTurns = (turns) => ({ ...this.state, turns });
-    const passage = this.makePassage(SPEAKERS[role], (text) => withTurns(this.state.turns.with(index, { ...this.state.turns[index], text })));
+    const editor = this.makeEditor(SPEAKERS[role], (text) => withTurns(this.state.turns.with(index, { ...this.state.turns[index], text })));
     const remove = () => {
-      const words = KINDS.chat.whole({ turns: [this.state.turns[index]] });
-      this.desk.change(withTurns(this.state.turns.toSpliced(index, 1)), { cause: "deleted", words });
+      const words = MODES.chat.fullText({ turns: [this.state.turns[index]] });
+      this.app.change(withTurns(this.state.turns.toSpliced(index, 1)), { cause: "deleted", words });
     };
-    const actions = [button("Retry", () => this.desk.write(() => this.retry(index))), button("Delete", remove)];
-    const thoughts = make("details", {}, make("summary", {}, "Reasoning"), make("p", { dir: "auto" }));
+    const actions = [button("Retry", () => this.app.generate(() => this.retry(index))), button("Delete", remove)];
+    const details = make("details", {}, make("summary", {}, "Reasoning"), make("p", { dir: "auto" }));
     const heading = make("div", { className: "heading" }, make("h2", {}, SPEAKERS[role]), ...actions);
-    const element = make("article", { className: `sheet ${role}` }, heading, thoughts, passage.element);
+    const element = make("article", { className: `sheet ${role}` }, heading, details, editor.element);
     find("#messages").append(element);
-    return { role, element, passage, thoughts };
+    return { role, element, editor, details };
   }
 }
 

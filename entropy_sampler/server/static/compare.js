@@ -1,33 +1,33 @@
-// One opening, continued from one seed by plain sampling and with the writer's settings.
+// Compare mode: one prompt and one seed, completed by plain sampling and with the user's settings.
 
-import { write } from "./api.js";
+import { complete } from "./api.js";
 import { between, joined, toBlocks, typed } from "./blocks.js";
 import { button, find, make, setText } from "./dom.js";
-import { PANE_NAMES } from "./kinds.js";
+import { PANE_NAMES } from "./modes.js";
 import { View } from "./view.js";
 
-// It keeps the temperature and the filters, so that the pair differs only by look-ahead and steering.
+// The temperature and the filters are left alone, so the two differ only by look-ahead and steering.
 const PLAIN = {
   alpha: -1, wave_period: 0, confidence_threshold: 1, exhaustive: false,
   style: "", negative_prompt: "", contrast_premise: 0, profile_strength: 0,
 };
 
 export class Compare extends View {
-  verb = "Write both";
+  actionLabel = "Write both";
 
-  constructor(desk) {
-    super(desk);
-    this.passages = PANE_NAMES.map((name, side) => {
-      const passage = this.makePassage(name, (text) => ({ ...this.state, panes: this.state.panes.with(side, text) }));
+  constructor(app) {
+    super(app);
+    this.editors = PANE_NAMES.map((name, side) => {
+      const editor = this.makeEditor(name, (text) => ({ ...this.state, panes: this.state.panes.with(side, text) }));
       const keep = button("Go on in Write", () => {
         const { opening, isInstruction } = this.state.asked;
-        desk.add("write", { notes: "", text: toBlocks([...typed(isInstruction ? "" : opening), ...passage.blocks.flat()]) });
+        app.add("write", { notes: "", text: toBlocks([...typed(isInstruction ? "" : opening), ...editor.blocks.flat()]) });
       });
-      find("#panes").append(make("article", { className: "sheet" }, make("h2", {}, name), passage.element, keep));
-      return passage;
+      find("#panes").append(make("article", { className: "sheet" }, make("h2", {}, name), editor.element, keep));
+      return editor;
     });
     this.bindField("#opening", "opening");
-    find("#instruct").onchange = ({ target }) => desk.change({ ...this.state, isInstruction: target.checked }, { cause: "switched" });
+    find("#instruct").onchange = ({ target }) => app.change({ ...this.state, isInstruction: target.checked }, { cause: "switched" });
   }
 
   get canRetry() {
@@ -39,9 +39,9 @@ export class Compare extends View {
     const { isInstruction, asked, panes } = this.state;
     Object.assign(find("#instruct"), { checked: isInstruction, disabled: isBusy });
     setText("#pair-seed", asked.seed === null ? "" : `Both are from seed ${asked.seed}. Retry uses it again.`);
-    this.passages.forEach((passage, side) => {
-      passage.show(panes[side], isBusy);
-      passage.element.nextSibling.hidden = !panes[side].length;
+    this.editors.forEach((editor, side) => {
+      editor.show(panes[side], isBusy);
+      editor.element.nextSibling.hidden = !panes[side].length;
     });
   }
 
@@ -55,8 +55,8 @@ export class Compare extends View {
     return this.#plan(this.state.asked, [0, 1]);
   }
 
-  branch(passage, offset, piece) {
-    return this.#plan(this.state.asked, [this.passages.indexOf(passage)], [...between(passage.blocks.flat(), 0, offset), piece]);
+  branch(editor, offset, piece) {
+    return this.#plan(this.state.asked, [this.editors.indexOf(editor)], [...between(editor.blocks.flat(), 0, offset), piece]);
   }
 
   #plan(asked, sides, beginning = []) {
@@ -67,11 +67,11 @@ export class Compare extends View {
     const shown = ({ reasoning, pieces }) => toBlocks([...typed(reasoning && `(${reasoning.trim()})\n\n`), ...pieces]);
     return {
       parent: this.story.head.id,
-      facts: { cause: text ? "branched" : "wrote" },
+      metadata: { cause: text ? "branched" : "wrote" },
       seed: asked.seed,
-      beginnings: sides.map(() => beginning),
-      stateFor: (outputs) => ({ ...state, asked, panes: sides.reduce((panes, side, at) => panes.with(side, shown(outputs[at])), state.panes) }),
-      streams: async (fields, signal) => sides.map((side, at) => write({ ...fields, ...(side === 0 && PLAIN), ...prompt }, signal, at)),
+      prefixes: sides.map(() => beginning),
+      stateFor: (completions) => ({ ...state, asked, panes: sides.reduce((panes, side, at) => panes.with(side, shown(completions[at])), state.panes) }),
+      streams: async (fields, signal) => sides.map((side, at) => complete({ ...fields, ...(side === 0 && PLAIN), ...prompt }, signal, at)),
     };
   }
 }

@@ -1,17 +1,17 @@
-// The settings, as controls made from the server's declarations.
+// The form controls for the settings, built from the server's declarations.
 
 import { find, make, showError } from "./dom.js";
 
-// Those in front: a writer's name for each, and its slider's [low, high, step]. The box takes the whole range.
-const FRONT = {
+// The settings in the footer: each one's label, and its slider's [min, max, step]. The number box takes the full range.
+const MAIN_SETTINGS = {
   max_tokens: ["Length", [20, 600, 20]],
   alpha: ["Openness", [-1, 1, 0.05]],
   temperature: ["Randomness", [0, 2, 0.05]],
 };
-const FIRST_OF_THE_REST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p"];
+const LISTED_FIRST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p"];
 const KEPT_ACROSS_PRESETS = ["max_tokens", "seed", "context_shift"];
-const TYPED_KINDS = ["text", "list", "map"]; // A preset never takes away what was typed.
-const USUAL_LENGTH = 120;
+const FREE_TEXT_TYPES = ["text", "list", "map"]; // Choosing a preset keeps these too.
+const DEFAULT_MAX_TOKENS = 120;
 
 const tidyBans = (phrases) => [...new Set(phrases.map((phrase) => phrase.replace(/^[^\S\n]+|[^\S\n]+$/g, "")).filter(Boolean))];
 
@@ -19,9 +19,9 @@ const escapeLine = (text) => text.replaceAll("\\", "\\\\").replaceAll("\n", "\\n
 const unescapeLine = (line) => line.replace(/\\([\\n])/g, (_, code) => (code === "n" ? "\n" : "\\"));
 const linesOf = (input) => input.value.split("\n").filter(Boolean);
 
-// By kind: how a value is shown, how it is read back (undefined if it is faulty), and a hint.
+// For each type of setting: how to show a value, how to read one (undefined if it is invalid), and a hint.
 const NUMERIC = { read: (input) => (input.value && input.validity.valid ? input.valueAsNumber : undefined) };
-const KINDS = {
+const INPUT_TYPES = {
   number: NUMERIC,
   integer: NUMERIC,
   switch: { read: (input) => input.checked },
@@ -30,7 +30,7 @@ const KINDS = {
   list: {
     show: (items) => items.map(escapeLine).join("\n"),
     read: (input) => linesOf(input).map(unescapeLine),
-    hint: "Here, one to a line; \\n is a line break.",
+    hint: "One per line; \\n is a line break.",
   },
   map: {
     show: (map) => Object.entries(map).map((pair) => pair.join("=")).join("\n"),
@@ -38,30 +38,30 @@ const KINDS = {
       const pairs = linesOf(input).map((line) => /^(.+)=\s*([-+]?\d*\.?\d+)\s*$/.exec(line));
       return pairs.every(Boolean) ? Object.fromEntries(pairs.map(([, key, bias]) => [key.trimEnd(), +bias])) : undefined;
     },
-    hint: "One ID=VALUE to a line.",
+    hint: "One ID=VALUE per line.",
   },
 };
 
 export class Controls {
   #values; // `preset`, and each setting that was changed.
   #declared;
-  #faults = new Map();
+  #errors = new Map();
   #refreshers = new Map();
 
-  // `stored` are the Preferences that keep the values.
+  // `stored` is the Preferences object that persists the values.
   constructor(setup, stored) {
     this.setup = setup;
     this.stored = stored;
     this.#declared = Object.fromEntries(setup.declarations.map((each) => [each.name, each]));
     this.#values = Object.fromEntries(Object.entries(stored.all()).filter(([name, value]) => this.#accepts(name, value)));
-    stored.watch((name, value) => (value === undefined || this.#accepts(name, value)) && this.#take(name, value));
+    stored.watch((name, value) => (value === undefined || this.#accepts(name, value)) && this.#apply(name, value));
 
     find("#preset").append(new Option("as served", ""), ...Object.keys(setup.presets).map((name) => new Option(name, name)));
-    find("#preset").onchange = ({ target }) => this.#choose(target.value);
-    find("#reset").onclick = () => this.#choose(this.#preset);
-    const rest = new Set([...FIRST_OF_THE_REST, ...Object.keys(this.#declared)].filter((name) => !(name in FRONT)));
-    find("#front").append(...Object.keys(FRONT).map((name) => this.#control(this.#declared[name])));
-    find("#rest").append(...[...rest].map((name) => this.#control(this.#declared[name])));
+    find("#preset").onchange = ({ target }) => this.#choosePreset(target.value);
+    find("#reset").onclick = () => this.#choosePreset(this.#preset);
+    const rest = new Set([...LISTED_FIRST, ...Object.keys(this.#declared)].filter((name) => !(name in MAIN_SETTINGS)));
+    find("#main-settings").append(...Object.keys(MAIN_SETTINGS).map((name) => this.#control(this.#declared[name])));
+    find("#other-settings").append(...[...rest].map((name) => this.#control(this.#declared[name])));
     this.#refresh();
   }
 
@@ -72,22 +72,22 @@ export class Controls {
   value(name) {
     // The server adds a request's bans to its own.
     if (name === "banned_strings") return [...new Set([...this.#base[name], ...(this.#values[name] ?? [])])];
-    return this.#values[name] ?? this.#usual[name] ?? this.#base[name];
+    return this.#values[name] ?? this.#pageDefaults[name] ?? this.#base[name];
   }
 
-  // A request's fields. It throws while a control holds something that is no value.
+  // The settings as request fields. Throws if a control holds an invalid value.
   fields() {
-    for (const fault of this.#faults.values()) throw new Error(fault);
+    for (const error of this.#errors.values()) throw new Error(error);
     const { preset, ...changes } = this.#values;
     if (changes.banned_strings) changes.banned_strings = tidyBans(changes.banned_strings);
-    return { model: this.#preset, ...this.#usual, ...changes };
+    return { model: this.#preset, ...this.#pageDefaults, ...changes };
   }
 
   ban(phrase) {
     this.#set("banned_strings", tidyBans([...this.value("banned_strings"), phrase]));
   }
 
-  // Lists are merged, and any other setting that was changed here stays.
+  // Merges a backup's settings. Lists are joined; for other settings, a local change wins.
   restore(values) {
     for (const [name, value] of Object.entries(values ?? {}).filter((pair) => this.#accepts(...pair))) {
       const own = this.#values[name];
@@ -103,45 +103,45 @@ export class Controls {
     return this.#preset ? this.setup.presets[this.#preset] : this.setup.defaults;
   }
 
-  // Where the page's defaults are not the server's: a text has a length, and a long story goes on.
-  get #usual() {
-    return { context_shift: true, ...(this.#base.max_tokens < 0 && { max_tokens: USUAL_LENGTH }) };
+  // Unlike the server, the page defaults to a length limit and to context shift.
+  get #pageDefaults() {
+    return { context_shift: true, ...(this.#base.max_tokens < 0 && { max_tokens: DEFAULT_MAX_TOKENS }) };
   }
 
   #accepts(name, value) {
-    const usual = name === "preset" ? "" : this.setup.defaults[name];
+    const example = name === "preset" ? "" : this.setup.defaults[name];
     const hasTexts = !Array.isArray(value) || value.every((item) => typeof item === "string");
-    return usual !== undefined && value?.constructor === usual.constructor && hasTexts;
+    return example !== undefined && value?.constructor === example.constructor && hasTexts;
   }
 
-  #choose(preset) {
-    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (TYPED_KINDS.includes(this.#declared[name]?.kind) && name !== "samplers");
-    for (const name of [...Object.keys(this.#values), ...this.#faults.keys()]) if (!isKept(name)) this.#set(name, undefined);
+  #choosePreset(preset) {
+    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (FREE_TEXT_TYPES.includes(this.#declared[name]?.type) && name !== "samplers");
+    for (const name of [...Object.keys(this.#values), ...this.#errors.keys()]) if (!isKept(name)) this.#set(name, undefined);
     this.#set("preset", preset);
   }
 
   #set(name, value, source) {
     if (!this.stored.set(name, value)) showError(new Error("This browser cannot store the settings, so they last only until a reload."));
-    this.#take(name, value, source);
+    this.#apply(name, value, source);
   }
 
-  #take(name, value, source) {
+  #apply(name, value, source) {
     if (value === undefined) delete this.#values[name];
     else this.#values[name] = value;
-    this.#faults.delete(name);
+    this.#errors.delete(name);
     if (name === "preset") this.#refresh();
     else this.#refreshers.get(name)?.(source);
   }
 
   #refresh() {
     find("#preset").value = this.#preset;
-    for (const [name, refresh] of this.#refreshers) if (!this.#faults.has(name)) refresh();
+    for (const [name, refresh] of this.#refreshers) if (!this.#errors.has(name)) refresh();
   }
 
   #control(declaration) {
-    const { name, kind, low, high, description } = declaration;
-    const { show = String, read = (input) => input.value, hint = "" } = KINDS[kind];
-    const [label = name.replaceAll("_", " ").replace(/^./, (first) => first.toUpperCase()), [min, max, step] = []] = FRONT[name] ?? [];
+    const { name, type, low, high, description } = declaration;
+    const { show = String, read = (input) => input.value, hint = "" } = INPUT_TYPES[type];
+    const [label = name.replaceAll("_", " ").replace(/^./, (first) => first.toUpperCase()), [min, max, step] = []] = MAIN_SETTINGS[name] ?? [];
     const input = Object.assign(inputFor(declaration), { id: `set-${name}` });
     const help = make("small", { id: `help-${name}` }, `${description} ${hint}`);
     const sliders = step ? [make("input", { type: "range", min, max, step, ariaLabel: `${label} slider` })] : [];
@@ -151,23 +151,23 @@ export class Controls {
 
     this.#refreshers.set(name, (source) => {
       for (const each of [input, ...sliders].filter((other) => other !== source)) {
-        each[kind === "switch" ? "checked" : "value"] = kind === "switch" ? this.value(name) : show(this.value(name));
+        each[type === "switch" ? "checked" : "value"] = type === "switch" ? this.value(name) : show(this.value(name));
       }
-      control.classList.toggle("edited", show(this.value(name)) !== show(this.#usual[name] ?? this.#base[name]));
+      control.classList.toggle("edited", show(this.value(name)) !== show(this.#pageDefaults[name] ?? this.#base[name]));
     });
     control.oninput = ({ target }) => {
       const value = read(target);
-      const demand = hint || `It takes a ${kind === "integer" ? "whole " : ""}number from ${low} to ${high}.`;
-      if (value === undefined) this.#faults.set(name, `${label} is not valid. ${demand}`);
+      const expected = hint || `It takes a ${type === "integer" ? "whole " : ""}number from ${low} to ${high}.`;
+      if (value === undefined) this.#errors.set(name, `${label} is not valid. ${expected}`);
       else this.#set(name, value, target);
     };
     return control;
   }
 }
 
-function inputFor({ kind, low, high, choices }) {
-  if (kind === "switch") return make("input", { type: "checkbox" });
-  if (kind === "choice") return make("select", {}, ...choices.map((choice) => new Option(choice)));
-  if (KINDS[kind] !== NUMERIC) return make("textarea", { rows: 2, spellcheck: false });
-  return make("input", { type: "number", min: low, max: high, step: kind === "integer" ? 1 : "any" });
+function inputFor({ type, low, high, choices }) {
+  if (type === "switch") return make("input", { type: "checkbox" });
+  if (type === "choice") return make("select", {}, ...choices.map((choice) => new Option(choice)));
+  if (INPUT_TYPES[type] !== NUMERIC) return make("textarea", { rows: 2, spellcheck: false });
+  return make("input", { type: "number", min: low, max: high, step: type === "integer" ? 1 : "any" });
 }

@@ -1,5 +1,5 @@
-// Keeps records in IndexedDB, and tells the other tabs of them. Each has an id, a type and a story.
-// The format's version is in the names, so a release never overwrites what it cannot read.
+// Stores records in IndexedDB, and broadcasts them to other tabs. Each has an id, a type and a story.
+// The format's version is in the storage keys, so a release never overwrites what it cannot read.
 
 import { newId } from "./story.js";
 
@@ -8,21 +8,21 @@ const JOURNAL = `${PREFIX}.unsaved.`;
 const STORE = "records";
 const DELAY_MS = 200;
 
-const outcome = (request) =>
+const toPromise = (request) =>
   new Promise((resolve, reject) => {
     request[request instanceof IDBTransaction ? "oncomplete" : "onsuccess"] = () => resolve(request.result);
     request[request instanceof IDBTransaction ? "onabort" : "onerror"] = () => reject(request.error);
   });
 
-// Of two copies of one version, whether `record` is the later.
-export const isLater = (record, held) =>
-  !held || record.time > held.time || (record.time === held.time && held.isOpen && !record.isOpen);
+// Whether `record` is a newer copy of a version than `existing`.
+export const isLater = (record, existing) =>
+  !existing || record.time > existing.time || (record.time === existing.time && existing.isOpen && !record.isOpen);
 
 export class Database {
   hasFailed = false;
   #connection = null;
   #unsaved = new Map();
-  #untold = new Map();
+  #unbroadcast = new Map();
   #timer = null;
   #journal = JOURNAL + newId();
   #channel = new BroadcastChannel(PREFIX);
@@ -37,7 +37,7 @@ export class Database {
     addEventListener("beforeunload", (event) => this.hasFailed && this.#unsaved.size && event.preventDefault());
   }
 
-  // If it cannot be opened, records stay in memory, and the first save says so.
+  // If the database cannot be opened, records stay in memory, and each save reports an error.
   async open() {
     try {
       const request = indexedDB.open(PREFIX);
@@ -45,8 +45,8 @@ export class Database {
         const store = request.result.createObjectStore(STORE, { keyPath: "id" });
         for (const index of ["type", "story"]) store.createIndex(index, index);
       };
-      this.#connection = await outcome(request);
-      await this.#takeJournals();
+      this.#connection = await toPromise(request);
+      await this.#replayJournals();
     } catch (error) {
       this.#report(error);
     }
@@ -57,20 +57,20 @@ export class Database {
     const unsaved = () => [...this.#unsaved.values()].filter((record) => !index || record[index] === value);
     const before = unsaved();
     const store = this.#connection?.transaction(STORE).objectStore(STORE);
-    const stored = store ? await outcome(index ? store.index(index).getAll(value) : store.getAll()) : [];
+    const stored = store ? await toPromise(index ? store.index(index).getAll(value) : store.getAll()) : [];
     return [...new Map([...stored, ...before, ...unsaved()].map((record) => [record.id, record])).values()];
   }
 
   put(records) {
-    for (const record of records) for (const map of [this.#unsaved, this.#untold]) map.set(record.id, record);
+    for (const record of records) for (const map of [this.#unsaved, this.#unbroadcast]) map.set(record.id, record);
     this.#timer ??= setTimeout(() => this.flush(), DELAY_MS);
   }
 
   async flush() {
     clearTimeout(this.#timer);
     this.#timer = null;
-    if (this.#untold.size) this.#channel.postMessage({ records: [...this.#untold.values()] });
-    this.#untold.clear();
+    if (this.#unbroadcast.size) this.#channel.postMessage({ records: [...this.#unbroadcast.values()] });
+    this.#unbroadcast.clear();
     const records = [...this.#unsaved.values()];
     if (!records.length) return;
     try {
@@ -83,7 +83,7 @@ export class Database {
     this.#report(null);
   }
 
-  // A page that is closing may not live to see a transaction end, but local storage is written at once.
+  // A closing page may be gone before a transaction commits, so unsaved records also go to local storage.
   leave() {
     if (this.#unsaved.size) attempt(() => localStorage.setItem(this.#journal, JSON.stringify([...this.#unsaved.values()])));
     this.flush();
@@ -95,7 +95,7 @@ export class Database {
   }
 
   async #erase(story) {
-    for (const map of [this.#unsaved, this.#untold]) {
+    for (const map of [this.#unsaved, this.#unbroadcast]) {
       for (const [id, record] of map) if (record.story === story) map.delete(id);
     }
     this.observer.removed(story);
@@ -109,7 +109,7 @@ export class Database {
   async #write(change) {
     if (!this.#connection) throw new Error("Its storage is blocked.");
     const transaction = this.#connection.transaction(STORE, "readwrite");
-    const done = outcome(transaction);
+    const done = toPromise(transaction);
     try {
       change(transaction.objectStore(STORE));
     } catch (error) {
@@ -120,7 +120,7 @@ export class Database {
     await done;
   }
 
-  async #takeJournals() {
+  async #replayJournals() {
     for (const key of Object.keys(localStorage).filter((each) => each.startsWith(JOURNAL))) {
       const records = JSON.parse(localStorage.getItem(key) ?? "[]");
       await this.#write((store) => {
@@ -138,7 +138,7 @@ export class Database {
   }
 }
 
-// For web storage, which may be blocked or full. The database is what reports that.
+// Runs `action`, and returns undefined if it throws. Web storage throws when it is blocked or full.
 export function attempt(action) {
   try {
     return action();

@@ -1,4 +1,4 @@
-// Text enters the page only as text nodes and properties, never as markup.
+// DOM helpers. Text enters the page only as text nodes and properties, never as markup.
 
 export const find = (selector) => document.querySelector(selector);
 
@@ -15,14 +15,19 @@ export function showError(error) {
 
 export const button = (label, onclick, properties = {}) => make("button", { type: "button", onclick, ...properties }, label);
 
-// A paragraph that has not changed keeps its node, so a screen reader does not say it again.
+// Unchanged text is not set again, because a screen reader would repeat it.
 export function setText(selector, text) {
   if (find(selector).textContent !== text) find(selector).textContent = text;
 }
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
-export function when(time) {
+export function formatTime(time) {
   const isToday = new Date(time).toDateString() === new Date().toDateString();
   return new Date(time).toLocaleString([], isToday ? { timeStyle: "medium" } : { dateStyle: "medium", timeStyle: "short" });
+}
+
+// Does nothing on a touch screen, where focus would bring up the keyboard.
+export function focusOn(input) {
+  if (!matchMedia("(pointer: coarse)").matches) input.focus({ preventScroll: true });
 }

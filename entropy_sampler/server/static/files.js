@@ -1,4 +1,4 @@
-// Files in and out of the page.
+// Downloading and uploading files.
 
 import { make } from "./dom.js";
 
@@ -10,8 +10,8 @@ export function download(name, content, type = "text/plain") {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-export async function readText(file, mostMegabytes) {
-  if (file.size > mostMegabytes * MEGABYTE) throw new Error(`The file ${file.name} is larger than the limit of ${mostMegabytes} MB.`);
+export async function readText(file, maxMegabytes) {
+  if (file.size > maxMegabytes * MEGABYTE) throw new Error(`The file ${file.name} is larger than the limit of ${maxMegabytes} MB.`);
   const unreadable = new Error(`The file ${file.name} is not text in UTF-8. Save it as plain text or Markdown, in UTF-8.`);
   let text;
   try {

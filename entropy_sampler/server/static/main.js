@@ -1,29 +1,29 @@
-// Gets past the API key, if there is one, and starts the page.
+// The entry point: asks for the API key if the server needs one, and starts the app.
 
-import { KeyError, ask, hasKey, setKey } from "./api.js";
-import { Desk } from "./desk.js";
+import { KeyError, fetchJson, hasKey, setKey } from "./api.js";
+import { App } from "./app.js";
 import { find, showError } from "./dom.js";
 
-let desk = null;
+let app = null;
 
 function fail(error) {
   const needsKey = error instanceof KeyError;
   showError(needsKey && !hasKey() ? null : error);
   if (needsKey) {
-    find("#desk").hidden = find("#tools").hidden = true;
+    find("#app").hidden = find("#tools").hidden = true;
     find("#key").hidden = false;
     find("#key-input").select();
   }
 }
 
 async function open() {
-  const setup = await ask("playground/setup");
+  const setup = await fetchJson("playground/setup");
   showError(null);
   find("#model").textContent = setup.model;
-  desk ??= await Desk.open(setup, fail);
+  app ??= await App.open(setup, fail);
   find("#key").hidden = true;
-  find("#desk").hidden = find("#tools").hidden = false;
-  desk.resume();
+  find("#app").hidden = find("#tools").hidden = false;
+  app.resume();
 }
 
 find("#error button").onclick = () => showError(null);

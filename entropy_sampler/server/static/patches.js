@@ -1,4 +1,4 @@
-// The difference between two JSON values. Values are never changed, so that they can share parts.
+// Diffs and patches JSON values. Values are never mutated, so that they can share parts.
 //
 // A patch is null for no change, {set}, {at, cut, put} for a string or an array, or {within},
 // which has a patch for each key or index that differs.
@@ -6,26 +6,26 @@
 const STRIDE = 2048; // Strings are compared in slices first, which the browser does far faster.
 
 const isObject = (value) => value?.constructor === Object;
-const isSecondHalf = (text, at) => /[\udc00-\udfff]/.test(text[at] ?? "");
+const isLowSurrogate = (text, at) => /[\udc00-\udfff]/.test(text[at] ?? "");
 
-// How many items two strings or arrays share at their start, and how many more at their end.
-export function sharedEnds(one, other, mostTail = Infinity) {
+// The lengths of the common prefix and suffix of two strings or arrays. The two do not overlap.
+export function sharedEnds(one, other, maxTail = Infinity) {
   const shorter = Math.min(one.length, other.length);
   const isText = typeof one === "string";
-  const shared = (most, slice, item) => {
+  const shared = (limit, slice, item) => {
     let count = 0;
-    while (isText && count + STRIDE <= most && slice(one, count) === slice(other, count)) count += STRIDE;
-    while (count < most && item(one, count) === item(other, count)) count++;
+    while (isText && count + STRIDE <= limit && slice(one, count) === slice(other, count)) count += STRIDE;
+    while (count < limit && item(one, count) === item(other, count)) count++;
     return count;
   };
   let tail = shared(
-    Math.min(shorter, mostTail),
+    Math.min(shorter, maxTail),
     (text, count) => text.slice(text.length - count - STRIDE, text.length - count),
     (items, count) => items[items.length - 1 - count],
   );
-  if (isText && isSecondHalf(one, one.length - tail)) tail--;
+  if (isText && isLowSurrogate(one, one.length - tail)) tail--;
   let head = shared(shorter - tail, (text, count) => text.slice(count, count + STRIDE), (items, count) => items[count]);
-  if (isText && head && isSecondHalf(one, head)) head--;
+  if (isText && head && isLowSurrogate(one, head)) head--;
   return [head, tail];
 }
 

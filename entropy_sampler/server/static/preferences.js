@@ -13,7 +13,7 @@ export class Preferences {
     return attempt(() => JSON.parse(this.storage.getItem(this.prefix + name))) ?? undefined;
   }
 
-  // Undefined removes it. Returns whether it was stored.
+  // An undefined value removes the key. Returns whether the write succeeded.
   set(name, value) {
     const key = this.prefix + name;
     const write = () => (value === undefined ? this.storage.removeItem(key) : this.storage.setItem(key, JSON.stringify(value)));
@@ -25,7 +25,7 @@ export class Preferences {
     return Object.fromEntries(names.map((name) => [name, this.get(name)]));
   }
 
-  // `listener(name, value)` hears of another tab's change.
+  // `listener(name, value)` is called when another tab changes a value.
   watch(listener) {
     addEventListener("storage", ({ key }) => {
       const name = key?.startsWith(this.prefix) && key.slice(this.prefix.length);

@@ -1,14 +1,14 @@
-// The view of a story's tree, in which any version can be found and brought back.
+// The Versions dialog: searches, previews and restores a story's versions.
 
 import { blockText } from "./blocks.js";
-import { button, find, make, when } from "./dom.js";
-import { KINDS } from "./kinds.js";
+import { button, find, formatTime, make } from "./dom.js";
+import { MODES } from "./modes.js";
 import { sharedEnds } from "./patches.js";
 
 const PAGE = 100;
 const EXCERPT = 120;
-const AROUND = 600;
-const MOST_SHOWN = 20_000;
+const CONTEXT_LENGTH = 600;
+const MAX_SHOWN = 20_000;
 const CAUSES = {
   began: "The beginning",
   opened: "Opened",
@@ -16,7 +16,7 @@ const CAUSES = {
   deleted: "You deleted",
   cleared: "You cleared it",
   sent: "You sent",
-  switched: "You changed the kind of opening",
+  switched: "You changed the type of opening",
   wrote: "The model wrote",
   rewrote: "The model rewrote",
   branched: "You picked a word",
@@ -27,11 +27,11 @@ export class Versions {
   #shown = PAGE;
   #selected = null;
 
-  constructor(desk) {
-    this.desk = desk;
+  constructor(app) {
+    this.app = app;
     find("#show-versions").onclick = () => {
       [this.#shown, find("#search").value] = [PAGE, ""];
-      this.#select(desk.story.head.id);
+      this.#select(app.story.head.id);
       this.#list();
       find("#versions").showModal();
     };
@@ -42,27 +42,27 @@ export class Versions {
     };
     find("#bring-back").onclick = () => {
       find("#versions").close();
-      desk.goTo(this.#selected);
+      app.goTo(this.#selected);
     };
   }
 
   #list() {
-    const { story } = this.desk;
+    const { story } = this.app;
     const all = story.newestFirst();
     const parents = new Set(all.map(({ parent }) => parent));
-    const line = story.line();
+    const ancestry = story.ancestry();
     const wanted = find("#search").value.trim().toLowerCase();
     const matching = wanted && versionsWith(story, wanted);
     const isWanted = ({ id }) => !(find("#only-ends").checked && parents.has(id)) && (!wanted || matching.has(id));
     const found = all.filter(isWanted);
     const rows = found.slice(0, this.#shown).map((version) => {
-      const place = version === story.head ? "on the desk" : line.has(version.id) ? "" : "another branch";
+      const status = version === story.head ? "current" : ancestry.has(version.id) ? "" : "another branch";
       const words = this.#wordsOf(version);
       const from = Math.max(0, words.toLowerCase().indexOf(wanted) - EXCERPT / 3);
-      const row = button(make("small", {}, [CAUSES[version.cause], when(version.time), place].filter(Boolean).join(" · ")), () => this.#select(version.id));
+      const row = button(make("small", {}, [CAUSES[version.cause], formatTime(version.time), status].filter(Boolean).join(" · ")), () => this.#select(version.id));
       row.append(make("bdi", {}, words.slice(from, from + EXCERPT).toWellFormed()));
       Object.assign(row, { value: version.id, ariaCurrent: version.id === this.#selected ? "true" : null });
-      return make("li", { className: line.has(version.id) ? "" : "aside" }, row);
+      return make("li", { className: ancestry.has(version.id) ? "" : "other-branch" }, row);
     });
     find("#version-list").replaceChildren(...rows);
     find("#older").hidden = found.length <= this.#shown;
@@ -73,29 +73,29 @@ export class Versions {
   }
 
   #textAt(id) {
-    const { story } = this.desk;
-    return id === null ? "" : KINDS[story.kind].whole(story.stateAt(id));
+    const { story } = this.app;
+    return id === null ? "" : MODES[story.mode].fullText(story.stateAt(id));
   }
 
-  // Shows what the version changed, among the words around it.
+  // Previews the version as a diff against its parent.
   #select(id) {
-    const { story } = this.desk;
+    const { story } = this.app;
     this.#selected = id;
     for (const row of find("#version-list").querySelectorAll("button")) row.ariaCurrent = row.value === id ? "true" : null;
     find("#bring-back").disabled = id === story.head.id;
     const [before, after] = [story.versions.get(id).parent, id].map((each) => this.#textAt(each));
     const [head, tail] = sharedEnds(before, after);
     const end = after.length - tail;
-    const cut = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
+    const cut = (text, limit) => (text.length > limit ? `${text.slice(0, limit)}…` : text);
     const [removed, added] = [before.slice(head, before.length - tail), after.slice(head, end)];
-    const changes = [make("del", {}, cut(removed, MOST_SHOWN)), make("ins", {}, cut(added, MOST_SHOWN))];
-    const opening = head > AROUND ? `…${after.slice(head - AROUND, head)}` : after.slice(0, head);
-    find("#preview").replaceChildren(opening, ...changes, cut(after.slice(end), AROUND));
+    const changes = [make("del", {}, cut(removed, MAX_SHOWN)), make("ins", {}, cut(added, MAX_SHOWN))];
+    const opening = head > CONTEXT_LENGTH ? `…${after.slice(head - CONTEXT_LENGTH, head)}` : after.slice(0, head);
+    find("#preview").replaceChildren(opening, ...changes, cut(after.slice(end), CONTEXT_LENGTH));
     find("#preview").scrollTop = changes[0].offsetTop - 100;
   }
 }
 
-// The ids of the versions that wrote or removed those words, though they were typed over several.
+// The ids of the versions that added or removed `wanted`, even if typing it spanned several versions.
 function versionsWith(story, wanted) {
   const known = new WeakMap(); // Versions share nearly all of their blocks.
   const has = (value) => {

@@ -1,19 +1,18 @@
-// What the three views share. A view shows one kind of story, and turns presses into plans for a Run.
+// The base class of the three modes' views. A view shows a story, and plans generations for it.
 //
-// Each has `passages`, `verb` (the main button's label), `canRetry` and show(isBusy). Its start(),
-// retry() and branch(passage, offset, piece) return plans. gauge(fields) resolves to how much of
-// the context the story takes, or to null.
+// A subclass provides `editors`, `actionLabel` (the main button's text), `canRetry` and show(isBusy).
+// Its start(), retry() and branch(editor, offset, piece) return plans (see generation.js).
+// contextUsage(fields) resolves to {tokens}, the story's length as a prompt, or to null.
 
 import { find } from "./dom.js";
-import { Passage, editOf } from "./passage.js";
+import { Editor, editOf } from "./editor.js";
 
 export class View {
   story = null;
   #fields = [];
 
-  // `desk` has edited(), inspect(passage), write(plan), change(state, facts) and say(message).
-  constructor(desk) {
-    this.desk = desk;
+  constructor(app) {
+    this.app = app;
   }
 
   get state() {
@@ -21,7 +20,7 @@ export class View {
   }
 
   get plotted() {
-    return this.passages;
+    return this.editors;
   }
 
   open(story) {
@@ -35,29 +34,29 @@ export class View {
     }
   }
 
-  async gauge() {
+  async contextUsage() {
     return null;
   }
 
-  // Keeps a plain textarea and one string of the state in step.
+  // Binds a plain textarea to the string `state[key]`.
   bindField(selector, key) {
     const input = find(selector);
     this.#fields.push({ input, key });
-    input.addEventListener("input", (event) => this.desk.view === this && this.takeField(input, key, event));
+    input.addEventListener("input", (event) => this.app.view === this && this.commitField(input, key, event));
   }
 
-  takeField(input, key, event) {
+  commitField(input, key, event) {
     if (input.value === this.state[key]) return;
     this.story.edit({ ...this.state, [key]: input.value }, editOf(input, this.state[key], event));
-    this.desk.edited();
+    this.app.edited();
   }
 
-  // `stateWith(blocks)` is the state in which the passage has those.
-  makePassage(label, stateWith, placeholder) {
+  // `stateWith(blocks)` returns the story's state with the editor's text set to `blocks`.
+  makeEditor(label, stateWith, placeholder) {
     const edited = (blocks, edit) => {
       this.story.edit(stateWith(blocks), edit);
-      this.desk.edited();
+      this.app.edited();
     };
-    return new Passage(label, edited, (passage) => this.desk.inspect(passage), placeholder);
+    return new Editor(label, edited, (editor) => this.app.inspect(editor), placeholder);
   }
 }

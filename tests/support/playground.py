@@ -47,8 +47,8 @@ def letter_server(model, *flags):
     return serving(model.path, "-n", 30, "--seed", 1, "-t", 1, *biases, *flags)
 
 
-class Desk:
-    """One tab."""
+class Tab:
+    """The playground in one browser tab."""
 
     def __init__(self, page, server, faults):
         self.page, self.server, self._faults = page, server, faults
@@ -73,7 +73,7 @@ class Desk:
         expect(self.page.locator("#go")).to_be_visible()
 
     def new_tab(self):
-        return Desk(self.page.context.new_page(), self.server, self._faults).open()
+        return Tab(self.page.context.new_page(), self.server, self._faults).open()
 
     def open_with_draft(self, **parts):
         self.page.goto(f"{self.server.url}/static/icon.svg")
@@ -155,16 +155,16 @@ class Desk:
         raise AssertionError("no file was offered")
 
     def upload(self, field, path):
-        self.page.click("#show-shelf")
+        self.page.click("#show-stories")
         self.page.set_input_files(field, path)
 
 
 @contextmanager
-def fresh_desk(browser, server):
-    """It also checks for script errors, breaches of the policy, and other hosts."""
+def fresh_tab(browser, server):
+    """A tab with empty storage. Fails on script errors, CSP violations and requests elsewhere."""
     context, faults = browser.new_context(viewport={"width": 1280, "height": 800}), []
     try:
-        yield Desk(context.new_page(), server, faults)
+        yield Tab(context.new_page(), server, faults)
     finally:
         context.close()
     assert faults == []

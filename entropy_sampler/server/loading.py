@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from entropy_sampler.server.errors import ApiError
 
-# A browser that opened the playground early loads it again by itself.
+# `Refresh` makes a browser reload the playground until the model is ready.
 _HEADERS = {"Retry-After": "2", "Refresh": "2", "Connection": "close"}
 
 

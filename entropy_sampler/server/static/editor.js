@@ -1,13 +1,13 @@
-// The editor: a textarea over a tinted copy of its text.
+// The editor: a textarea over a highlighted copy of its text.
 
 import { lengthOf, splice, textOf, tokenAt, typed } from "./blocks.js";
 import { find, make } from "./dom.js";
+import { Highlights } from "./highlights.js";
 import { sharedEnds } from "./patches.js";
-import { Tints } from "./tints.js";
 
-const SPARE_PIXELS = 48;
+const SCROLL_MARGIN = 48;
 
-// What the last input did to a textarea that held `old`.
+// Describes the edit that changed a textarea's value from `old`.
 export function editOf(input, old, event) {
   const { value, selectionEnd: caret } = input;
   const [start, tail] = sharedEnds(old, value, value.length - caret);
@@ -15,26 +15,26 @@ export function editOf(input, old, event) {
   return { start, removed, added, caret, value, isComposing: event?.isComposing };
 }
 
-export class Passage {
+export class Editor {
   blocks = [];
-  token = null; // The one whose candidates are shown, as {piece, start}.
-  #text = ""; // The textarea's, which lags while the model writes.
-  #tints = new Tints();
+  token = null; // The selected token, as {piece, start}.
+  #text = ""; // The textarea's value, which is not updated during generation.
+  #highlights = new Highlights();
   #outline = make("div", { className: "outline", hidden: true });
-  #edge = make("div", { className: "edge", hidden: true }, make("span", {}, "The model reads from here"));
-  #edgeAt = 0;
+  #cutoff = make("div", { className: "cutoff", hidden: true }, make("span", {}, "The prompt starts here"));
+  #cutoffAt = 0;
 
-  // `edited(blocks, edit)` hears of typing, and `inspect(passage)` of a change of `token`.
+  // `edited(blocks, edit)` is called after typing, and `inspect(editor)` when `token` changes.
   constructor(label, edited, inspect, placeholder = "") {
     this.inspect = inspect;
     this.input = make("textarea", { ariaLabel: label, placeholder, spellcheck: false, dir: "auto" });
-    this.element = make("div", { className: "passage" }, this.#tints.element, this.#outline, this.#edge, this.input);
+    this.element = make("div", { className: "editor" }, this.#highlights.element, this.#outline, this.#cutoff, this.input);
     this.input.addEventListener("input", (event) => {
       const edit = editOf(this.input, this.#text, event);
       const { start, removed, added } = edit;
       if (!removed && !added) return;
       this.#text = edit.value;
-      this.#take(splice(this.blocks, start, start + removed.length, typed(added)));
+      this.#setBlocks(splice(this.blocks, start, start + removed.length, typed(added)));
       edited(this.blocks, edit);
     });
     this.input.addEventListener("scroll", () => (this.input.scrollTop = 0));
@@ -48,39 +48,39 @@ export class Passage {
     return [this.input.selectionStart, this.input.selectionEnd];
   }
 
-  // Setting a long textarea's value lays all of it out again. So while the model writes, the
-  // tinted copy shows the text, and the textarea catches up at the end.
+  // Setting a long textarea's value lays all of it out again. So during generation the
+  // highlighted copy shows the text, and the textarea catches up at the end.
   show(blocks, isBusy) {
     const isBehind = blocks !== this.blocks || this.input.readOnly;
-    if (blocks !== this.blocks) this.#take(blocks);
+    if (blocks !== this.blocks) this.#setBlocks(blocks);
     if (isBusy !== this.input.readOnly) this.element.classList.toggle("busy", (this.input.readOnly = isBusy));
     if (isBehind && !isBusy) this.#catchUp();
   }
 
   paint() {
-    this.#tints.paint();
-    const place = (element, box) => {
+    this.#highlights.paint();
+    const position = (element, box) => {
       element.hidden = !box;
       const frame = box && this.element.getBoundingClientRect();
       const sizes = box && { top: box.top - frame.top, left: box.left - frame.left, width: box.width, height: box.height };
       for (const [name, size] of Object.entries(sizes ?? {})) element.style.setProperty(`--${name}`, `${size}px`);
     };
-    place(this.#outline, this.token && this.#boxesOf(this.token).at(-1));
-    place(this.#edge, this.#edgeAt ? this.#tints.boxesOf(this.#edgeAt, this.#edgeAt + 1).at(-1) : null);
+    position(this.#outline, this.token && this.#boxesOf(this.token).at(-1));
+    position(this.#cutoff, this.#cutoffAt ? this.#highlights.boxesOf(this.#cutoffAt, this.#cutoffAt + 1).at(-1) : null);
   }
 
-  // Marks where the model's view begins. Zero takes the mark away.
-  markEdge(offset) {
-    this.#edgeAt = offset;
+  // Marks where the truncated prompt starts. Zero removes the mark.
+  markCutoff(offset) {
+    this.#cutoffAt = offset;
   }
 
   // Scrolls no further than it takes to show the character before `offset`.
   reveal(offset) {
     const [main, at] = [find("main"), Math.max(1, Math.min(offset, lengthOf(this.blocks)))];
-    const [box, frame] = [this.#tints.boxesOf(at - 1, at).at(-1), main.getBoundingClientRect()];
+    const [box, frame] = [this.#highlights.boxesOf(at - 1, at).at(-1), main.getBoundingClientRect()];
     if (!box) return;
-    const spare = Math.min(SPARE_PIXELS, frame.height / 4);
-    main.scrollTop += Math.max(0, box.bottom + spare - frame.bottom) + Math.min(0, box.top - spare - frame.top);
+    const margin = Math.min(SCROLL_MARGIN, frame.height / 4);
+    main.scrollTop += Math.max(0, box.bottom + margin - frame.bottom) + Math.min(0, box.top - margin - frame.top);
   }
 
   select(token) {
@@ -93,9 +93,9 @@ export class Passage {
     this.select(tokenAt(this.blocks, Math.max(0, this.input.selectionStart - 1)));
   }
 
-  #take(blocks) {
+  #setBlocks(blocks) {
     this.blocks = blocks;
-    this.#tints.show(blocks);
+    this.#highlights.show(blocks);
     this.select(null);
   }
 
@@ -111,7 +111,7 @@ export class Passage {
 
   #boxesOf({ piece: { text }, start }) {
     const space = text.trim() ? text.length - text.trimStart().length : 0;
-    return this.#tints.boxesOf(start + space, start + (text.trimEnd() || text).length);
+    return this.#highlights.boxesOf(start + space, start + (text.trimEnd() || text).length);
   }
 
   // The caret lands between two characters, so the pointer decides which token was meant.

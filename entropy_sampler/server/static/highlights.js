@@ -1,10 +1,10 @@
-// The tinted copy of a passage. A span for each of thousands of tokens would make every key slow,
-// so a block is plain text until it nears the screen, and is then drawn in chunks.
+// The highlighted copy of an editor's text. A span for each of thousands of tokens would slow typing,
+// so a block is plain text until it nears the viewport, and is then drawn in chunks.
 
 import { blockText, joined, locate } from "./blocks.js";
+import { clicheSpans } from "./cliches.js";
 import { make } from "./dom.js";
 import { sharedEnds } from "./patches.js";
-import { wornSpans } from "./worn.js";
 
 const CHUNK = 40;
 const LEVELS = 5;
@@ -13,11 +13,11 @@ const MARGIN = 200;
 const isAbove = (element) => element.getBoundingClientRect().bottom < -MARGIN;
 const isBelow = (element) => element.getBoundingClientRect().top > innerHeight + MARGIN;
 
-export class Tints {
-  element = make("div", { className: "tints", ariaHidden: "true" });
+export class Highlights {
+  element = make("div", { className: "highlights", ariaHidden: "true" });
   #blocks = [];
   #rows = []; // An element for each block.
-  #drawn = new Map(); // For each row that is near: its block, its worn spans and its undrawn chunks.
+  #drawn = new Map(); // For each row near the viewport: its block, its clichés and its undrawn chunks.
 
   show(blocks) {
     const [head, tail] = sharedEnds(this.#blocks, blocks);
@@ -44,12 +44,12 @@ export class Tints {
     for (const [row, { block }] of this.#drawn) {
       if (!near.has(row) && this.#drawn.delete(row)) row.textContent = blockText(block);
     }
-    for (const [row, block] of near) if (!this.#drawn.has(row)) this.#drawn.set(row, divide(row, block));
-    const isDue = ({ element }) => !isAbove(element) && !isBelow(element);
-    const due = [...this.#drawn.values()].flatMap((row) => [...row.undrawn].filter(isDue).map((chunk) => [row, chunk]));
-    for (const [row, chunk] of due) {
+    for (const [row, block] of near) if (!this.#drawn.has(row)) this.#drawn.set(row, splitIntoChunks(row, block));
+    const isNear = ({ element }) => !isAbove(element) && !isBelow(element);
+    const toDraw = [...this.#drawn.values()].flatMap((row) => [...row.undrawn].filter(isNear).map((chunk) => [row, chunk]));
+    for (const [row, chunk] of toDraw) {
       row.undrawn.delete(chunk);
-      draw(chunk, row.worn);
+      draw(chunk, row.cliches);
     }
   }
 
@@ -68,7 +68,7 @@ export class Tints {
   }
 }
 
-function divide(row, block) {
+function splitIntoChunks(row, block) {
   const chunks = [];
   for (let at = 0, start = 0; at < block.length; at += CHUNK) {
     const pieces = block.slice(at, at + CHUNK);
@@ -76,29 +76,29 @@ function divide(row, block) {
     start += chunks.at(-1).element.textContent.length;
   }
   row.replaceChildren(...chunks.map(({ element }) => element));
-  return { block, worn: wornSpans(blockText(block)), undrawn: new Set(chunks) };
+  return { block, cliches: clicheSpans(blockText(block)), undrawn: new Set(chunks) };
 }
 
-// The space that opens a token is left untinted, which keeps words apart.
-function draw({ element, pieces, start }, worn) {
+// The space that opens a token is not coloured, which keeps words apart.
+function draw({ element, pieces, start }, cliches) {
   const spans = pieces.flatMap(({ text, h, options, chosen, plain, isPicked }) => {
     const from = start;
     start += text.length;
-    if (!options) return marked(text, from, worn);
+    if (!options) return marked(text, from, cliches);
     const [space] = /^\s*/.exec(text);
-    const tint = h === null ? "" : `h${Math.min(LEVELS - 1, Math.floor(h * LEVELS))}`;
-    const className = chosen === plain || isPicked ? tint : `${tint} changed`;
-    const word = make("span", { className }, ...marked(text.slice(space.length), from + space.length, worn));
-    return make("span", { className: "token" }, ...marked(space, from, worn), word);
+    const level = h === null ? "" : `h${Math.min(LEVELS - 1, Math.floor(h * LEVELS))}`;
+    const className = chosen === plain || isPicked ? level : `${level} changed`;
+    const word = make("span", { className }, ...marked(text.slice(space.length), from + space.length, cliches));
+    return make("span", { className: "token" }, ...marked(space, from, cliches), word);
   });
   element.replaceChildren(...spans);
 }
 
-// The text, which begins at `start`, with its worn parts marked.
-function marked(text, start, worn) {
+// Wraps the clichés in `text` in <mark>. `start` is the text's offset in its block.
+function marked(text, start, cliches) {
   const parts = [];
   let done = 0;
-  for (const [from, to] of worn.filter(([from, to]) => to > start && from < start + text.length)) {
+  for (const [from, to] of cliches.filter(([from, to]) => to > start && from < start + text.length)) {
     const at = Math.max(0, from - start);
     parts.push(text.slice(done, at), make("mark", {}, text.slice(at, (done = to - start))));
   }

@@ -1,30 +1,30 @@
-// Where this tab was, so that a reload returns there: its stories, their versions, the caret and the focus.
+// What a reload restores in this tab: the open stories and their versions, the caret and the focus.
 
 import { find } from "./dom.js";
 import { Preferences } from "./preferences.js";
 
-const editors = () => [...document.querySelectorAll("#desk textarea")].filter((input) => input.checkVisibility());
+const editors = () => [...document.querySelectorAll("#app textarea")].filter((input) => input.checkVisibility());
 
-export class Place {
+export class TabState {
   #tab = new Preferences("sessionStorage", "place");
   #lastEditor = null;
 
   constructor() {
-    find("#desk").addEventListener("focusin", ({ target }) => target.matches("textarea") && (this.#lastEditor = target));
+    find("#app").addEventListener("focusin", ({ target }) => target.matches("textarea") && (this.#lastEditor = target));
   }
 
-  get kind() {
+  get mode() {
     return this.#tab.get("kind");
   }
 
-  // The last story of that kind, as {id, version}.
-  storyOf(kind) {
-    return this.#tab.get(kind) ?? {};
+  // The story that was last open in that mode, as {id, version}.
+  storyOf(mode) {
+    return this.#tab.get(mode) ?? {};
   }
 
-  note({ id, kind, head }) {
-    this.#tab.set("kind", kind);
-    this.#tab.set(kind, { id, version: head.id });
+  remember({ id, mode, head }) {
+    this.#tab.set("kind", mode);
+    this.#tab.set(mode, { id, version: head.id });
   }
 
   leave() {

@@ -1,4 +1,4 @@
-// What each kind of story holds, and how that reads as plain text.
+// For each mode (Write, Chat and Compare): a story's empty state, and its conversions to plain text.
 
 import { textOf } from "./blocks.js";
 
@@ -7,34 +7,34 @@ const paragraphs = (...texts) => texts.filter(Boolean).join("\n\n");
 export const PANE_NAMES = ["Plain sampling", "Your settings"];
 export const SPEAKERS = { user: "You", assistant: "Model" };
 
-// `whole` has every word. `body` is what a download gets, and `opening` names a story that has no name.
-export const KINDS = {
+// `fullText` includes everything, `download` is the exported text, and `preview` titles an unnamed story.
+export const MODES = {
   write: {
     noun: "story",
     empty: { notes: "", text: [] },
-    whole: ({ notes, text }) => paragraphs(notes, textOf(text)),
-    body: ({ text }) => textOf(text),
-    opening: ({ text }) => textOf(text.slice(0, 9)),
+    fullText: ({ notes, text }) => paragraphs(notes, textOf(text)),
+    download: ({ text }) => textOf(text),
+    preview: ({ text }) => textOf(text.slice(0, 9)),
   },
   chat: {
     noun: "chat",
     // The notes are the system prompt, and `message` is not yet sent. A turn is {role, reasoning, text}.
     empty: { notes: "", turns: [], message: "" },
-    whole: ({ notes, turns, message }) =>
+    fullText: ({ notes, turns, message }) =>
       paragraphs(notes, ...turns.flatMap(({ role, reasoning, text }) => [`## ${SPEAKERS[role]}`, quoted(reasoning), textOf(text)]), message),
-    opening: ({ turns, message }) => (turns.length ? textOf(turns[0].text) : message),
+    preview: ({ turns, message }) => (turns.length ? textOf(turns[0].text) : message),
   },
   compare: {
     noun: "comparison",
-    // `asked` is what the panes answer, since the opening may have been changed since.
+    // `asked` is the prompt that the panes were generated from. `opening` may have been edited since.
     empty: { opening: "", isInstruction: false, asked: { opening: "", isInstruction: false, seed: null }, panes: [[], []] },
-    whole: ({ opening, asked, panes }) =>
+    fullText: ({ opening, asked, panes }) =>
       paragraphs(
         opening,
         asked.opening !== opening && asked.opening,
         ...panes.flatMap((text, side) => (text.length ? [`## ${PANE_NAMES[side]}`, textOf(text)] : [])),
       ),
-    opening: ({ opening }) => opening,
+    preview: ({ opening }) => opening,
   },
 };
 
