@@ -14,9 +14,9 @@ const toPromise = (request) =>
     request[request instanceof IDBTransaction ? "onabort" : "onerror"] = () => reject(request.error);
   });
 
-// Whether `record` is a newer copy of a version than `existing`.
+// Whether `record` is newer than `existing`. A story's record has no time until it is renamed.
 export const isLater = (record, existing) =>
-  !existing || record.time > existing.time || (record.time === existing.time && existing.isOpen && !record.isOpen);
+  !existing || record.time > (existing.time ?? 0) || (record.time === existing.time && existing.isOpen && !record.isOpen);
 
 export class Database {
   hasFailed = false;
