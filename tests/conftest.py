@@ -12,7 +12,7 @@ from entropy_sampler.provision.convert import write_gguf
 from entropy_sampler.provision.libraries import open_library
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.runtime import engines as engine_builder
-from entropy_sampler.runtime.calibration import ROW_BY_ROW
+from entropy_sampler.runtime.calibration import LINEAR_COSTS
 from entropy_sampler.runtime.sizes import Capacity
 from llama_capi import Model
 
@@ -94,7 +94,7 @@ def make_engine():
     """
     engines = []
 
-    def make(model, n_ctx=512, draft=None, costs=ROW_BY_ROW, drafts=None, **capacity):
+    def make(model, n_ctx=512, draft=None, costs=LINEAR_COSTS, drafts=None, **capacity):
         options = LoadOptions(n_ctx=n_ctx, draft_model=draft and str(draft)).updated(drafts or {})
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(engine_builder, "StoredCosts", partial(given_costs, model, costs))

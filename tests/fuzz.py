@@ -31,7 +31,7 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
 
     from entropy_sampler import EntropySampler, EntropySamplerError, Settings
     from entropy_sampler.chat.reasoning import FORMATS, HARMONY
-    from entropy_sampler.chat.replies import Reply, reader_for
+    from entropy_sampler.chat.replies import Reply, parser_for
     from entropy_sampler.chat.tools import call_format_of
     from entropy_sampler.chat.tools.calls import Call, Tools
     from entropy_sampler.config.options import LoadOptions
@@ -39,7 +39,7 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler.config.profiles import dump_profile, read_profile
     from entropy_sampler.console.conversation import load_conversation
     from entropy_sampler.files.json_text import parse_json
-    from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+    from entropy_sampler.files.phrase_lists import parse_phrase_list, phrase_warnings
     from entropy_sampler.files.reading import read_text, without_fence
     from entropy_sampler.grammar.constraint import Constraint
     from entropy_sampler.prompt.encoder import PromptEncoder
@@ -50,7 +50,7 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from entropy_sampler.provision.libraries import open_library
     from entropy_sampler.runtime import engines
     from entropy_sampler.runtime import models as loading
-    from entropy_sampler.runtime.calibration import ROW_BY_ROW, StoredCosts
+    from entropy_sampler.runtime.calibration import LINEAR_COSTS, StoredCosts
     from entropy_sampler.runtime.prompt_cache import MAGIC, PromptCache
     from entropy_sampler.runtime.sizes import Capacity
     from entropy_sampler.server.app import create_app
@@ -170,7 +170,7 @@ def foreign_presets(folder, _model):
 def ban_lists(_folder, _model):
     def run(_choice, data):
         phrases = parse_phrase_list(data.decode(errors="replace"), "bans").phrases
-        list(doubts_about(phrases, "bans"))
+        list(phrase_warnings(phrases, "bans"))
         banned, scan = (
             Phrases(Settings().updated({"banned_strings": phrases}).banned_strings),
             Scan(),
@@ -198,7 +198,7 @@ def follow(settings, vocab, **options):
         constraint.forced_after([token])
         constraint.accept(token)
         if step == 5:
-            constraint.take_back(2)
+            constraint.rewind(2)
 
 
 def grammars(_folder, model):
@@ -344,7 +344,7 @@ def replies(_folder, _model):
         text, calls = data.decode(errors="replace"), formats[choice % len(formats)]
         tags = HARMONY if calls is formats[-1] else FORMATS[1 + choice % (len(FORMATS) - 1)]
         tools = Tools(TOOLS, {"f": SCHEMA}, calls, is_required=False, is_parallel=True)
-        reader = reader_for(Reply(tags, "start", tools=tools))
+        reader = parser_for(Reply(tags, "start", tools=tools))
         for start in range(0, len(text), 3):
             reader.push(text[start : start + 3])
         for call in reader.push("", final=True).calls:
@@ -397,7 +397,7 @@ def main():
         sys.exit(f"{__doc__}\nThe targets: {', '.join(each.__name__ for each in targets)}.")
     folder = Path(tempfile.mkdtemp(prefix="fuzz-"))
     os.environ["LLAMA_CPP_LIB"] = str(open_library().path)  # So as not to search each time.
-    StoredCosts.load = lambda _: ROW_BY_ROW  # Or every converted model would be timed.
+    StoredCosts.load = lambda _: LINEAR_COSTS  # Or every converted model would be timed.
     write_gguf(Checkpoint(tiny.write_checkpoint(folder), "tiny"), folder / "tiny.gguf", "F32")
     run, seeds = target(folder, folder / "tiny.gguf")
     (folder / "corpus").mkdir()

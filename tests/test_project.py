@@ -10,6 +10,8 @@ from itertools import chain
 
 from support.driving import ROOT, SMOL
 
+LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+
 
 def imports_in(folder):
     imported = set()
@@ -37,18 +39,30 @@ def test_every_imported_package_is_declared():
 
 
 def test_the_settings_page_is_current():
-    script = runpy.run_path(str(ROOT / "scripts/settings_table.py"))
-    page = "".join(path.read_text("utf-8") for path in script["PAGES"])
+    script = runpy.run_path(str(ROOT / "scripts/reference.py"))
+    page = script["PAGE"].read_text("utf-8")
     assert "`--top-n-future`" in page
-    assert script["updated"](page) == page, "run scripts/settings_table.py"
+    assert script["updated"](page) == page, "run scripts/reference.py"
 
 
 def test_the_python_examples_run(smol, monkeypatch, capsys):
     monkeypatch.setenv("ENTROPY_SAMPLER_MODEL", SMOL)
     first, second = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S
+        r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S
     )
     exec(first, {})
     assert capsys.readouterr().out.endswith(" rows\n")
     exec(second, {})
     assert len(capsys.readouterr().out.split()) > 5
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in LINK.findall(page.read_text("utf-8"))]
+    assert len(links) > 20
+    for page, (name, anchor) in links:
+        target = page.parent / name if name else page
+        assert target.exists(), (page.name, name)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], page.name

@@ -65,8 +65,8 @@ def run(args: Arguments) -> Report:
 
             def step() -> object:
                 noise = Noise(0, 0, len(history))
-                offer = selector.offer(selector.prepare(row), history, selector.start, noise)
-                return Search(offer.candidates, noise, settings, -1, score)
+                select = selector.select(selector.prepare(row), history, selector.start, noise)
+                return Search(select.candidates, noise, settings, -1, score)
 
             return step
 

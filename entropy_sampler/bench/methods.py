@@ -178,7 +178,9 @@ def _two_pass(model: Model, options: LoadOptions, workload: Workload) -> TokenSt
         row = decoder.prefill(workload, options)
         for draw in range(options.n_ctx):
             noise = Noise(settings.seed, 0, draw)
-            candidates = selector.offer(selector.prepare(row), (), selector.start, noise).candidates
+            candidates = selector.select(
+                selector.prepare(row), (), selector.start, noise
+            ).candidates
             search = Search(candidates, noise, settings, settings.alpha, score)
             for index, future in enumerate(decoder.decode_forks(candidates.tokens.tolist())):
                 search.report(index, score.measure(future))

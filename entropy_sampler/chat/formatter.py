@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from entropy_sampler.chat.reasoning import ReasoningFormat, ReasoningSplitter
 from entropy_sampler.chat.repair import Message
-from entropy_sampler.chat.replies import Reply, Start, reader_for
+from entropy_sampler.chat.replies import Reply, Start, parser_for
 from entropy_sampler.chat.tools.hermes import instructions
 from entropy_sampler.chat.variables import ChatOptions, tool_variables
 from entropy_sampler.errors import PromptError
@@ -70,7 +70,7 @@ class ChatFormatter:
         if tags is None or message["role"] != "assistant":
             return message
         if tags.answer_header and content.lstrip().startswith("<|channel|>"):
-            delta = reader_for(Reply(tags, "start")).push(content, final=True)
+            delta = parser_for(Reply(tags, "start")).push(content, final=True)
             message = {**message, "content": delta.content, "reasoning_content": delta.reasoning}
         elif tags.closing in content and self.escape(tags.closing) != tags.closing:
             bare = content.lstrip().removeprefix(tags.opening)

@@ -44,7 +44,7 @@ class ChatRenderer:
         )
         self._model = model
         self._escape = escape
-        self._reasoning = options.reasoning_in_force if options else "auto"
+        self._reasoning = options.effective_reasoning if options else "auto"
         self._date = options.date if options else None
         self._tool_source = None if template else model.metadata("tokenizer.chat_template.tool_use")
         if template is not None:

@@ -54,7 +54,7 @@ class ReplyReader(Protocol):
         """Consumes `text`. A tool call is emitted whole, or as content if it is malformed."""
 
 
-def reader_for(reply: Reply) -> ReplyReader:
+def parser_for(reply: Reply) -> ReplyReader:
     return _ChannelReader(reply) if reply.reasoning is HARMONY else _TagReader(reply)
 
 

@@ -14,7 +14,7 @@ from entropy_sampler.config.declared import Declared, describe_range, flag_names
 from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.config.settings import BAN
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+from entropy_sampler.files.phrase_lists import parse_phrase_list, phrase_warnings
 from entropy_sampler.files.reading import read_text_file
 from entropy_sampler.terminal import notice
 
@@ -149,7 +149,7 @@ def _with_bans(given: Given, path: Path) -> Given:
     phrases, token_ids = parse_phrase_list(read_text_file(path), str(path))
     if not (phrases or token_ids):
         notice(f"warning: {path} has no phrases, so it bans nothing.")
-    for doubt in doubts_about(phrases, str(path)):
+    for doubt in phrase_warnings(phrases, str(path)):
         notice(doubt)
     changes: Given = {"banned_strings": [*given.get("banned_strings", ()), *phrases]}
     if token_ids:

@@ -16,7 +16,7 @@ from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
 from entropy_sampler.files.prompts import read_prompt_file
 from entropy_sampler.files.reading import read_text_file
-from entropy_sampler.files.writing import check_writable, copy_aside, write_atomically
+from entropy_sampler.files.writing import back_up, check_writable, write_atomically
 from entropy_sampler.terminal import notice, printable
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def profile(
     description = f"What {name} over-used in {len(samples):,} texts, the worst first."
     content = dump_profile(overuse.as_profile(entries), description).encode()
     if path.exists() and path.read_bytes() != content:  # It may have been edited.
-        copy = copy_aside(path, lambda number: f"{path.name}.{number}.old")
+        copy = back_up(path, lambda number: f"{path.name}.{number}.old")
         notice(f"The earlier file is now {copy}.")
     with write_atomically(path) as file:
         file.write(content)

@@ -24,17 +24,17 @@ def declare(
     le: float | None = None,
     flags: tuple[str, ...] = (),
     max_items: int | None = None,
-    max_length: int | None = None,
+    max_characters: int | None = None,
     from_file: bool = False,
 ) -> Any:
     """A dataclass field with help text and limits.
 
-    `ge` and `le` bound a number, `max_items` a list, and `max_length` each string. `flags` replace
+    `ge` and `le` bound a number, `max_items` a list, and `max_characters` each string. `flags` replace
     the flag derived from the field's name, and `from_file` adds `--NAME-file`.
     """
     bounds = {} if ge is None else {"ge": ge, "le": le}
     metadata = {"description": description, "flags": flags, **bounds}
-    metadata |= {"max_items": max_items, "max_length": max_length, "from_file": from_file}
+    metadata |= {"max_items": max_items, "max_characters": max_characters, "from_file": from_file}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -87,14 +87,14 @@ class Declared:
 
 def _check_strings(field: "dataclasses.Field[Any]", value: object) -> None:
     texts = value if isinstance(value, tuple) else [value] if isinstance(value, str) else []
-    max_items, max_length = field.metadata["max_items"], field.metadata["max_length"]
+    max_items, max_characters = field.metadata["max_items"], field.metadata["max_characters"]
     if max_items and len(texts) > max_items:
         raise SettingsError(f"{field.name} has {len(texts)} items; the limit is {max_items}.")
-    if max_length and (length := max(map(len, texts), default=0)) > max_length:
+    if max_characters and (length := max(map(len, texts), default=0)) > max_characters:
         raise SettingsError(
-            f"{field.name} has a text of {length} characters; the limit is {max_length}."
+            f"{field.name} has a text of {length} characters; the limit is {max_characters}."
         )
-    if (max_items or max_length) and re.search("[\ud800-\udfff]", "".join(texts)):
+    if (max_items or max_characters) and re.search("[\ud800-\udfff]", "".join(texts)):
         raise SettingsError(f"{field.name} is not valid Unicode. Give it as UTF-8.")
 
 

@@ -12,7 +12,7 @@ from entropy_sampler.config.settings import BAN, Settings
 from entropy_sampler.config.stages import STAGES, stage_named
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.files.json_text import parse_json
-from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+from entropy_sampler.files.phrase_lists import parse_phrase_list, phrase_warnings
 from entropy_sampler.files.reading import explain_odd_character
 
 SUFFIXES = (".json", ".yaml", ".yml")
@@ -86,7 +86,7 @@ def translate_preset(text: str, path: Path) -> tuple[dict[str, Any], list[str]]:
     if is_yaml:
         values.setdefault("repeat_last_n", 1024)  # text-generation-webui omits its default, 1024.
     notices = [
-        *doubts_about(values.get("banned_strings", []), str(path)),
+        *phrase_warnings(values.get("banned_strings", []), str(path)),
         *_ignored_key_notices(rest, path),
     ]
     return values, notices

@@ -111,7 +111,7 @@ class LoadOptions(Declared):
         "ffn_.*_exps=CPU.",
         flags=("--override-tensor", "-ot"),
         max_items=1024,
-        max_length=4096,
+        max_characters=4096,
     )
     split_mode: Literal["none", "layer", "row"] = declare(
         "layer",
@@ -240,7 +240,7 @@ class LoadOptions(Declared):
         return re.findall(_OVERRIDE, entries)
 
     @property
-    def stretch(self) -> float | None:
+    def rope_factor(self) -> float | None:
         """The RoPE context scaling factor, if the user gave one."""
         return self.rope_scale or (1 / self.rope_freq_scale if self.rope_freq_scale else None)
 
@@ -249,10 +249,10 @@ class LoadOptions(Declared):
         return self.draft_max if self.draft_model or self.draft_lookup else 0
 
     @property
-    def names_model(self) -> bool:
+    def has_explicit_model(self) -> bool:
         return bool(self.model or os.environ.get(MODEL_VARIABLE))
 
     @property
-    def reasoning_in_force(self) -> Literal["auto", "on", "off"]:
+    def effective_reasoning(self) -> Literal["auto", "on", "off"]:
         """The reasoning mode to use. `auto` means off for the default model."""
-        return "off" if self.reasoning == "auto" and not self.names_model else self.reasoning
+        return "off" if self.reasoning == "auto" and not self.has_explicit_model else self.reasoning

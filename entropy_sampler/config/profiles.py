@@ -5,7 +5,7 @@ from pathlib import Path
 
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.files.paths import config_folder, user_path
-from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+from entropy_sampler.files.phrase_lists import parse_phrase_list, phrase_warnings
 from entropy_sampler.files.reading import read_settings_file
 from entropy_sampler.files.toml_text import parse_toml
 from entropy_sampler.terminal import notice
@@ -48,7 +48,7 @@ def read_profile(path: Path) -> Profile:
         profile = _parse(text, path)
     else:
         profile = Profile(phrases=tuple(parse_phrase_list(text, str(path)).phrases))
-        for warning in doubts_about(profile.phrases, str(path)):
+        for warning in phrase_warnings(profile.phrases, str(path)):
             notice(warning)
     if sum(len(getattr(profile, kind)) for kind in KINDS) > MAX_ENTRIES:
         raise SettingsError(f"{path} has more entries than the limit of {MAX_ENTRIES:,}.")

@@ -88,14 +88,14 @@ class _MethodSettings(Declared):
     negative_prompt: str = declare(
         "",
         "A prompt for the kind of output to steer away from.",
-        max_length=_MAX_TEXT_LENGTH,
+        max_characters=_MAX_TEXT_LENGTH,
         from_file=True,
     )
     contrast_negative: float = declare(
         1.5, "Strength of the guidance away from the negative prompt.", ge=0, le=10
     )
     style: str = declare(
-        "", "Style instructions, appended to the system prompt.", max_length=_MAX_TEXT_LENGTH
+        "", "Style instructions, appended to the system prompt.", max_characters=_MAX_TEXT_LENGTH
     )
     divergence: float = declare(
         0.0,
@@ -108,7 +108,7 @@ class _MethodSettings(Declared):
         (),
         "Earlier completions of this prompt, for `divergence` to steer away from.",
         max_items=128,
-        max_length=_MAX_TEXT_LENGTH,
+        max_characters=_MAX_TEXT_LENGTH,
     )
 
     plain_reasoning: bool = declare(
@@ -143,7 +143,7 @@ class Settings(StageSettings, _MethodSettings):
         3, "Entropix: choose a mode every this many tokens.", ge=1, le=1000
     )
     think_text: str = declare(
-        "", "Entropix: text to insert on entering think mode, such as 'Wait,'.", max_length=1024
+        "", "Entropix: text to insert on entering think mode, such as 'Wait,'.", max_characters=1024
     )
     go_back: bool = declare(
         False, "Resample a token if entropy and varentropy are both high after it."
@@ -153,14 +153,20 @@ class Settings(StageSettings, _MethodSettings):
         (),
         "Phrases never to generate, ignoring case.",
         max_items=100_000,
-        max_length=1024,
+        max_characters=1024,
         from_file=True,
     )
     grammar: str = declare(
-        "", "A GBNF grammar to constrain the output.", max_length=_MAX_TEXT_LENGTH, from_file=True
+        "",
+        "A GBNF grammar to constrain the output.",
+        max_characters=_MAX_TEXT_LENGTH,
+        from_file=True,
     )
     json_schema: str = declare(
-        "", "A JSON schema to constrain the output.", max_length=_MAX_TEXT_LENGTH, from_file=True
+        "",
+        "A JSON schema to constrain the output.",
+        max_characters=_MAX_TEXT_LENGTH,
+        from_file=True,
     )
     logit_bias: Mapping[int, float] = declare(
         {}, f"A bias to add to a token's logit, by token id; {BAN:.0f} or less bans the token."
@@ -246,16 +252,16 @@ class Settings(StageSettings, _MethodSettings):
         return self.wave_period > 0 and self.wave_amplitude > 0
 
     @property
-    def draws_itself(self) -> bool:
+    def replaces_look_ahead(self) -> bool:
         """Whether Mirostat or adaptive-p samples the token, replacing look-ahead."""
         return self.mirostat > 0 or self.adaptive_target >= 0
 
     @property
     def looks_ahead(self) -> bool:
-        return (self.alpha > -1 or self.has_wave) and not self.draws_itself
+        return (self.alpha > -1 or self.has_wave) and not self.replaces_look_ahead
 
     @property
-    def rewinds(self) -> bool:
+    def backtracks(self) -> bool:
         return bool(
             self.banned_strings or self.go_back or self.guards_loops or self.profile_strength
         )

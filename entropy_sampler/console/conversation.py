@@ -12,7 +12,7 @@ from filelock import FileLock
 from entropy_sampler.errors import PromptError, StorageError
 from entropy_sampler.files.json_text import parse_json
 from entropy_sampler.files.reading import MAX_TEXT_BYTES, read_text_file, without_fence
-from entropy_sampler.files.writing import check_writable, copy_aside, free_name, write_atomically
+from entropy_sampler.files.writing import back_up, check_writable, free_name, write_atomically
 
 FORMAT_VERSION = 1
 _FORMAT = "entropy-sampler conversation"
@@ -47,7 +47,7 @@ class Conversation:
         stored, copy = _stored_messages(path), None
         try:
             if stored not in (self.messages()[: len(stored)], replaceable):
-                copy = copy_aside(path, partial(_numbered, path))
+                copy = back_up(path, partial(_numbered, path))
             self.save(path)
         except (OSError, StorageError) as error:
             if copy:

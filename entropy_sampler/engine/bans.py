@@ -38,7 +38,7 @@ class Rejected:
 
 def was_forced(constraint: "Constraint", vocab: Vocab, tail: Sequence[int]) -> bool:
     """Whether the grammar allowed no other text than `tail[0]`. It accepted `tail` last."""
-    constraint.take_back(len(tail))
+    constraint.rewind(len(tail))
     is_forced = _must_follow(constraint, vocab, vocab.piece(tail[0], special=True))
     for token in tail:
         constraint.accept(token)

@@ -15,7 +15,7 @@ from entropy_sampler.engine.work import Decoding
 from entropy_sampler.events import Attention, Candidate, Step
 from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
 from entropy_sampler.sampling.futures import custom_score, entropy_score
-from entropy_sampler.sampling.logprobs import Scored, score_token
+from entropy_sampler.sampling.logprobs import TokenLogprob, score_token
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import DeadEndError, Pool
 from entropy_sampler.sampling.rows import Row
@@ -36,7 +36,7 @@ class Append:
 class End:
     """The model ends the completion here."""
 
-    scored: Scored | None
+    scored: TokenLogprob | None
 
 
 class Redraw:
@@ -84,7 +84,7 @@ class Decoder:
                 return Redraw()
             is_redraw = self._rejected_draw == transcript.draws
             extra_temperature = self._go_back.extra_temperature if is_redraw else 0
-            selection = selector.offer(
+            selection = selector.select(
                 pool, transcript.tokens, transcript.state, noise, extra_temperature, attention
             )
         except DeadEndError:
@@ -136,7 +136,7 @@ class Decoder:
             self._rejected_draw = transcript.draws
         return self._rejected_draw == transcript.draws
 
-    def _logprobs(self, row: Row, token: int) -> Scored | None:
+    def _logprobs(self, row: Row, token: int) -> TokenLogprob | None:
         count, unhealed = self.request.top_logprobs, self.transcript.unhealed
         if count is None:
             return None

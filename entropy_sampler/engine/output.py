@@ -6,7 +6,7 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import GeneratedToken
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.events import Event, FinishCause, Finished, FinishReason, Result, Stats, Token
-from entropy_sampler.sampling.logprobs import Scored, score_token
+from entropy_sampler.sampling.logprobs import TokenLogprob, score_token
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.text.stream import TextStream
 from entropy_sampler.text.vocabulary import text_of
@@ -25,8 +25,8 @@ class Output:
         self.healed = request.layout.healing.text
         """The end of the prompt that token healing removed, and the first token starts with."""
         self.token_ids: list[int] = []
-        self.prompt_logprobs: list[Scored] = []
-        self.logprobs: list[Scored] = []
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self.logprobs: list[TokenLogprob] = []
         """A token's entry is here before its event is sent. An end token has one too."""
         self.stop_string: str | None = None
         self._request = request
@@ -63,7 +63,7 @@ class Output:
         self.send(Token(text, generated.step))
 
     def finish(
-        self, reason: FinishReason, cause: FinishCause, stats: Stats, end: Scored | None
+        self, reason: FinishReason, cause: FinishCause, stats: Stats, end: TokenLogprob | None
     ) -> None:
         """Sends the last event. `end` scores the model's end token, if there was one."""
         if end is not None and self.stop_string is None:

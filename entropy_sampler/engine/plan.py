@@ -147,7 +147,7 @@ def plan(request: Request, can: Capabilities) -> Plan:
 
 def seq_ids_needed(settings: Settings, fork_width: int, is_recurrent: bool) -> int:
     """The most sequence ids that one request holds at once, if it has no suffix."""
-    count = 2 if is_recurrent and settings.rewinds else 1  # The sequence, and its checkpoint.
+    count = 2 if is_recurrent and settings.backtracks else 1  # The sequence, and its checkpoint.
     if settings.forks:  # The best fork so far, and those of one decode.
         count += 1 + fork_width
     return count + settings.contrasts * (2 if settings.forks else 1)

@@ -15,7 +15,7 @@ from entropy_sampler.engine.phases import Phase, Phases
 from entropy_sampler.events import Step
 from entropy_sampler.prompt.layout import PromptLayout
 from entropy_sampler.sampling.backtracking import Backtracker
-from entropy_sampler.sampling.logprobs import Scored
+from entropy_sampler.sampling.logprobs import TokenLogprob
 from entropy_sampler.sampling.selector import State
 from entropy_sampler.text.phrases import Phrases, Scan
 from llama_capi import Vocab
@@ -35,7 +35,7 @@ class GeneratedToken:
 
     step: Step
     piece: bytes
-    scored: Scored | None
+    scored: TokenLogprob | None
     state: State
     is_prompt: bool = False
     """Whether it only restores the end of the prompt that token healing removed."""
@@ -75,7 +75,7 @@ class Transcript:
         self.draws = 0
         """How many tokens were ever appended. It never decreases, so each draw has new noise."""
         self.rewinds = 0
-        self.can_rewind = settings.rewinds
+        self.can_rewind = settings.backtracks
         self.ends_in_last_draw = False
         """Whether the token that was drawn last is still there."""
         self.is_stuck = False
@@ -242,9 +242,9 @@ class Transcript:
         self.generated, self.ends_in_last_draw = self.generated - count, False
         self._rejected = {at: each for at, each in self._rejected.items() if at <= self.generated}
         if self._constraint and (answered := before.phase.answered - self._latest.phase.answered):
-            self._constraint.take_back(answered)
+            self._constraint.rewind(answered)
         if self._backtracker and (prose := before.prose_tokens - self._latest.prose_tokens):
-            self._backtracker.take_back(prose)
+            self._backtracker.rewind(prose)
 
     def commit(self, *, final: bool = False, hold: int = 0) -> Iterator[GeneratedToken]:
         """Yields the tokens that can no longer be rewound. With `final`, that is all of them.

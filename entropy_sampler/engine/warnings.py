@@ -19,9 +19,13 @@ def unused_settings(request: Request) -> list[str]:
             reasons[name] = reason
 
     rival = "Mirostat" if settings.mirostat else "adaptive-p"
-    if settings.draws_itself and settings.alpha > -1 and not isinstance(settings.alpha, UnsetAlpha):
+    if (
+        settings.replaces_look_ahead
+        and settings.alpha > -1
+        and not isinstance(settings.alpha, UnsetAlpha)
+    ):
         reasons["alpha"] = f"{rival} replaces look-ahead"
-    unused("wave_period", settings.draws_itself, f"{rival} replaces look-ahead")
+    unused("wave_period", settings.replaces_look_ahead, f"{rival} replaces look-ahead")
     unused("adaptive_target", settings.mirostat, "Mirostat replaces it")
     if settings.confidence_threshold < 1:
         unused("confidence_threshold", not settings.looks_ahead, "look-ahead is off")

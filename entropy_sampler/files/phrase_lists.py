@@ -63,7 +63,7 @@ def split_token_ids(entries: Sequence[str]) -> PhraseList:
     return PhraseList(phrases, [int(digits) for digits in re.findall(r"\d+", ids)])
 
 
-def doubts_about(phrases: Sequence[str], source: str) -> Iterator[str]:
+def phrase_warnings(phrases: Sequence[str], source: str) -> Iterator[str]:
     """Warnings about phrases that look like a formatting mistake, and would never match."""
     for kind, pattern in _LIKELY_MISTAKES.items():
         if found := next(filter(pattern.search, phrases), None):

@@ -29,7 +29,7 @@ def check_writable(path: Path) -> None:
         raise StorageError(f"cannot write {str(path)[:200]}: {error}") from error
 
 
-def copy_aside(path: Path, name_for: Callable[[int], str]) -> Path:
+def back_up(path: Path, name_for: Callable[[int], str]) -> Path:
     """Backs the file up under `free_name`, and returns the copy's path."""
     copy = free_name(path, name_for)
     with path.open("rb") as source, write_atomically(copy, private=True) as file:

@@ -96,7 +96,7 @@ class Constraint:
         self._matchers = self._advanced(self._matchers, token)
         self._check()
 
-    def take_back(self, count: int) -> None:
+    def rewind(self, count: int) -> None:
         del self._tokens[len(self._tokens) - count :]
         if self._classes.virtual_tokens:  # Replay from the start, to revive discarded parses.
             self._matchers = [self._start]

@@ -23,7 +23,7 @@ _PASSES = 5
 _PATIENCE_SECONDS = 4
 _QUICK_ROW_SECONDS = 0.01
 _MAX_COST_RATIO = 3  # A batch that takes this many times as long as one row is never chosen.
-ROW_BY_ROW = DecodeCosts((1, 2), (1.0, 2.0))
+LINEAR_COSTS = DecodeCosts((1, 2), (1.0, 2.0))
 
 
 class StoredCosts:
@@ -63,7 +63,7 @@ class StoredCosts:
                 f"warning: the fork width could not be tuned, so it is 1 unless set, and "
                 f"nothing is drafted: {error}"
             )
-        return _read(path) or ROW_BY_ROW
+        return _read(path) or LINEAR_COSTS
 
     def _time_into(self, path: Path) -> None:
         rows = _RECURRENT_ROWS if self._model.has_recurrent_state else _ROWS[-1]

@@ -107,8 +107,8 @@ def thread_count(options: LoadOptions) -> int:
 def max_length(model: Model, options: LoadOptions) -> int:
     """Past its trained length, a model with learnt positions aborts, and others degrade."""
     longest = model.n_ctx_train or options.n_ctx
-    if model.has_rope and options.stretch:
-        longest = max(longest, int((options.yarn_orig_ctx or longest) * options.stretch))
+    if model.has_rope and options.rope_factor:
+        longest = max(longest, int((options.yarn_orig_ctx or longest) * options.rope_factor))
     elif model.has_rope and options.rope_freq_base:  # The user decides how far that extends it.
         longest = max(longest, options.n_ctx)
     return min(options.n_ctx or model.n_ctx_train, longest)
@@ -173,7 +173,7 @@ def _rope(options: LoadOptions) -> Rope:
     return Rope(
         rope_scaling_type=None if options.rope_scaling == "auto" else options.rope_scaling,
         rope_freq_base=options.rope_freq_base or None,
-        rope_freq_scale=1 / options.stretch if options.stretch else None,
+        rope_freq_scale=1 / options.rope_factor if options.rope_factor else None,
         yarn_orig_ctx=options.yarn_orig_ctx or None,
         **{name: value for name in factors if (value := getattr(options, name)) >= 0},
     )

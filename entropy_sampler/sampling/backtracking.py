@@ -58,11 +58,11 @@ class Backtracker:
     def read_end(self, held: int) -> int:
         """Like `read`, for the end of the completion, which completes its last word."""
         count = self.read(0, b" ", held + 1)
-        self._history.take_back(1)
+        self._history.rewind(1)
         return max(0, count - 1)
 
-    def take_back(self, count: int) -> None:
-        self._history.take_back(count)
+    def rewind(self, count: int) -> None:
+        self._history.rewind(count)
         end = len(self._history.words)
         self._rejected = {at: ids for at, ids in self._rejected.items() if at <= end}
         self.at_risk = max(0, self.at_risk - count)

@@ -9,7 +9,7 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in.
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class TokenLogprob:
     token: int
     logprob: float
     top: list[tuple[int, float]]
@@ -18,11 +18,13 @@ class Scored:
     """The end of the prompt that token healing removed, and all of these tokens start with."""
 
 
-def score_token(row: Row, token: int, top_count: int, healed: bytes = b"") -> Scored:
+def score_token(row: Row, token: int, top_count: int, healed: bytes = b"") -> TokenLogprob:
     peak = float(row.max())
     if not math.isfinite(peak):
         raise FloatingPointError
     normaliser = log_sum_exp(row, peak)
     top = top_tokens(row, top_count).tolist() if top_count else []
     logprob = max(_IMPOSSIBLE, row.item(token) - normaliser)
-    return Scored(token, logprob, [(other, row.item(other) - normaliser) for other in top], healed)
+    return TokenLogprob(
+        token, logprob, [(other, row.item(other) - normaliser) for other in top], healed
+    )

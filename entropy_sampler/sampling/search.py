@@ -22,7 +22,7 @@ _USUAL_MAX_H = 0.8  # In stories, H is spread about evenly from 0 to this.
 
 def alpha_at(settings: Settings, position: int) -> float:
     """Alpha for the generated token at `position`, counted from 0."""
-    if settings.draws_itself:
+    if settings.replaces_look_ahead:
         return -1.0
     if not settings.has_wave:
         return settings.alpha

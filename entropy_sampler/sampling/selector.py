@@ -93,7 +93,7 @@ class Selector:
             pool.row[list(forbidden)] = -np.inf
         return pool
 
-    def offer(
+    def select(
         self,
         pool: Pool,
         history: Sequence[int],

@@ -57,7 +57,7 @@ class WordHistory:
         self.tokens.append(token)
         self._ends.append((len(self.words), len(self.written), data[used:]))
 
-    def take_back(self, count: int) -> None:
+    def rewind(self, count: int) -> None:
         del self._ends[len(self) - count :]
         del self.tokens[len(self) :]
         self.words = self.words[: self.offset_of(len(self))]

@@ -52,7 +52,7 @@ def assign(options: LoadOptions, model: Path, parallel: int) -> Assignment:
         profile=options.profile and absolute(options.profile),
         lora=tuple(map(absolute, options.lora)),
         lora_scaled=tuple(map(absolute, options.lora_scaled)),
-        reasoning=options.reasoning_in_force,
+        reasoning=options.effective_reasoning,
     )
     return Assignment(portable, model_fingerprint(model), parallel)
 

@@ -56,7 +56,7 @@ class Sweep:
         options, (first_model, _) = self.options, store.first_release_defaults()
         options = replace(
             options,
-            model=options.model if options.names_model else first_model,
+            model=options.model if options.has_explicit_model else first_model,
             date=options.date or store.fact("date") or str(date.today()),
             # Never shrink the context to fit, since the samples may depend on its size.
             fit="layers" if options.fit == "on" else options.fit,
@@ -71,7 +71,7 @@ class Sweep:
                 {"name": path.name, "fingerprint": model_fingerprint(path)}, self.prompts
             )
             store.pin("date", options.date or "", "--date")
-            store.pin("reasoning", options.reasoning_in_force, "--reasoning")
+            store.pin("reasoning", options.effective_reasoning, "--reasoning")
             store.pin("adaptation", adaptation_fingerprint(options), "--lora or RoPE flag")
             plan = self._plan(store, runtime, scorer_path.name, model_fingerprint(scorer_path))
             tasks = _tasks_to_generate(store, plan, runtime)

@@ -10,7 +10,7 @@ from support.templates import PLAIN
 
 from entropy_sampler import EntropySampler, Token
 from entropy_sampler.chat.reasoning import FORMATS, HARMONY
-from entropy_sampler.chat.replies import reader_for
+from entropy_sampler.chat.replies import parser_for
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt
@@ -34,7 +34,7 @@ def read(engine, template=None, preset=None, messages=USER, **settings):
     tokens, layout = encoder.encode(ChatPrompt(messages), build_settings(preset, settings))
     run, reader = (
         Run(engine, tokens, preset, layout=layout, **settings),
-        reader_for(layout.reply),
+        parser_for(layout.reply),
     )
     drain(engine)
     deltas = [*map(reader.push, run.result.text), reader.push("", final=True)]

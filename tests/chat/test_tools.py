@@ -11,7 +11,7 @@ from support.serving import assert_error, serving
 from support.templates import CALL_FORMATS, PLAIN, WITH_TOOLS
 
 from entropy_sampler.chat.reasoning import HARMONY
-from entropy_sampler.chat.replies import Reply, reader_for
+from entropy_sampler.chat.replies import Reply, parser_for
 from entropy_sampler.chat.tools import call_format_of
 from entropy_sampler.chat.tools.calls import Call, Tools
 from entropy_sampler.config.presets import build_settings
@@ -47,7 +47,7 @@ HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_
 
 def read(name, pieces):
     tools = Tools([], {"weather": PARAMETERS}, call_format_of(CALL_FORMATS[name]), False, True)
-    reader = reader_for(Reply(HARMONY if name == "harmony" else None, "start", tools=tools))
+    reader = parser_for(Reply(HARMONY if name == "harmony" else None, "start", tools=tools))
     deltas = [*map(reader.push, pieces), reader.push("", final=True)]
     return "".join(d.content for d in deltas), [call for d in deltas for call in d.calls]
 
@@ -128,7 +128,7 @@ def call_for(engine, template, seed, **fields):
     tokens, layout = encoder.encode(asked.prompt(encoder.chat), build_settings(None, {}))
     run = Run(engine, tokens, layout=layout, seed=seed, reasoning_budget=3, max_tokens=600)
     drain(engine)
-    return reader_for(layout.reply).push(run.result.text, final=True), encoder.tokenizer.decode(
+    return parser_for(layout.reply).push(run.result.text, final=True), encoder.tokenizer.decode(
         tokens
     )
 

@@ -184,3 +184,7 @@ def test_a_stored_preset_that_names_the_scout_opens(folder, version):
     lines = f"version = {version}\nalpha = 0.25\nuse_scout = true\nscout_veto = 0.5\n"
     (folder / "scouted.toml").write_text(lines)
     assert build_settings("scouted", {}).alpha == 0.25
+
+
+def test_the_limit_on_a_phrase_is_not_one_on_their_number():
+    assert len(Settings().updated({"banned_strings": ["a"] * 2000}).banned_strings) == 2000

@@ -107,7 +107,7 @@ def test_a_rewind_goes_to_the_phrases_first_token_and_forbids_only_that(tiny, ma
     "method", [{"mirostat": 2}, {"adaptive_target": 0.3}, {"strategy": "entropix"}]
 )
 def test_a_rewind_takes_all_state_back_but_the_draw_number(tiny, make_engine, monkeypatch, method):
-    seen, keys, offer = [], [], Selector.offer
+    seen, keys, select = [], [], Selector.select
 
     def record(selector, pool, history, state, noise, *rest):
         del seen[len(history) - len(PROMPT) + 1 :]
@@ -115,7 +115,7 @@ def test_a_rewind_takes_all_state_back_but_the_draw_number(tiny, make_engine, mo
             assert seen.pop() == state
         seen.append(state)
         keys.append(noise.stop_uniform)
-        return offer(selector, pool, history, state, noise, *rest)
+        return select(selector, pool, history, state, noise, *rest)
 
     monkeypatch.setattr(Selector, "offer", record)
     wave = {"wave_period": 7, "wave_amplitude": 0.5, "repeat_penalty": 1.05, **method}

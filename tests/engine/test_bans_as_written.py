@@ -11,7 +11,7 @@ from support.driving import alone, assert_refused, cli
 from support.scripted import write_speaker
 
 from entropy_sampler import SettingsError
-from entropy_sampler.files.phrase_lists import doubts_about, parse_phrase_list
+from entropy_sampler.files.phrase_lists import parse_phrase_list, phrase_warnings
 from entropy_sampler.text.phrases import Phrases, Scan
 from entropy_sampler.text.stream import TextStream
 from entropy_sampler.text.word_history import plain_words
@@ -55,7 +55,7 @@ PHRASES = ["a testament to", "little did"]
 )
 def test_each_form_of_a_list_gives_the_same_phrases(text):
     assert parse_phrase_list(text, "list").phrases == PHRASES
-    assert not list(doubts_about(PHRASES, "list"))
+    assert not list(phrase_warnings(PHRASES, "list"))
 
 
 def test_a_plain_list_keeps_its_punctuation():
@@ -99,7 +99,7 @@ def test_json_of_another_shape_is_refused(text, item):
 )
 def test_a_line_that_would_ban_nothing_is_named(text, kind):
     assert any(
-        kind in doubt for doubt in doubts_about(parse_phrase_list(text, "list").phrases, "list")
+        kind in doubt for doubt in phrase_warnings(parse_phrase_list(text, "list").phrases, "list")
     )
 
 

@@ -24,7 +24,7 @@ from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.engine.draft_sources import look_up
 from entropy_sampler.prompt.layout import PromptLayout
 from entropy_sampler.runtime import engines
-from entropy_sampler.runtime.calibration import ROW_BY_ROW
+from entropy_sampler.runtime.calibration import LINEAR_COSTS
 from entropy_sampler.sampling.draft_length import DraftCosts
 from entropy_sampler.sampling.fork_width import DecodeCosts
 from llama_capi import Model
@@ -227,7 +227,7 @@ def test_the_depth_follows_the_rate_and_the_costs():
         return 0 if seconds is None else planner.best_length(width, seconds).tokens
 
     assert 0 == depth(0.1) < depth(0.5) < depth(0.9)
-    assert depth(0.9, ROW_BY_ROW) == depth(0.9, draft_seconds=1) == 0
+    assert depth(0.9, LINEAR_COSTS) == depth(0.9, draft_seconds=1) == 0
     assert depth(0.9, width=7) < depth(0.9)
 
 

@@ -71,7 +71,7 @@ def compare(ours, theirs, letters, before, depth):
             for token in letter:
                 ours.accept(token)
             count += compare(ours, theirs, letters, [*before, letter], depth - 1)
-            ours.take_back(len(letter))
+            ours.rewind(len(letter))
     return count
 
 

@@ -52,12 +52,10 @@ def test_setup_chooses_among_cached_libraries(home, library):
 
 
 @pytest.mark.skipif(not native.can_patch(), reason="the patch is for x86-64")
-def test_the_last_release_s_build_is_used_and_its_owner_is_told_once(home, library, tiny):
+def test_the_last_release_s_build_is_used_and_doctor_names_the_faster_one(home, library):
     old = link_prefix(home / "libraries" / native.folder_name(patched=False), library)
     assert doctor()["path"].startswith(f"{old}/")
     assert "setup native" in cli("doctor").stdout
-    generate = ["generate", "-m", tiny.path, "-n", 1, "Hi"]
-    assert ["setup native" in cli(*generate).stderr for _ in range(2)] == [True, False]
     new = link_prefix(home / "libraries" / native.folder_name(), library)
     assert doctor()["path"].startswith(f"{new}/")
     assert cli("setup", "native", "--no-patch").stdout.startswith(f"{old}/")

@@ -240,14 +240,6 @@ def test_a_whole_file_name_wins_over_those_that_end_alike():
     assert choose_model(["big-m.gguf", "m.gguf", "old/m.gguf"], "m.gguf", "a/b") == "m.gguf"
 
 
-def test_a_companion_that_an_earlier_release_chose_is_forgotten(hub, home, tiny, tmp_path):
-    (wrong := tmp_path / "mtp-m-Q4_K_M.gguf").touch()
-    (record := home / "models/a--b/DEFAULT.json").parent.mkdir(parents=True)
-    record.write_text(json.dumps({"version": 1, "files": [str(wrong)]}))
-    hub.add("a/b", {wrong.name: wrong, "m-Q8_0.gguf": tiny.path})
-    assert pull("a/b").name == "m-Q8_0.gguf"
-
-
 @pytest.mark.parametrize(
     ("pasted", "quant", "revision"),
     [

@@ -22,7 +22,7 @@ PROMPT = list(b"It was a dark night")
 OPEN = {"preset": "article", "max_tokens": 60, "ignore_eos": True}
 NEARLY_FREE = DecodeCosts((1, 8, 64), (1.0, 1.05, 8.0))
 CURVES = [
-    calibration.ROW_BY_ROW,
+    calibration.LINEAR_COSTS,
     NEARLY_FREE,
     DecodeCosts((1, 2, 3, 4, 8), (1.0, 1.65, 2.2, 2.3, 3.5)),
     DecodeCosts((1, 2, 3, 4, 8), (1.0, 1.25, 1.9, 1.8, 3.0)),

@@ -60,7 +60,7 @@ def test_a_trail_does_not_depend_on_the_tokens(text, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(encoded)), max_size=8)))
     for start, stop in zip([0, *cuts], [*cuts, len(encoded)], strict=True):
         history.push(0, b"x\xe6")
-        history.take_back(1)
+        history.rewind(1)
         history.push(0, encoded[start:stop])
     assert history.words.rstrip() == plain_words(text).rstrip()
     assert history.written == encoded

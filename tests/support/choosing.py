@@ -27,7 +27,7 @@ def made_up_selector(settings, size, end_tokens=()):
 
 
 def offer_of(selector, row, history=(), state=None, draw=0):
-    return selector.offer(
+    return selector.select(
         selector.prepare(row), history, state or selector.start, Noise(0, 0, draw)
     )
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from entropy_sampler.chat.replies import reader_for
+from entropy_sampler.chat.replies import parser_for
 from entropy_sampler.chat.tools.calls import Call, to_json
 from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.events import Finished, Token
@@ -64,7 +64,7 @@ class ChatFormatter(OpenAiFormatter[ChatFields]):
         super().__init__(fields, backend, generation)
         reply = generation.jobs[0].request.layout.reply
         self._is_one_call = bool(reply.tools and not reply.tools.is_parallel)
-        self._readers = [reader_for(reply) for _ in generation.jobs]
+        self._readers = [parser_for(reply) for _ in generation.jobs]
         self._call_counts = [0] * len(generation.jobs)
 
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:

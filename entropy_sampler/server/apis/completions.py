@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from entropy_sampler.events import Finished, Token
 from entropy_sampler.prompt.inputs import RawPrompt
-from entropy_sampler.sampling.logprobs import Scored
+from entropy_sampler.sampling.logprobs import TokenLogprob
 from entropy_sampler.server.apis.openai import OpenAiFields, OpenAiFormatter
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.bodies import openapi_body
@@ -99,7 +99,7 @@ class CompletionFormatter(OpenAiFormatter[CompletionFields]):
             column.insert(0, value)
         return logprobs
 
-    def _logprobs(self, entries: list[Scored], offsets: list[int]) -> Json:
+    def _logprobs(self, entries: list[TokenLogprob], offsets: list[int]) -> Json:
         return {
             "tokens": [self._token_text(entry.token, entry.healed) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],

@@ -11,9 +11,10 @@ from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.server.options import ServerOptions
 from entropy_sampler.tuning.grid import RIVALS
+from entropy_sampler.tuning.measures import MEASURES
 from entropy_sampler.tuning.options import TuneOptions
 
-PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("settings.md", "tuning.md")]
+PAGE = Path(__file__).parents[1] / "docs/reference.md"
 
 
 def declared_table(declared: type[Declared]) -> list[str]:
@@ -46,6 +47,11 @@ def rival_table() -> list[str]:
     return rows
 
 
+def measure_table() -> list[str]:
+    rows = [f"| `{name}` | {measure.meaning} |" for name, measure in MEASURES.items()]
+    return ["| Measure | Meaning |", "|---|---|", *rows]
+
+
 def updated(page: str) -> str:
     tables = {
         "settings": declared_table(Settings),
@@ -53,6 +59,7 @@ def updated(page: str) -> str:
         "server": declared_table(ServerOptions),
         "tuning": declared_table(TuneOptions),
         "presets": preset_table(),
+        "measures": measure_table(),
         "rivals": rival_table(),
     }
     return re.sub(
@@ -63,5 +70,4 @@ def updated(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in PAGES:
-        path.write_text(updated(path.read_text("utf-8")), "utf-8")
+    PAGE.write_text(updated(PAGE.read_text("utf-8")), "utf-8")
