@@ -65,8 +65,8 @@ def run(args: Arguments) -> Report:
 
             def step() -> object:
                 noise = Noise(0, 0, len(history))
-                select = selector.select(selector.prepare(row), history, selector.start, noise)
-                return Search(select.candidates, noise, settings, -1, score)
+                selection = selector.select(selector.prepare(row), history, selector.start, noise)
+                return Search(selection.candidates, noise, settings, -1, score)
 
             return step
 

@@ -81,6 +81,8 @@ class _TagReader:
     def _find_opening(self, tools: Tools, delta: Delta, final: bool) -> bool:
         """Emits the content before a call, and returns whether a call has started."""
         text = self._buffer.lstrip() if self._follows_call else self._buffer
+        if self._follows_call and self._has_content and text:
+            text = f"\n{text}"  # The whitespace around the call was dropped.
         openings, cut = tools.format.openings, len(text)
         starts = [at for opening in openings if (at := text.find(opening)) >= 0]
         if starts or not final:

@@ -29,8 +29,8 @@ def declare(
 ) -> Any:
     """A dataclass field with help text and limits.
 
-    `ge` and `le` bound a number, `max_items` a list, and `max_characters` each string. `flags` replace
-    the flag derived from the field's name, and `from_file` adds `--NAME-file`.
+    `ge` and `le` bound a number, `max_items` a list, and `max_characters` each string. `flags`
+    replace the flag derived from the field's name, and `from_file` adds `--NAME-file`.
     """
     bounds = {} if ge is None else {"ge": ge, "le": le}
     metadata = {"description": description, "flags": flags, **bounds}

@@ -143,7 +143,7 @@ def _check_yaml_text(text: str, path: Path) -> None:
 def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
     """Removes from `rest`, and returns, the keys that correspond to our settings."""
     names = vars(Settings()).keys() - {"negative_prompt"}  # Theirs depends on guidance_scale.
-    if isinstance(rest.get("logit_bias"), list):  # SillyTavern's biases strings, not token ids.
+    if isinstance(rest.get("logit_bias"), list):  # SillyTavern's is keyed by text, not by ids.
         names.remove("logit_bias")
     values = {name: rest.pop(name) for name in list(rest) if name in names}
     for name in ("repeat_last_n", "dry_penalty_last_n"):

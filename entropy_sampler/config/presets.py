@@ -9,6 +9,7 @@ from typing import Any
 
 from entropy_sampler.config.foreign_presets import SUFFIXES, translate_preset
 from entropy_sampler.config.settings import Settings
+from entropy_sampler.config.stages import STAGES_OFF
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.files.paths import config_folder, user_path
 from entropy_sampler.files.reading import read_settings_file
@@ -35,10 +36,8 @@ _GUARDS_ON = _NO_STEERING | {"loop_guard": True, "plain_reasoning": True}
 _PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0, **_GUARDS_OFF}
 _STANDARD_SAMPLING = _defaults_of("strategy mirostat adaptive_target")
 # Presets for a single method reset whatever else the model or the server turned on.
-_NEUTRAL = {"temperature": 1.0, "min_p": 0.0, **_STANDARD_SAMPLING} | _defaults_of(
-    "top_p typical_p tfs_z top_h top_n_sigma xtc_probability dynatemp_range samplers go_back "
-    "repeat_penalty frequency_penalty presence_penalty dry_multiplier"
-)
+_NEUTRAL = _defaults_of("samplers go_back") | _STANDARD_SAMPLING
+_NEUTRAL |= {name: float(off) for name, off in STAGES_OFF.items() if name != "top_k"}
 _BASELINE = {**_PLAIN, **_NEUTRAL, "top_k": 0}
 _FRESH_STYLE = (
     "Write in a plain, concrete style, with specific and surprising details. "

@@ -23,6 +23,7 @@ STAGE_SETTINGS: dict[str, dict[str, float]] = {
 }
 """The stages in default order, each with the setting values that turn it off."""
 STAGES = tuple(STAGE_SETTINGS)
+STAGES_OFF = {name: off for stage in STAGE_SETTINGS.values() for name, off in stage.items()}
 # llama.cpp's names and aliases, without - and _. adaptive-p and infill are accepted and ignored.
 _STAGE_NAMES = {name.replace("_", ""): name for name in STAGES} | {
     "temp": "temperature", "nucleus": "top_p", "typ": "typ_p", "typical": "typ_p",

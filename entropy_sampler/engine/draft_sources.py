@@ -101,10 +101,10 @@ class DraftModel:
         noise = Noise(settings.seed, self._request.choice, transcript.draws + len(chain))
         try:
             pool = selector.prepare(row, allowed)
-            select = selector.select(pool, self._view.tokens, transcript.state, noise)
+            selection = selector.select(pool, self._view.tokens, transcript.state, noise)
         except (DeadEndError, FloatingPointError):  # A bad draft must not fail the request.
             return None
-        candidates = select.candidates.unless_stopping(selector.is_end, noise.stop_uniform)
+        candidates = selection.candidates.unless_stopping(selector.is_end, noise.stop_uniform)
         if candidates is None:
             return None
         settings = settings.without_look_ahead() if transcript.is_plain else settings

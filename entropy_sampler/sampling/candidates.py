@@ -42,7 +42,7 @@ class Candidates:
         return top if self.chances()[top] >= threshold else None
 
     def unless_stopping(self, is_end: NDArray[np.bool_], uniform: float) -> Self | None:
-        """None, with the total probability of the end tokens. Otherwise the other candidates."""
+        """Draws whether the text ends here. If so None, and otherwise the non-end candidates."""
         ends = is_end[self.tokens]
         if not ends.any():
             return self

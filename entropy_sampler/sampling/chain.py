@@ -13,7 +13,7 @@ from entropy_sampler.text.vocabulary import Vocabulary
 # The arguments are the pool, all tokens so far, and the draw's random numbers.
 Stage = Callable[[Pool, Sequence[int], Noise], None]
 
-# A client's `samplers` names only these, so any other stage runs even if it is left out.
+# llama.cpp's clients know only these stages, so our others run even if `samplers` omits them.
 _LLAMA_CPP_STAGES = (
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature",
 )  # fmt: skip

@@ -34,6 +34,7 @@ def top_p(pool: Pool, p: float, min_keep: int) -> None:
 
 
 def min_p(pool: Pool, p: float, min_keep: int) -> None:
+    """Keeps the tokens that are at least `p` times as likely as the top one."""
     pool.keep_from(pool.peak + pool.scale * math.log(p), min_keep)
 
 

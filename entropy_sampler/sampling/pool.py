@@ -32,11 +32,12 @@ class Pool:
 
     @property
     def scale(self) -> float:
-        """What logits are divided by. Temperature 0 acts on the draw, not on the stages."""
+        """What logits are divided by: the temperature, or 1 if that is 0 (greedy)."""
         return max(self.temperature, _SMALLEST_SCALE) if self.temperature > 0 else 1.0
 
     @property
     def peak(self) -> float:
+        """The largest remaining logit."""
         peak = float(self.row.max() if self._tokens is None else self.row[self._tokens[0]])
         if peak == -math.inf:
             raise DeadEndError

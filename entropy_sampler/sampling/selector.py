@@ -3,12 +3,13 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from entropy_sampler.config.settings import BAN, Settings
-from entropy_sampler.config.stages import MAX_CANDIDATES
+from entropy_sampler.config.stages import MAX_CANDIDATES, STAGES_OFF
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.events import Attention, Mode
 from entropy_sampler.sampling import entropix
@@ -158,8 +159,8 @@ class Selector:
 
     def _build_chain(self, settings: Settings, boost: float) -> list[Stage]:
         if settings.mirostat:  # Mirostat replaces the other stages, as in llama.cpp.
-            settings = replace(settings, samplers=("temperature",), dynatemp_range=0)
-            settings = replace(settings, tfs_z=1, top_h=1)  # `samplers` cannot turn these off.
+            off: dict[str, Any] = STAGES_OFF | {"temperature": settings.temperature}
+            settings = replace(settings, samplers=("temperature",), **off)
         return build_chain(replace(settings, temperature=settings.temperature + boost), self._vocab)
 
     def _ends_in_think_text(self, history: Sequence[int]) -> bool:

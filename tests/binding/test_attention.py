@@ -69,9 +69,9 @@ def test_the_think_text_is_not_inserted_twice_in_a_row():
     counts = []
     for _ in range(3):
         pool = selector.prepare(flat)
-        select = selector.select(pool, history, state, Noise(0, 0, 0), 0, Attention(1, 1, 0, 1))
-        history, state = [*history, select.candidates.tokens.item(0)], select.state
-        counts.append(len(select.candidates))
+        selection = selector.select(pool, history, state, Noise(0, 0, 0), 0, Attention(1, 1, 0, 1))
+        history, state = [*history, selection.candidates.tokens.item(0)], selection.state
+        counts.append(len(selection.candidates))
     assert (bytes(history[:6]), counts[:2], counts[2] > 1) == (b"So. Hm", [1, 1], True)
 
 

@@ -116,7 +116,7 @@ def test_definitions_too_long_to_copy_for_each_parameter_make_a_call_json(tiny):
 
 @pytest.fixture(scope="module")
 def babbler(library, tmp_path_factory):
-    """It never means to call a tool, and has Mistral's markers as control tokens."""
+    """A model that always answers Yes. It has Mistral's markers as control tokens."""
     folder, control = tmp_path_factory.mktemp("babbler"), ["[TOOL_CALLS]", "[ARGS]", "<tool_call>"]
     with Model(library, write_speaker(folder, PLAIN, [["?", "Yes"]], control)) as model:
         yield model
@@ -245,3 +245,11 @@ def test_an_xml_parameter_has_the_type_that_its_schema_refers_to(schema):
     text = "<tool_call><function=f><parameter=title>\n1984\n</parameter></function></tool_call>"
     calls = call_format_of(CALL_FORMATS["qwen xml"]).read(text, {"f": parameters})
     assert calls == [Call("f", {"title": "1984"})]
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_the_words_on_either_side_of_a_call_stay_apart(size):
+    tools = Tools([], {"weather": {}}, call_format_of(CALL_FORMATS["hermes"]), False, True)
+    parser, text = parser_for(Reply(tools=tools)), f"So {HERMES}\n{HERMES} Done."
+    deltas = [parser.push(text[at : at + size]) for at in range(0, len(text), size)]
+    assert "".join(each.content for each in [*deltas, parser.push("", final=True)]) == "So\nDone."

@@ -117,7 +117,7 @@ def test_a_rewind_takes_all_state_back_but_the_draw_number(tiny, make_engine, mo
         keys.append(noise.stop_uniform)
         return select(selector, pool, history, state, noise, *rest)
 
-    monkeypatch.setattr(Selector, "offer", record)
+    monkeypatch.setattr(Selector, "select", record)
     wave = {"wave_period": 7, "wave_amplitude": 0.5, "repeat_penalty": 1.05, **method}
     engine = make_engine(tiny)
     run = alone(

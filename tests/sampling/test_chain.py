@@ -153,10 +153,10 @@ def test_the_feedback_samplers_follow_libllamas_from_draw_to_draw(smol, cases, n
     state = selector.start
     for row, _ in cases:
         theirs.fill(row)
-        select = offer_of(selector, row, state=state)
-        assert_same(select.candidates, chances_of(theirs.apply()))
+        selection = offer_of(selector, row, state=state)
+        assert_same(selection.candidates, chances_of(theirs.apply()))
         theirs.accept([theirs.selected])
-        state = select.state_after(theirs.selected)
+        state = selection.state_after(theirs.selected)
 
 
 def kept(p, end_tokens=(), draw=0, **changes):

@@ -53,13 +53,13 @@ def test_adaptive_is_the_likeliest_of_five_draws_with_its_own_filters():
     settings = build_settings(
         "entropix", {"entropix_varentropy_low": 0, "entropix_varentropy_high": 99}
     )
-    select = offer_of(made_up_selector(settings, 5), np.log(p).astype("f4"))
+    selection = offer_of(made_up_selector(settings, 5), np.log(p).astype("f4"))
     tempered = p[:4] ** (1 / 0.666) / (p[:4] ** (1 / 0.666)).sum()  # top-p 0.9 drops the last.
     expected = np.zeros(4)
     for draws in product(range(4), repeat=5):
         expected[min(draws)] += tempered[list(draws)].prod()
-    assert select.state.entropix.mode == "adaptive"
-    assert select.candidates.chances() == pytest.approx(expected, rel=1e-4)
+    assert selection.state.entropix.mode == "adaptive"
+    assert selection.candidates.chances() == pytest.approx(expected, rel=1e-4)
 
 
 def test_steps_report_their_rows_uncertainty_and_mode(tiny, make_engine):
@@ -94,8 +94,8 @@ def test_the_think_text_goes_in_once_for_each_stretch_of_thinking(
 
 def test_go_backs_bar_rises_and_falls():
     go_back = GoBack()
-    assert not go_back.rejects((9, 9), written=4)
-    assert not go_back.rejects((9, 5), written=5)
+    assert not go_back.rejects((9, 9), 4)
+    assert not go_back.rejects((9, 5), 5)
     history = [(go_back.rejects((8, 8), 5), go_back.depth) for _ in range(5)]
     assert history == [(True, 1), (True, 2), (False, 1.5), (False, 1), (True, 2)]
     assert go_back.extra_temperature == 1
@@ -105,7 +105,7 @@ def test_go_backs_bar_rises_and_falls():
 def test_go_back_ends_on_a_model_that_is_always_lost(tiny, make_engine, monkeypatch, preset):
     heats, select = [], Selector.select
     monkeypatch.setattr("entropy_sampler.engine.decoder.measure_uncertainty", lambda *_: (8.3, 50))
-    monkeypatch.setattr(Selector, "offer", lambda *a: heats.append(a[5]) or select(*a))
+    monkeypatch.setattr(Selector, "select", lambda *a: heats.append(a[5]) or select(*a))
     run = alone(make_engine(tiny), PROMPT, preset, go_back=True, **ENDLESS)
     assert [step.token_id for step in run.steps] == run.result.token_ids
     assert (len(run.steps), run.result.finish_reason) == (60, "length")

@@ -45,7 +45,7 @@ class CallFormat:
         raise NotImplementedError
 
     def write(self, call: Call) -> str:
-        """An earlier call as text, for a template that has no place for calls."""
+        """The call as text. Used for chat history, if the template cannot render `tool_calls`."""
         raise NotImplementedError
 
     def rule(self, name: str, schema: Schema, lark: Lark) -> str:
