@@ -4,7 +4,7 @@ import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -22,7 +22,7 @@ from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
 from entropy_sampler.runtime.loader import Runtime
 from entropy_sampler.runtime.prompt_cache import PromptCache, check_cache_path
 from entropy_sampler.runtime.sizes import Capacity
-from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.futures import ScoreFunction
 from entropy_sampler.terminal import notice
 from llama_capi import StateError
 
@@ -103,7 +103,7 @@ class EntropySampler:
         system: str | None = None,
         raw: bool = False,
         suffix: str | None = None,
-        future_score: Callable[[Row], float] | None = None,
+        future_score: ScoreFunction | str | None = None,
         candidates: bool = True,
         preset: str | os.PathLike[str] | None = None,
         **settings: Any,
@@ -129,7 +129,7 @@ class EntropySampler:
                 chosen,
                 lists_candidates=candidates,
                 layout=layout,
-                future_score=future_score,
+                future_score=None if isinstance(future_score, str) else future_score,
             )
             job = self._engine.prepare(request, lambda event: inbox.append((0, event)))
         return self._events_of(job, inbox)
@@ -142,7 +142,7 @@ class EntropySampler:
         system: str | None = None,
         raw: bool | Sequence[bool] = False,
         suffix: str | None = None,
-        future_score: Callable[[Row], float] | None = None,
+        future_score: ScoreFunction | str | None = None,
         parallel: int = 8,
         preset: str | os.PathLike[str] | None = None,
         **settings: Any,
@@ -163,7 +163,11 @@ class EntropySampler:
         if len(raws) != len(prompts):
             raise PromptError(f"raw has {len(raws)} values for {len(prompts)} prompts.")
         shared = Request(
-            [], chosen, lists_candidates=False, future_score=future_score, parallel=parallel
+            [],
+            chosen,
+            lists_candidates=False,
+            future_score=None if isinstance(future_score, str) else future_score,
+            parallel=parallel,
         )
         requests: list[Request] = []
         with self._lock:
@@ -218,7 +222,9 @@ class EntropySampler:
         changes: dict[str, Any],
         future_score: object,
     ) -> Settings:
-        if future_score is not None and not callable(future_score):
+        if isinstance(future_score, str):
+            changes["future_score"] = future_score
+        elif future_score is not None and not callable(future_score):
             raise SettingsError("future_score must be a function of a row of logits.")
         if max_new_tokens is not None:
             if changes.get("max_tokens") is not None:

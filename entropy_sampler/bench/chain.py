@@ -13,7 +13,7 @@ from entropy_sampler.config.settings import Settings
 from entropy_sampler.runtime.models import open_model
 from entropy_sampler.sampling.backtracking import Backtracker
 from entropy_sampler.sampling.cliches import ClicheFilter
-from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.loops import LoopGuard
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
@@ -61,7 +61,7 @@ def run(args: Arguments) -> Report:
 
         def ours(settings: Settings, reports_p: bool = False) -> Callable[[], object]:
             selector = Selector(settings, vocab, reports_p=reports_p)
-            score = entropy_score(settings)
+            score = future_score(settings, model.vocab)
 
             def step() -> object:
                 noise = Noise(0, 0, len(history))

@@ -16,7 +16,7 @@ from entropy_sampler.prompt.layout import PromptLayout
 from entropy_sampler.runtime.engines import open_engine
 from entropy_sampler.runtime.models import open_context
 from entropy_sampler.runtime.sizes import Capacity
-from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.rows import Row
 from entropy_sampler.sampling.search import Search
@@ -171,7 +171,7 @@ def _two_pass(model: Model, options: LoadOptions, workload: Workload) -> TokenSt
     """Forks every candidate, drops them all, and decodes the winner again."""
     settings = workload.settings
     selector = Selector(settings, model.vocab, reports_p=False)
-    score = entropy_score(settings)
+    score = future_score(settings, model.vocab)
     cells = options.n_ctx + settings.top_k
     with open_context(model, options, cells, 1 + settings.top_k) as context:
         decoder = _BareDecoder(context)
@@ -183,7 +183,7 @@ def _two_pass(model: Model, options: LoadOptions, workload: Workload) -> TokenSt
             ).candidates
             search = Search(candidates, noise, settings, settings.alpha, score)
             for index, future in enumerate(decoder.decode_forks(candidates.tokens.tolist())):
-                search.report(index, score.measure(future))
+                search.report(index, score.measure(future, (), ()))
             token = int(candidates.tokens[search.winner])
             yield decoder.totals(token)
             row = decoder.extend([token])

@@ -7,12 +7,12 @@ from typer.core import TyperCommand
 _SAMPLING = "preset max_tokens temperature alpha seed style banned_strings_file"
 _MODEL = "model n_ctx n_gpu_layers draft_model"
 COMMON_OPTIONS = {
-    "generate": f"prompt_file prompts system raw suffix_file trace as_json context_shift stop "
+    "generate": f"prompt_file prompts system raw suffix_file trace as_json context_shift direction "
     f"{_SAMPLING} {_MODEL}",
     "chat": f"system trace prompt_cache {_SAMPLING} {_MODEL}",
     "serve": f"host port api_key parallel cors_origin whole_presets {_SAMPLING} {_MODEL}",
-    "tune": "out grid prompts raw report_only ballots verdicts rivals seeds judge preset "
-    "max_tokens model n_ctx",
+    "tune": "out grid prompts suite books raw report_only ballots verdicts rivals seeds judge "
+    "preset max_tokens model n_ctx",
     "profile": "out baseline prompts texts language as_json model",
     "bench": "method top_k tokens repeats context as_json model threads n_gpu_layers draft_model",
 }

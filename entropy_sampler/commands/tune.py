@@ -18,7 +18,17 @@ from entropy_sampler.errors import SettingsError, TuningError, how_to_install
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, BallotKind, TuneOptions
 
-_SWEEP_OPTIONS = {"rivals", "seeds", "scorer", "scored_seeds", "scheduler", "slop_list"}
+_SWEEP_OPTIONS = {
+    "rivals",
+    "seeds",
+    "scorer",
+    "scored_seeds",
+    "scheduler",
+    "slop_list",
+    "suite",
+    "suite_size",
+    "books",
+}
 
 
 @with_flags("options", LoadOptions)
@@ -73,12 +83,17 @@ def tune(
     \b
     entropy-sampler tune --out run
     entropy-sampler tune --grid alpha=-0.5,0,0.5 --grid min_p=0.02,0.1 --rivals min-p,xtc
+    entropy-sampler tune --suite writing --books novels/ --grid preset=prose --rivals none
     entropy-sampler tune --out run --report-only --ballots choosing
     """
     chosen, load = TuneOptions().updated(tuning), LoadOptions().updated(options)
     build_settings(preset, settings)  # Report a mistake before the model loads.
     if report_only and (grid or prompts or raw or preset or settings or _SWEEP_OPTIONS & {*tuning}):
         raise SettingsError("--report-only cannot change the stored sweep. Drop the sweep's flags.")
+    if chosen.suite and (prompts or raw):
+        raise SettingsError("--suite has its own prompts. Drop it, or --prompts and --raw.")
+    if (chosen.books or chosen.suite_size) and not chosen.suite:
+        raise SettingsError("--books and --suite-size are for a suite. Give --suite writing.")
     if chosen.judge_model and not chosen.judge:
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
 
@@ -90,14 +105,15 @@ def tune(
     from entropy_sampler.tuning.grid import DEFAULT_GRID, parse_axes, parse_rivals
     from entropy_sampler.tuning.judge_client import JudgeClient
     from entropy_sampler.tuning.preset_files import PREFERRED, RECOMMENDED
-    from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts
+    from entropy_sampler.tuning.prompts import read_prompts
     from entropy_sampler.tuning.store import open_store
     from entropy_sampler.tuning.sweep import Sweep
 
     sweep = Sweep(
         options=load,
         tuning=chosen,
-        prompts=read_prompts(*prompts or [BUILT_IN_PROMPTS], raw=raw),
+        prompts=read_prompts(*prompts, raw=raw) if prompts else None,
+        raw=raw,
         preset=preset,
         changes=settings,
         axes=parse_axes(grid or DEFAULT_GRID),

@@ -142,7 +142,8 @@ def _check_yaml_text(text: str, path: Path) -> None:
 
 def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
     """Removes from `rest`, and returns, the keys that correspond to our settings."""
-    names = vars(Settings()).keys() - {"negative_prompt"}  # Theirs depends on guidance_scale.
+    # Their negative prompt depends on guidance_scale, and their files must not name code to run.
+    names = vars(Settings()).keys() - {"negative_prompt", "future_score"}
     if isinstance(rest.get("logit_bias"), list):  # SillyTavern's is keyed by text, not by ids.
         names.remove("logit_bias")
     values = {name: rest.pop(name) for name in list(rest) if name in names}

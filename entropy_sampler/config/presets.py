@@ -29,7 +29,9 @@ def _defaults_of(names: str) -> dict[str, Any]:
     return {name: getattr(_DEFAULTS, name) for name in names.split()}
 
 
-_LOOK_AHEAD = _defaults_of("alpha wave_period confidence_threshold entropy_ceiling word_depth")
+_LOOK_AHEAD = _defaults_of(
+    "alpha wave_period confidence_threshold entropy_ceiling word_depth depth"
+)
 _NO_STEERING = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
 _GUARDS_OFF = _NO_STEERING | {"loop_guard": False, "plain_reasoning": False}
 _GUARDS_ON = _NO_STEERING | {"loop_guard": True, "plain_reasoning": True}
@@ -76,7 +78,7 @@ BUILT_IN: Mapping[str, Preset] = {
 }
 PER_RUN_SETTINGS = (
     "seed", "max_tokens", "fork_width", "context_shift", "n_keep", "n_cache_reuse",
-    "earlier_texts", "reasoning_budget",
+    "earlier_texts", "reasoning_budget", "direction",
 )  # fmt: skip
 
 # The GGUF keys under `general.sampling.` whose names differ from ours.

@@ -60,6 +60,18 @@ class _MethodSettings(Declared):
         ge=0,
         le=16,
     )
+    depth: int = declare(
+        1,
+        "Look this many tokens ahead, along the likeliest path, and average H over them.",
+        ge=1,
+        le=16,
+    )
+    future_score: str = declare(
+        "",
+        "Your own score in place of H: a Python function to import, as MODULE:FUNCTION. A request "
+        "to the server cannot set it.",
+        max_characters=256,
+    )
     fork_width: int = declare(
         0, "Candidates per look-ahead batch; 0 is automatic. Affects speed only.", ge=0, le=127
     )
@@ -95,7 +107,15 @@ class _MethodSettings(Declared):
         1.5, "Strength of the guidance away from the negative prompt.", ge=0, le=10
     )
     style: str = declare(
-        "", "Style instructions, appended to the system prompt.", max_characters=_MAX_TEXT_LENGTH
+        "",
+        "Style instructions, appended to the system prompt. A raw prompt then gets one too.",
+        max_characters=_MAX_TEXT_LENGTH,
+    )
+    direction: str = declare(
+        "",
+        "What should happen next, such as 'she refuses'. The model is told, and the text does not "
+        "show it.",
+        max_characters=_MAX_TEXT_LENGTH,
     )
     divergence: float = declare(
         0.0,
@@ -259,6 +279,11 @@ class Settings(StageSettings, _MethodSettings):
     @property
     def looks_ahead(self) -> bool:
         return (self.alpha > -1 or self.has_wave) and not self.replaces_look_ahead
+
+    @property
+    def followed_tokens(self) -> int:
+        """The most tokens that look-ahead decodes after a candidate."""
+        return self.word_depth + self.depth - 1
 
     @property
     def backtracks(self) -> bool:

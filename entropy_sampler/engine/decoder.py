@@ -14,7 +14,7 @@ from entropy_sampler.engine.transcript import GeneratedToken, Transcript
 from entropy_sampler.engine.work import Decoding
 from entropy_sampler.events import Attention, Candidate, Step
 from entropy_sampler.sampling.entropix import GoBack, measure_uncertainty
-from entropy_sampler.sampling.futures import custom_score, entropy_score
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.logprobs import TokenLogprob, score_token
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import DeadEndError, Pool
@@ -62,8 +62,7 @@ class Decoder:
     steering: Steering
 
     def __post_init__(self) -> None:
-        score, settings = self.request.future_score, self.request.settings
-        self._score = entropy_score(settings) if score is None else custom_score(score, settings)
+        self._score = future_score(self.request.settings, self.vocab, self.request.future_score)
         self._go_back = GoBack()
         self._judged_draw = 0
         self._rejected_draw = -1
@@ -94,7 +93,9 @@ class Decoder:
         if candidates is None:
             ends = (t for t in selection.candidates.tokens.tolist() if t in self.vocab.end_tokens)
             return End(self._logprobs(row, next(ends)))
-        preceding = self._score.measure(row) if self.request.lists_candidates else None
+        preceding = None
+        if self.request.lists_candidates:
+            preceding = self._score.measure(row, transcript.tokens[-1:], transcript.tokens[:-1])
         alpha = alpha_at(settings, transcript.generated)
         search = Search(self.steering.steer(candidates, row), noise, settings, alpha, self._score)
         # The other choices draw while this one waits for look-ahead, so record its likely token.

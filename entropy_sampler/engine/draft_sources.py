@@ -10,7 +10,7 @@ from entropy_sampler.engine.plan import Plan
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decoding
-from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.pool import DeadEndError
 from entropy_sampler.sampling.rows import Row
@@ -65,7 +65,7 @@ class DraftModel:
             is_draft=True,
         )
         self._selector = Selector(request.settings, vocab, reports_p=False)
-        self._score = entropy_score(request.settings)
+        self._score = future_score(request.settings, vocab)
         self._size = len(vocab)
 
     @property

@@ -81,7 +81,7 @@ class Job:
         if plan.max_draft_tokens:
             self._drafter = Drafter(request, plan, target, draft, transcript, self.stats)
             self._cursors += [self._drafter.model.cursor] if self._drafter.model else []
-        look_ahead = LookAhead(cursor, settings, plan, self._steering, self._drafter)
+        look_ahead = LookAhead(cursor, transcript, settings, plan, self._steering, self._drafter)
         self._decoder = Decoder(request, vocab, transcript, selector, look_ahead, self._steering)
         self._context_shift = ContextShift(request, plan, transcript, self._cursors)
         self._end: End | None = None

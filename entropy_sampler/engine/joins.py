@@ -1,6 +1,7 @@
 """Infill without fill-in-the-middle tokens: ends the completion where the suffix is likeliest."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from entropy_sampler.engine.cursor import Cursor
@@ -8,8 +9,9 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decode, Decoding
 from entropy_sampler.sampling.logprobs import score_token
-from entropy_sampler.text.sentences import ends_sentence, has_unpaired_quote, starts_in_sentence
+from entropy_sampler.text.sentences import ends_sentence, quote_left_open, starts_in_sentence
 from entropy_sampler.text.vocabulary import text_of, tokenize_continuation
+from llama_capi import Vocab
 
 _PATIENCE_TOKENS = 128
 _PATIENCE_TOKENS_IN_A_SENTENCE = 48
@@ -43,7 +45,7 @@ class Joins:
         }
         self._is_in_sentence = starts_in_sentence(suffix)
         self._follows_space = not suffix[0].isspace()
-        self._closes_quote = has_unpaired_quote(suffix.partition("\n")[0])
+        self._suffix = suffix
         self._needs_space = request.layout.is_before_word and not request.settings.has_grammar
         self._best: _Join | None = None
         self._scored_draw = 0
@@ -81,6 +83,8 @@ class Joins:
         fits_grammar = transcript.constraint is None or transcript.constraint.is_satisfied
         if not (fits_grammar and (is_last or self._can_join(ending))):
             return
+        if open_quote(self._vocab, transcript.tokens, self._suffix):
+            return
         space = " " if self._needs_space and not ending[-1:].isspace() else ""
         logprob = yield from self._logprob_of(self._suffix_tokens[space])
         self._scored_draw = transcript.draws
@@ -92,13 +96,7 @@ class Joins:
             return self._follows_space
         if self._is_in_sentence:
             return not ending.endswith((" ", "\ufffd"))
-        if not ends_sentence(ending):
-            return False
-        tokens = self._transcript.tokens
-        recent = text_of(self._vocab, tokens[-_PARAGRAPH_TOKENS:])
-        _, line_break, paragraph = recent.rpartition("\n")
-        is_whole = line_break or len(tokens) <= _PARAGRAPH_TOKENS
-        return self._closes_quote or not (is_whole and has_unpaired_quote(paragraph))
+        return ends_sentence(ending)
 
     def _logprob_of(self, tokens: list[int]) -> Decoding[float]:
         """The mean log-probability of `tokens`, if they came next."""
@@ -111,3 +109,10 @@ class Joins:
             fork.release()
         scored = (score_token(row, token, 0) for row, token in zip(rows, tokens, strict=True))
         return sum(each.logprob for each in scored) / len(tokens)
+
+
+def open_quote(vocab: Vocab, tokens: Sequence[int], suffix: str) -> str:
+    """The mark that is needed to close a quotation between these tokens and the suffix."""
+    recent = text_of(vocab, tokens[-_PARAGRAPH_TOKENS:])
+    has_whole_paragraph = "\n" in recent or len(tokens) <= _PARAGRAPH_TOKENS
+    return quote_left_open(recent, suffix) if has_whole_paragraph else ""

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from statistics import fmean
 
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.cursor import Ahead, Cursor, keep_ahead
@@ -11,6 +12,7 @@ from entropy_sampler.engine.drafting import Drafter
 from entropy_sampler.engine.kv_cache import KvSequence
 from entropy_sampler.engine.plan import Plan
 from entropy_sampler.engine.steering import Steering
+from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Chain, Decode, Decoding, batched
 from entropy_sampler.sampling.fork_width import costs_by_width
 from entropy_sampler.sampling.rows import Row
@@ -30,25 +32,27 @@ class Fork:
     """The logits after the candidate."""
     text: bytes
     ahead: list[Ahead]
-    """What has been decoded after the candidate: draft tokens, or the rest of its word."""
+    """What has been decoded after the candidate: draft tokens, or its likeliest path."""
     followed: int = 0
-    """How many of `ahead` belong to the candidate's word."""
+    """How many of `ahead` are on the candidate's likeliest path."""
+    scores: list[float] = field(default_factory=list)
+    """H at the end of the candidate's word, and after each further token up to `depth`."""
 
     @property
     def last_row(self) -> Row:
-        """The logits after as much of its word as has been followed."""
+        """The logits after the tokens that have been followed."""
         return self.ahead[self.followed - 1].row if self.followed else self.row
 
     def follow(self, token: int) -> bool:
-        """Extends the word with `token`. Returns False if that has not been decoded here."""
+        """Extends the path with `token`. Returns False if that has not been decoded here."""
         if self.followed == len(self.ahead) or self.ahead[self.followed].token != token:
             return False
         self.followed += 1
         self.text += self.cursor.runner.model.vocab.piece(token)
         return True
 
-    def end_of_word(self) -> KvSequence:
-        """The sequence in which to decode the word's next token."""
+    def end_of_path(self) -> KvSequence:
+        """The sequence in which to decode the path's next token."""
         self.sequence.cut(len(self.ahead) - self.followed)
         del self.ahead[self.followed :]
         return self.sequence
@@ -56,7 +60,7 @@ class Fork:
     def adopt(self) -> None:
         """Makes this the main sequence.
 
-        A recurrent model cannot remove the rest of the word, so it decodes the winner again.
+        A recurrent model cannot remove the path, so it decodes the winner again.
         """
         if self.cursor.runs_ahead:
             self.cursor.adopt(self.sequence, self.row, self.ahead)
@@ -72,6 +76,7 @@ class Fork:
 @dataclass(frozen=True, slots=True)
 class LookAhead:
     cursor: Cursor
+    transcript: Transcript
     settings: Settings
     plan: Plan
     steering: Steering
@@ -85,8 +90,8 @@ class LookAhead:
                 yield from self.cursor.prepare_to_fork()
                 forks = yield from self._decode_candidates(search, leases, is_first=best is None)
                 while forks:
-                    best, in_mid_word = self._measure(search, forks, best)
-                    forks = yield from self._follow_words(search, in_mid_word)
+                    best, unfinished = self._measure(search, forks, best)
+                    forks = yield from self._follow_paths(search, unfinished)
             leases.pop_all()  # Only the winner's sequence is still leased.
         return best
 
@@ -126,16 +131,16 @@ class LookAhead:
         yield from batched([*followers, decode_forks()])
         return forks
 
-    def _follow_words(
-        self, search: Search, in_mid_word: list[tuple[Fork, int]]
+    def _follow_paths(
+        self, search: Search, unfinished: list[tuple[Fork, int]]
     ) -> Decoding[list[Fork]]:
-        """Decodes the next token of each word whose candidate can still win."""
+        """Decodes the next token of each path whose candidate can still win."""
         forks: list[Fork] = []
         chains: list[Chain] = []
-        for fork, token in in_mid_word:
+        for fork, token in unfinished:
             if search.is_needed(fork.index):
                 forks.append(fork)
-                chains.append((fork.end_of_word(), [token]))
+                chains.append((fork.end_of_path(), [token]))
             else:
                 fork.release()
         rows = (yield Decode(chains)) if chains else []
@@ -154,32 +159,42 @@ class LookAhead:
     def _measure(
         self, search: Search, forks: list[Fork], best: Fork | None
     ) -> tuple[Fork | None, list[tuple[Fork, int]]]:
-        """Returns the best fork so far, and those whose word goes on, each with its next token."""
-        in_mid_word = []
+        """Returns the best fork so far, and those whose path goes on, each with its next token."""
+        unfinished = []
         for fork in forks:
             if not search.is_needed(fork.index):
                 fork.release()
                 continue
             if not fork.followed:  # The row is a view that the next decode overwrites.
                 fork.row = fork.row.copy()
-            likeliest = self._rest_of_word(fork)
+            likeliest = self._advance(search, fork)
             while likeliest is not None and fork.follow(likeliest):
-                likeliest = self._rest_of_word(fork)
+                likeliest = self._advance(search, fork)
             if likeliest is not None:
-                in_mid_word.append((fork, likeliest))
+                unfinished.append((fork, likeliest))
                 continue
             loser: Fork | None = fork
-            if search.report(fork.index, search.score.measure(fork.last_row)):
+            if search.report(fork.index, fmean(fork.scores)):
                 best, loser = fork, best
             if loser is not None:
                 loser.release()
-        return best, in_mid_word
+        return best, unfinished
 
-    def _rest_of_word(self, fork: Fork) -> int | None:
-        """The likeliest next token, if it continues the fork's word within `word_depth`."""
-        runner = self.cursor.runner
-        room = min(self.settings.word_depth, runner.max_length - self.cursor.length - 1)
-        if fork.followed >= room:
+    def _advance(self, search: Search, fork: Fork) -> int | None:
+        """Measures H once the candidate's word is whole. Returns the token to follow, if any."""
+        settings, runner = self.settings, self.cursor.runner
+        vocab, has_room = (
+            runner.model.vocab,
+            self.cursor.length + fork.followed + 1 < runner.max_length,
+        )
+        if has_room and not fork.scores and fork.followed < settings.word_depth:
+            likeliest = int(fork.last_row.argmax())
+            if continues_word(fork.text, vocab.piece(likeliest)):
+                return likeliest
+        path = [search.candidates.tokens.item(fork.index)]
+        path += [each.token for each in fork.ahead[: fork.followed]]
+        fork.scores.append(search.score.measure(fork.last_row, path, self.transcript.tokens))
+        if not has_room or len(fork.scores) == settings.depth:
             return None
         likeliest = int(fork.last_row.argmax())
-        return likeliest if continues_word(fork.text, runner.model.vocab.piece(likeliest)) else None
+        return None if likeliest in vocab.end_tokens else likeliest

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from entropy_sampler.engine.joins import open_quote
 from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import GeneratedToken
 from entropy_sampler.errors import GenerationError
@@ -69,6 +70,9 @@ class Output:
         if end is not None and self.stop_string is None:
             self.logprobs.append(end)
         tail, settings = self._stream.push(b"", final=True), self._request.settings
+        suffix = self._request.layout.suffix
+        if suffix and self.token_ids and not (settings.has_grammar or self.stop_string):
+            tail += open_quote(self._vocab, self._prompt + self.token_ids, suffix)
         if self._needs_space("".join(self._texts) + tail, cause):
             tail += " "
         result = Result(

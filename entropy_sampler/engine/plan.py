@@ -180,8 +180,10 @@ def _draft_obstacle(request: Request, can: Capabilities) -> str:
 def _fork_width(request: Request, can: Capabilities) -> int:
     """The widest fork that the spare cells, sliding windows and sequence ids allow."""
     settings, running = request.settings, can.max_running(request)
-    spare_cells = can.cells - can.max_length - settings.word_depth - can.max_draft_tokens
-    width = min(settings.fork_width or MAX_FORK_WIDTH, spare_cells // (1 + settings.word_depth))
+    spare_cells = can.cells - can.max_length - settings.followed_tokens - can.max_draft_tokens
+    width = min(
+        settings.fork_width or MAX_FORK_WIDTH, spare_cells // (1 + settings.followed_tokens)
+    )
     if can.windows:
         width = min(width, max(1, can.windows // running - settings.contrasts))
     while width > 1 and seq_ids_needed(settings, width, can.is_recurrent) > can.seq_ids // running:
@@ -216,7 +218,7 @@ def _max_length(
     if not contrasts:
         return length
     contrast_cells = sum(max(1, len(each.prompt)) + each.max_generated + 1 for each in contrasts)
-    fork_cells = width * (1 + settings.word_depth)
+    fork_cells = width * (1 + settings.followed_tokens)
     if settings.forks:
-        fork_cells += 2 * settings.word_depth
+        fork_cells += 2 * settings.followed_tokens
     return min(length, can.cells - max(SUFFIX_TOKENS, fork_cells) - contrast_cells)

@@ -1,12 +1,12 @@
 """What a caller asks the engine to generate."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from entropy_sampler.config.settings import Settings, fresh_seed
 from entropy_sampler.prompt.layout import PromptLayout
 from entropy_sampler.sampling.divergence import Siblings
-from entropy_sampler.sampling.rows import Row
+from entropy_sampler.sampling.futures import ScoreFunction
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Request:
     expendable: bool = False
     """Its prefix is the first to be evicted from the cache."""
     layout: PromptLayout = field(default_factory=PromptLayout)
-    future_score: Callable[[Row], float] | None = None
+    future_score: ScoreFunction | None = None
     """The caller's own score for the logits after a candidate, in place of their entropy."""
     siblings: Siblings | None = None
     """The other choices for this prompt, for `divergence`."""

@@ -22,6 +22,8 @@ class Steering:
     ) -> None:
         self.contrasts = contrasts
         self._transcript = transcript
+        self._min_tokens = request.layout.min_tokens
+        self._end_tokens = vocab.end_tokens
         self._weight = request.settings.divergence
         self._divergence = _divergence(request, vocab) if self._weight else None
 
@@ -35,6 +37,8 @@ class Steering:
             return {}
         taken = self._divergence.taken(self._transcript.new_tokens) if self._divergence else ()
         penalties = dict.fromkeys(taken, _DIVERGENCE_PENALTY * self._weight)
+        if self._transcript.new_tokens < self._min_tokens:
+            penalties |= dict.fromkeys(self._end_tokens, _BACKTRACK_PENALTY)
         return penalties | dict.fromkeys(self._transcript.discouraged, _BACKTRACK_PENALTY)
 
     def steer(self, candidates: Candidates, row: Row) -> Candidates:

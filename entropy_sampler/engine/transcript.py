@@ -100,7 +100,7 @@ class Transcript:
         self._backtracker = backtracker
         self._partial_tokens = layout.healing.partial_tokens
         self._vocab = vocab
-        self._phrases = Phrases(settings.banned_strings)
+        self._phrases = Phrases((*settings.banned_strings, *layout.banned_strings))
         self._margin = _BAN_MARGIN if self._phrases else int(settings.go_back)
         self._bans_in_grammar = bool(self._phrases) and has_grammar
         if self._bans_in_grammar:

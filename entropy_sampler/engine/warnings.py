@@ -29,11 +29,14 @@ def unused_settings(request: Request) -> list[str]:
     unused("adaptive_target", settings.mirostat, "Mirostat replaces it")
     if settings.confidence_threshold < 1:
         unused("confidence_threshold", not settings.looks_ahead, "look-ahead is off")
-    if request.future_score and not settings.forks:
+    if (request.future_score or settings.future_score) and not settings.forks:
         reasons["future_score"] = "look-ahead is off"
     unused("think_text", settings.strategy == "standard", "entropix is off")
     unused("earlier_texts", not settings.divergence, "divergence is 0")
-    unused("style", not layout.is_chat, "a raw prompt has no system prompt to hold it")
+    unused("depth", not settings.forks, "look-ahead is off")
+    for name in ("style", "direction"):
+        reason = "it needs a chat template, and a prompt that is text and is not scored or infilled"
+        unused(name, not (layout.is_chat or layout.has_instructions), reason)
     unused("reasoning_budget", not layout.is_chat, "a raw prompt has no reasoning")
 
     warnings = [f"{name} is not used, since {reason}." for name, reason in reasons.items()]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,22 @@ class Prompt:
     """Whether to continue the text as it is, with no chat template."""
     answers: tuple[str, ...] = ()
     """The accepted answers. A prompt that has any is scored for accuracy only."""
+    history: tuple[str, ...] = ()
+    """The chat before it: a system prompt, and then user and assistant turns in turn."""
+    max_tokens: int = 0
+    """Its own limit on a sample's length; 0 is none."""
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        roles = chain(["system"] if self.history else [], cycle(["user", "assistant"]))
+        turns = zip(roles, (*self.history, self.text), strict=False)
+        return [{"role": role, "content": content} for role, content in turns]
 
     @property
     def task(self) -> str:
         """The prompt as it is shown to a judge."""
+        if self.history:
+            return "\n\n".join(f"{m['role']}: {m['content']}" for m in self.messages)
         return f"Continue this text: {self.text}" if self.raw else self.text
 
 

@@ -8,7 +8,7 @@ from entropy_sampler.chat.replies import Reply
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
-from entropy_sampler.prompt import truncation
+from entropy_sampler.prompt import manuscript, truncation
 from entropy_sampler.prompt.healing import Healing, Scope, heal
 from entropy_sampler.prompt.infill import tokenize_infill
 from entropy_sampler.prompt.inputs import ChatPrompt, Prompt, RawPrompt
@@ -19,6 +19,8 @@ from llama_capi import Model
 
 _SUFFIX_CHARACTERS = 512
 _NEGATIVE_CONTEXT_TOKENS = 128
+_MIN_PASSAGE_TOKENS = 128  # A chat model often takes a manuscript for a reply that is finished.
+_MARK = "\ufdd3"
 
 
 class EncodedPrompt(NamedTuple):
@@ -46,20 +48,32 @@ class PromptEncoder:
     def encode(self, prompt: Prompt, settings: Settings) -> EncodedPrompt:
         """Renders a chat, tokenizes, heals the end, adds the negative prompt, and truncates."""
         may_truncate = settings.context_shift and not prompt.is_scored
-        if isinstance(prompt, ChatPrompt):
-            tokens, layout = self._tokenize_chat(prompt, settings, may_truncate)
-        else:
-            tokens, layout = self._tokenize_raw(prompt, may_truncate)
-        check_prompt_tokens(tokens, self.tokenizer.vocab)
-
         suffix = prompt.suffix[:_SUFFIX_CHARACTERS]
         self.tokenizer.tokenize(suffix)  # Raises for invalid Unicode.
+        instruction = manuscript.instruction_for(settings.direction, suffix)
+        if isinstance(prompt, ChatPrompt):
+            told = manuscript.with_instruction(prompt, instruction)
+            tokens, layout = self._tokenize_chat(told, settings, may_truncate)
+        elif not ((settings.style or instruction) and (text := self._instructable_text(prompt))):
+            tokens, layout = self._tokenize_raw(prompt, may_truncate)
+        elif formatted := self._in_formatted_chat(text, settings.style, instruction):
+            tokens, layout = self._tokenize_raw(replace(prompt, pieces=[formatted]), may_truncate)
+            layout = replace(layout, has_instructions=True)
+        else:
+            tokens, layout = self._tokenize_manuscript(text, instruction, settings, may_truncate)
+            layout = replace(layout, min_tokens=0 if suffix else _MIN_PASSAGE_TOKENS)
+            # The negative prompt lacks the instruction, so the contrast strengthens that too.
+            prompt = manuscript.as_chat(text, "", suffix)
+        check_prompt_tokens(tokens, self.tokenizer.vocab)
+
         layout = replace(layout, is_before_word=needs_space_before(suffix))
         if not layout.is_infill:
             scope = _healing_scope(prompt, settings, layout, self.tokenizer.vocab.piece(tokens[-1]))
             tokens, healing = heal(tokens, self.tokenizer.vocab, scope)
             negative = self._negative(prompt, settings, tokens, healing, scope)
             layout = replace(layout, suffix=suffix, healing=healing, negative=negative)
+        if (layout.is_chat or layout.has_instructions) and not settings.has_grammar:
+            layout = replace(layout, banned_strings=manuscript.first_words(suffix))
 
         kept = truncation.truncate(tokens, layout, settings, self.tokenizer, prompt.is_scored)
         dropped = layout.dropped + len(tokens) - len(kept)
@@ -87,12 +101,44 @@ class PromptEncoder:
         layout = PromptLayout(is_chat=True, reply=_under_grammar(reply, settings), dropped=skipped)
         if may_truncate:
             opening, turn_break = truncation.find_turns(self.chat, prompt, settings.style, text)
-            start = tokenizer.with_one_bos(tokenizer.tokenize_rendered(opening[: self.limit * 32]))
-            pairs = enumerate(zip(start, tokens, strict=False))
-            shared = next((at for at, (one, other) in pairs if one != other), len(start))
+            shared = self._shared_tokens(opening, tokens)
             turn_break = turn_break or truncation.end_of_turn(tokenizer.vocab)
             layout = replace(layout, opening=shared, turn_break=turn_break)
         return EncodedPrompt(tokens, layout)
+
+    def _instructable_text(self, prompt: RawPrompt) -> str:
+        """The prompt's text, or nothing if it has to stay as it is or has a layout of its own."""
+        is_infill = prompt.files is not None or (prompt.suffix and self.tokenizer.vocab.fim_tokens)
+        if prompt.is_scored or is_infill or self.chat.source is None or len(prompt.pieces) != 1:
+            return ""
+        return text if isinstance(text := prompt.pieces[0], str) else ""
+
+    def _in_formatted_chat(self, text: str, style: str, instruction: str) -> str | None:
+        parts = self.tokenizer.split_at_control_tokens(text)
+        return manuscript.in_formatted_chat(parts, style, instruction)
+
+    def _tokenize_manuscript(
+        self, text: str, instruction: str, settings: Settings, may_truncate: bool
+    ) -> EncodedPrompt:
+        """The completion is that of a raw prompt: it has no reasoning, and no turns to cut at."""
+        tokenizer, chat = self.tokenizer, manuscript.as_chat(text, instruction)
+        rendered = self.chat.render(chat.messages, chat.options, settings.style).text
+        tokens, skipped = tokenizer.tokenize_long(
+            rendered, tokenizer.tokenize_rendered, may_truncate
+        )
+        tokens = tokenizer.with_one_bos(tokens)
+        marked = [chat.messages[0], {"role": "assistant", "content": _MARK}]
+        probe = self.chat.render(marked, chat.options, settings.style).text
+        header = self._shared_tokens(probe.partition(_MARK)[0], tokens)
+        layout = PromptLayout(opening=header, header=header, dropped=skipped, has_instructions=True)
+        return EncodedPrompt(tokens, layout)
+
+    def _shared_tokens(self, opening: str, tokens: list[int]) -> int:
+        """How many of `tokens` are those of `opening`, the start of their rendered text."""
+        tokenizer = self.tokenizer
+        start = tokenizer.with_one_bos(tokenizer.tokenize_rendered(opening[: self.limit * 32]))
+        pairs = enumerate(zip(start, tokens, strict=False))
+        return next((at for at, (one, other) in pairs if one != other), len(start))
 
     def _tokenize_raw(self, prompt: RawPrompt, may_truncate: bool) -> EncodedPrompt:
         tokenizer, pieces = self.tokenizer, prompt.pieces

@@ -20,10 +20,18 @@ class PromptLayout:
     """How many tokens were truncated from the prompt."""
     healing: Healing = field(default_factory=Healing)
     is_chat: bool = False
+    has_instructions: bool = False
+    """Whether a raw prompt has been given the style and the direction."""
+    header: int = 0
+    """How many tokens we put before a raw prompt. `n_keep` does not count them."""
+    min_tokens: int = 0
+    """The model is kept from ending the completion before this length."""
     is_infill: bool = False
     """Whether the model sees the suffix, between its fill-in-the-middle tokens."""
     suffix: str = ""
-    """The start of the text that follows the completion, if the model does not see it."""
+    """The start of the text that follows the completion, unless `is_infill`."""
+    banned_strings: tuple[str, ...] = ()
+    """The suffix's first words, if the model has been shown them and might copy them."""
     is_before_word: bool = False
     """Whether the suffix starts with a word, so that the completion must end in a space."""
     negative: tuple[int, ...] = ()
@@ -35,4 +43,6 @@ class PromptLayout:
         """How many tokens at the start always stay. As in llama.cpp, a BOS is not counted."""
         if settings.n_keep == KEEP_OPENING:
             return max(self.opening, adds_bos)
-        return prompt_length if settings.n_keep < 0 else settings.n_keep + adds_bos
+        return (
+            prompt_length if settings.n_keep < 0 else settings.n_keep + max(self.header, adds_bos)
+        )

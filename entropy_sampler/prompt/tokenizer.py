@@ -96,6 +96,10 @@ class PromptTokenizer:
         if fewest > self.limit:
             raise PromptTooLongError(f"{len(text)} characters, at least {fewest}", self.limit)
 
+    def split_at_control_tokens(self, text: str) -> list[str]:
+        """Text and the names of control tokens, by turns. It starts and ends with text."""
+        return self._control_text.split(text)
+
     def with_one_bos(self, tokens: list[int]) -> list[int]:
         bos = self.vocab.bos
         if bos is None or not self.vocab.adds_bos:

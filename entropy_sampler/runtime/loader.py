@@ -15,6 +15,7 @@ from entropy_sampler.runtime.engines import open_engine
 from entropy_sampler.runtime.models import max_length, open_model
 from entropy_sampler.runtime.placement import place_on_gpus
 from entropy_sampler.runtime.sizes import Capacity
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.selector import Selector
 from entropy_sampler.terminal import notice
 
@@ -58,6 +59,7 @@ class Runtime:
     def check_settings(self, settings: Settings) -> None:
         """Raises for settings that can only be checked with a model, such as a grammar."""
         vocab = self.model.vocab
+        future_score(settings, vocab)
         Transcript([], settings, vocab, Selector(settings, vocab).start, PromptLayout())
 
     def close(self) -> None:

@@ -58,6 +58,13 @@ class Backend:
     def settings_for(self, fields: GenerationFields) -> Settings:
         changes = fields.settings(self.tokenizer.tokenize_raw)
         base = self.presets.get(fields.preset_name, self.defaults)
+        if changes.pop("future_score") not in (
+            None,
+            "",
+            base.future_score,
+        ):  # It would be imported.
+            message = "a request cannot set future_score. Give it to `serve`, or in a preset."
+            raise ApiError(400, message, param="future_score")
         # Bans add to the preset's, because many clients always send a list, often an empty one.
         bans = [*base.banned_strings, *(changes["banned_strings"] or ())]
         changes["banned_strings"] = list(dict.fromkeys(bans))

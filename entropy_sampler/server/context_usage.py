@@ -31,6 +31,7 @@ def story_usage(backend: Backend, fields: StoryUsageFields) -> Json:
     """
     encoder = backend.encoder
     settings = replace(backend.settings_for(fields), token_healing="off", context_shift=True)
+    settings = replace(settings, direction="")  # Its turn would be counted as part of the story.
     prefix = f"{notes}\n\n" if (notes := fields.notes.strip()) else ""
     if prefix:
         backend.tokenizer.check_length(prefix)

@@ -19,6 +19,7 @@ _FIRST_LETTER = regex.compile(
     r"(?:[\u00ab\u2039\u2014]\p{Zs}|[\p{Quotation_Mark}\p{Ps}\p{Sc}*_\u00bf\u00a1])*([\p{L}\p{N}])"
 )
 _MID_SENTENCE = regex.compile(r" *[\p{Ll}\p{Terminal_Punctuation})\u2014]")
+_CLOSING_MARKS = dict(zip("“„«»「『", "”“»«」』", strict=True))
 
 
 def ends_sentence(text: str) -> bool:
@@ -30,11 +31,19 @@ def starts_in_sentence(text: str) -> bool:
     return bool(_MID_SENTENCE.match(text))
 
 
-def has_unpaired_quote(text: str) -> bool:
-    return len(_QUOTATION_MARK.findall(text)) % 2 == 1
+def unclosed_quote(paragraph: str) -> str:
+    """If it has an odd number of quotation marks, the mark that would close the last."""
+    marks = _QUOTATION_MARK.findall(paragraph)
+    return _CLOSING_MARKS.get(marks[-1], marks[-1]) if len(marks) % 2 else ""
 
 
 def needs_space_before(text: str) -> bool:
     """Whether it starts with a word, in a script that has spaces between words."""
     word = _FIRST_LETTER.match(text)
     return bool(word and (word[1].isdigit() or continues_word(b"a", word[1].encode())))
+
+
+def quote_left_open(text: str, suffix: str) -> str:
+    """The mark that would close a quotation which `text` ends in, and `suffix` does not close."""
+    is_closed = unclosed_quote(suffix.partition("\n")[0])
+    return "" if is_closed else unclosed_quote(text.rpartition("\n")[2])

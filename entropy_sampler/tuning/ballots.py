@@ -35,8 +35,10 @@ _MAX_BYTES = 1 << 30
 _FILES_FACT = "verdict files"
 INSTRUCTIONS = (
     "For each ballot, put A, B or tie under `better`: the text that you would rather go on "
-    "reading. Either may be cut off. `sense_a` and `sense_b` are optional ratings, from 1 to 10, "
-    "of how well each holds its premise and makes sense."
+    "reading. Weigh sense as much as freshness. A text makes sense if it holds together and keeps "
+    "to the task, its facts and its voice. It is fresh if it is specific and free of clichés. "
+    "Ignore length, and that either may be cut off. `sense_a` and `sense_b` are optional ratings "
+    "of sense, from 1 to 10."
 )
 
 

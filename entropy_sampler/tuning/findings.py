@@ -1,7 +1,7 @@
 """Analyses a run. Settings are chosen on one half of the prompts, and evaluated on the other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -76,6 +76,8 @@ class Preference:
     sense_gap: Estimate
     """Our sense rating minus theirs."""
     judges: Sequence[str]
+    by_kind: "Mapping[str, Preference]" = field(default_factory=dict)
+    """The same for each kind of prompt, if there are several."""
 
 
 @dataclass(frozen=True, slots=True)

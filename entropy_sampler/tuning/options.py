@@ -16,6 +16,15 @@ class TuneOptions(Declared):
         "The samplers to compare with: none, or some of min-p, top-p, tail-free, xtc, top-h, "
         "entropix, xtc-dry, asked. all is the first six.",
     )
+    suite: str = declare(
+        "",
+        "Use the prompts of the suite `writing`, or of some of its jobs: story, continue, "
+        "role-play, long.",
+    )
+    suite_size: int = declare(0, "Prompts for each job of the suite; 0 is all.", ge=0, le=1000)
+    books: str | None = declare(
+        None, "A folder of novels, from which the suite takes the passages to continue."
+    )
     seeds: int = declare(2, "Samples for each prompt and configuration.", ge=1, le=1000)
     scorer: str | None = declare(None, "The model that scores the samples. Default: --model.")
     scored_seeds: int = declare(

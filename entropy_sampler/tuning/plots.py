@@ -1,4 +1,4 @@
-"""The frontier plots, as SVG."""
+"""The frontier plots."""
 
 import io
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, REFERENCE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # The Okabe-Ito palette, plus a marker each, for colour-blind readers.
 _STYLES = {
@@ -32,8 +33,23 @@ _AXIS_LABELS = {
 
 
 def plot_frontiers(findings: Findings, measure: str = "variety", *, choosing: bool = False) -> str:
-    """`measure` against coherence. Lines join the points that the choosing half picked."""
     import matplotlib
+
+    output = io.StringIO()
+    with matplotlib.rc_context({"svg.hashsalt": "frontier", "svg.fonttype": "none"}):
+        figure = draw_frontiers(findings, measure, choosing=choosing)
+        figure.savefig(output, format="svg", metadata={"Date": None, "Creator": None})
+    return output.getvalue()
+
+
+def draw_frontiers(
+    findings: Findings,
+    measure: str = "variety",
+    *,
+    choosing: bool = False,
+    numbered: Sequence[Row] = (),
+) -> "Figure":
+    """`measure` against coherence. Lines join the points that the choosing half picked."""
     from matplotlib.figure import Figure
 
     def place(row: Row) -> tuple[float, float] | None:
@@ -52,17 +68,17 @@ def plot_frontiers(findings: Findings, measure: str = "variety", *, choosing: bo
     for best in findings.best:
         if not choosing and (centre := place(best)):
             _draw_intervals(axes, best, centre, measure)
-    axes.set_title("The choosing half" if choosing else "The reporting half", loc="left")
+    for number, row in enumerate(numbered, 1):
+        if centre := place(row):
+            axes.annotate(str(number), centre, xytext=(5, 5), textcoords="offset points")
+    if not numbered:  # A paper has its own caption.
+        axes.set_title("The choosing half" if choosing else "The reporting half", loc="left")
     axes.set_xlabel("coherence (the scorer's log-likelihood, nats per token)")
     axes.set_ylabel(_AXIS_LABELS[measure])
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize="small")
-
-    output = io.StringIO()
-    with matplotlib.rc_context({"svg.hashsalt": "frontier", "svg.fonttype": "none"}):
-        figure.savefig(output, format="svg", metadata={"Date": None, "Creator": None})
-    return output.getvalue()
+    return figure
 
 
 def _draw_family(

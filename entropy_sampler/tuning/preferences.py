@@ -3,6 +3,8 @@
 import json
 import math
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -46,7 +48,12 @@ def preferences(findings: Findings, store: Store) -> list[Preference]:
     for half in ("choosing", "reporting", "both"):
         for (ours, theirs), judged in _judged(findings, store, half).items():
             if ours in names and theirs in names:
-                found.append(_preference(half, names[ours], names[theirs], judged))
+                summarise = partial(_preference, half, names[ours], names[theirs])
+                kinds: defaultdict[str, _Judged] = defaultdict(dict)
+                for ballot, verdicts in judged.items():
+                    kinds[findings.plan.prompts[ballot.prompt].kind][ballot] = verdicts
+                by_kind = {kind: summarise(kinds[kind]) for kind in sorted(kinds) if len(kinds) > 1}
+                found.append(replace(summarise(judged), by_kind=by_kind))
     return found
 
 

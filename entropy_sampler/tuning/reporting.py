@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from entropy_sampler.tuning import exports
+from entropy_sampler.files.writing import write_atomically
+from entropy_sampler.tuning import exports, paper
 from entropy_sampler.tuning.findings import Findings, find
 from entropy_sampler.tuning.judge_client import JudgeClient
 from entropy_sampler.tuning.judging import Judgement, judge
@@ -56,7 +57,11 @@ def _write_files(
         "samples.jsonl": exports.as_json_lines(exports.sample_records(findings)),
         "samples.csv": exports.as_csv(exports.sample_records(findings), with_bom=True),
         "frontier.svg": [plot_frontiers(findings)],
+        "table.md": [paper.table_markdown(findings)],
+        "table.tex": [paper.table_tex(findings)],
         PAGE_NAME: [render_page(findings, judgement, preset_name)],
     }
     for name, pieces in files.items():
         exports.write_file(store.folder / name, pieces)
+    with write_atomically(store.folder / "figure.pdf") as file:
+        file.write(paper.figure_pdf(findings))

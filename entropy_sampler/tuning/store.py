@@ -84,7 +84,9 @@ class Store:
 
     def prompts(self) -> list[Prompt]:
         listed = self.fact("prompts") or []
-        return [Prompt(**entry | {"answers": tuple(entry["answers"])}) for entry in listed]
+        for entry in listed:
+            entry.update(answers=tuple(entry["answers"]), history=tuple(entry.get("history", ())))
+        return [Prompt(**entry) for entry in listed]
 
     def halves(self) -> list[list[int]]:
         """The prompts to choose on and to report on. Older runs split them without shuffling."""

@@ -50,6 +50,11 @@ def describe_preference(found: Preference) -> str:
     )
     if found.sense_gap.value is not None:
         text += f" Its sense was rated {with_interval(found.sense_gap, '{:+.2f}')}."
+    for kind, own in found.by_kind.items():
+        sense = with_interval(own.sense_gap, "{:+.2f}")
+        text += (
+            f" For {kind or 'no kind'}: {with_interval(own.preferred, '{:.0%}')}, sense {sense}."
+        )
     return f"{text} Judged by {', '.join(found.judges)}."
 
 

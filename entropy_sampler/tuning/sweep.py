@@ -16,6 +16,7 @@ from entropy_sampler.errors import PromptError, PromptTooLongError, SettingsErro
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.prompt.encoder import EncodedPrompt
+from entropy_sampler.prompt.inputs import ChatPrompt
 from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.runtime.batches import batch_capacity, score_request
@@ -29,7 +30,9 @@ from entropy_sampler.tuning.cluster import assign, run_on_cluster
 from entropy_sampler.tuning.grid import Axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.plan import Plan
+from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts
 from entropy_sampler.tuning.store import Key, Store
+from entropy_sampler.tuning.suite import parse_jobs, suite_prompts
 from llama_capi import Model
 
 DEFAULT_TOKENS = 100
@@ -43,7 +46,9 @@ _Tasks = tuple[int, Iterable[Task]]
 class Sweep:
     options: LoadOptions
     tuning: TuneOptions
-    prompts: Sequence[Prompt]
+    prompts: Sequence[Prompt] | None
+    """None means the stored run's, or for a new run the suite's or the built-in ones."""
+    raw: bool = False
     preset: str | None
     changes: Mapping[str, Any]
     axes: Axes
@@ -53,6 +58,7 @@ class Sweep:
 
     def run(self, store: Store) -> None:
         """Begins or resumes a sweep. Options that are not given keep their stored values."""
+        prompts = self._prompts(store)
         options, (first_model, _) = self.options, store.first_release_defaults()
         options = replace(
             options,
@@ -67,9 +73,7 @@ class Sweep:
         scorer_path = resolve_model(scorer.model, scorer.lib)
         with self._open(options, self.tuning.parallel) as runtime:
             path = runtime.model.path
-            store.pin_inputs(
-                {"name": path.name, "fingerprint": model_fingerprint(path)}, self.prompts
-            )
+            store.pin_inputs({"name": path.name, "fingerprint": model_fingerprint(path)}, prompts)
             store.pin("date", options.date or "", "--date")
             store.pin("reasoning", options.effective_reasoning, "--reasoning")
             store.pin("adaptation", adaptation_fingerprint(options), "--lora or RoPE flag")
@@ -81,6 +85,25 @@ class Sweep:
             tasks = _tasks_to_score(store, plan, runtime)
             for outcome in self._run("Scoring", runtime, scorer, _SCORING_PARALLEL, tasks):
                 store.add_score(plan.scorer_fingerprint, outcome.sample.key, outcome.score)
+
+    def _prompts(self, store: Store) -> Sequence[Prompt]:
+        tuning, stored = self.tuning, store.prompts() if store.keys() else []
+        if not tuning.suite:
+            return (
+                self.prompts
+                or (not self.raw and stored)
+                or read_prompts(BUILT_IN_PROMPTS, raw=self.raw)
+            )
+        jobs = parse_jobs(tuning.suite)
+        if stored and store.fact("suite") == [jobs, tuning.suite_size]:
+            return stored
+        books = user_path(tuning.books) if tuning.books else None
+        prompts = suite_prompts(jobs, tuning.suite_size, books)
+        if len(prompts) < 2:
+            raise SettingsError("a sweep needs at least two prompts. Raise --suite-size.")
+        if not stored:
+            store.set_fact("suite", [jobs, tuning.suite_size])
+        return prompts
 
     def _open(self, options: LoadOptions, parallel: int) -> Runtime:
         """With a cluster, the local model only tokenizes."""
@@ -103,7 +126,8 @@ class Sweep:
     def _plan(self, store: Store, runtime: Runtime, scorer: str, fingerprint: str) -> Plan:
         # The rivals have no loop guard, and look-ahead must not get the credit for one.
         unguarded = {"loop_guard": False, "plain_reasoning": False}
-        start = runtime.settings.updated({"max_tokens": DEFAULT_TOKENS, "seed": 0, **unguarded})
+        length = max(prompt.max_tokens or DEFAULT_TOKENS for prompt in store.prompts())
+        start = runtime.settings.updated({"max_tokens": length, "seed": 0, **unguarded})
         base = build_settings(self.preset, self.changes, start)
         _, stored = store.first_release_defaults()
         kept = {name: stored[name] for name in stored.keys() - {*self.changes, *self.axes}}
@@ -111,7 +135,7 @@ class Sweep:
             replace(each, settings=each.settings.updated(kept))
             for each in plan_configurations(base, self.axes, self.rivals)
         ]
-        if (size := len(configurations) * len(self.prompts) * self.tuning.seeds) > MAX_SAMPLES:
+        if (size := len(configurations) * len(store.prompts()) * self.tuning.seeds) > MAX_SAMPLES:
             raise SettingsError(f"the sweep has {size:,} samples; the limit is {MAX_SAMPLES:,}.")
         if any(configuration.settings.max_tokens < 1 for configuration in configurations):
             raise SettingsError("a sweep needs a max_tokens of 1 or more.")
@@ -154,13 +178,19 @@ def _sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
     return int.from_bytes(digest[:4]) >> 1
 
 
+def _length(prompt: Prompt, max_tokens: int) -> int:
+    return min(prompt.max_tokens or max_tokens, max_tokens)
+
+
 def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     settings = {n: c.settings for n, c in zip(plan.settings_ids, plan.configurations, strict=True)}
     longest = max(each.max_tokens for each in settings.values())
     encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest)), {}
     for number, each in settings.items():
         runtime.check_settings(each)
-        prompts[number] = encode(each.style, each.negative_prompt if each.has_negative else "")
+        prompts[number] = encode(
+            each.style, each.direction, each.negative_prompt if each.has_negative else ""
+        )
     plan.save(store)  # After validation, so that a refused sweep does not replace the last plan.
     stored, wanted = store.keys(), plan.keys_to_generate()
     missing = [key for key in wanted if key not in stored]
@@ -171,8 +201,9 @@ def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     )
 
     def task(key: Key) -> Task:
-        seed = _sample_seed(settings[key.settings].seed, plan.prompts[key.prompt], key.repeat)
-        seeded = replace(settings[key.settings], seed=seed)
+        own, prompt = settings[key.settings], plan.prompts[key.prompt]
+        seed = _sample_seed(own.seed, prompt, key.repeat)
+        seeded = replace(own, seed=seed, max_tokens=_length(prompt, own.max_tokens))
         tokens, layout = prompts[key.settings][key.prompt]
         return key, Request(tokens, seeded, lists_candidates=False, layout=layout)
 
@@ -182,7 +213,7 @@ def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
 def _tasks_to_score(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
     missing = [key for key in plan.keys_to_score() if key not in scored]
-    prompts, warn_once = _encode(runtime, plan.prompts, 1, "", ""), cache(notice)
+    prompts, warn_once = _encode(runtime, plan.prompts, 1), cache(notice)
 
     def task(key: Key) -> Task:
         prompt = prompts[key.prompt].tokens
@@ -195,14 +226,24 @@ def _tasks_to_score(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
 
 
 def _encode(
-    runtime: Runtime, prompts: Sequence[Prompt], room: int, style: str, negative_prompt: str
+    runtime: Runtime,
+    prompts: Sequence[Prompt],
+    longest: int,
+    style: str = "",
+    direction: str = "",
+    negative_prompt: str = "",
 ) -> list[EncodedPrompt]:
     """No truncation or token healing, so that every configuration continues the same text."""
-    settings = Settings(token_healing="off", style=style, negative_prompt=negative_prompt)
+    settings = Settings(
+        token_healing="off", style=style, direction=direction, negative_prompt=negative_prompt
+    )
     encoder, encoded = runtime.encoder, []
     for prompt in prompts:
+        room, parsed = _length(prompt, longest), encoder.from_text(prompt.text, raw=prompt.raw)
         try:
-            encoded.append(encoder.encode(encoder.from_text(prompt.text, raw=prompt.raw), settings))
+            encoded.append(
+                encoder.encode(ChatPrompt(prompt.messages) if prompt.history else parsed, settings)
+            )
             length: int | str = len(encoded[-1].tokens)
         except PromptTooLongError as error:
             length = error.args[0]

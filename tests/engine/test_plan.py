@@ -35,6 +35,8 @@ def runs_stage(stage):
 FEATURES = {
     "alpha": ({"alpha": 0.5}, lambda _, request: request.settings.looks_ahead),
     "wave_period": ({"wave_period": 8}, lambda _, request: request.settings.looks_ahead),
+    "depth": ({"depth": 3}, lambda _, request: request.settings.forks),
+    "direction": ({"direction": "Run."}, lambda _, request: request.layout.is_chat),
     "fork_width": ({"fork_width": 3}, lambda p, r: p.fork_width == 3 or not r.settings.forks),
     "future_score": ({"future_score": lambda row: 0.5}, lambda _, r: r.settings.forks),
     "drafting": ({"max_draft_tokens": 4}, lambda p, _: p.max_draft_tokens == 4),
@@ -78,7 +80,8 @@ def asking_for(*names, can=CAN):
     def part_of(kind):
         return {name: value for name, value in values.items() if name in kind.__dataclass_fields__}
 
-    settings, layout = Settings().updated(part_of(Settings)), PromptLayout(**part_of(PromptLayout))
+    settings = Settings().updated(part_of(Settings) | {"future_score": None})
+    layout = PromptLayout(**part_of(PromptLayout))
     request = Request(PROMPT, settings, layout=layout, **part_of(Request))
     return request, replace(can, **part_of(Capabilities))
 

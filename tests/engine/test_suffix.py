@@ -83,8 +83,8 @@ def test_the_text_ends_at_the_best_join(library, tiny, tmp_path, kind, seed):
     path = tiny.path if kind == "tiny" else write_model(tmp_path / "model.gguf", kind)
     grammar = {"grammar": 'root ::= ([a-z]{2,5} ".")+', "ignore_eos": True, "seed": seed}
     with EntropySampler(path, **grammar) as sampler:
-        unaware = write(sampler, "once", 60)
         joined = write(sampler, "once", 60, suffix="\nThen it was over, at last.")
+        unaware = write(sampler, joined.prompt_token_ids, 60)
     with Model(library, path) as model, Context(model, cache_type="f32") as context:
         suffix = model.vocab.tokenize("\nThen it was over, at last.")[kind != "tiny" :][:12]
 

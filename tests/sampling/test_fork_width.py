@@ -14,7 +14,7 @@ from entropy_sampler import EntropySampler, Settings
 from entropy_sampler.runtime import calibration
 from entropy_sampler.sampling.candidates import Candidates
 from entropy_sampler.sampling.fork_width import DecodeCosts, best_width, costs_by_width
-from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.search import Search
 
@@ -55,7 +55,7 @@ def test_it_costs_no_more_than_the_best_fixed_width_and_draws_the_same(curve, al
             entropies = random.beta(1.2, 1.6, 12)
             candidates = Candidates(np.arange(12), logits, 1, None)
             search = Search(
-                candidates, Noise(0, 0, draw), Settings(), alpha, entropy_score(Settings())
+                candidates, Noise(0, 0, draw), Settings(), alpha, future_score(Settings(), None)
             )
             while indices := search.take_next(width, costs):
                 total += curve.of(len(indices))

@@ -10,7 +10,7 @@ from support.choosing import candidates_of, made_up_selector
 
 from entropy_sampler import Settings
 from entropy_sampler.sampling.candidates import Candidates
-from entropy_sampler.sampling.futures import entropy_score
+from entropy_sampler.sampling.futures import future_score
 from entropy_sampler.sampling.noise import Noise
 from entropy_sampler.sampling.rows import future_entropy, top_tokens
 from entropy_sampler.sampling.search import Search, alpha_at
@@ -28,7 +28,7 @@ def draw(p, entropies, noise, width=1, **changes):
         noise,
         chosen,
         chosen.alpha,
-        entropy_score(chosen),
+        future_score(chosen, None),
     )
     while indices := search.take_next(width):
         for index in indices:

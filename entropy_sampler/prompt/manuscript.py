@@ -1,0 +1,92 @@
+"""Gives instructions to a chat model that continues a raw prompt, without putting them in the text.
+
+The manuscript becomes the assistant's own unfinished reply, which keeps its voice. An instruction
+about the next passage comes in a user turn just before the manuscript's last sentences.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import regex
+
+from entropy_sampler.chat.repair import Message
+from entropy_sampler.chat.variables import ChatOptions
+from entropy_sampler.prompt.inputs import ChatPrompt
+from entropy_sampler.text.sentences import SENTENCE_END, unclosed_quote
+
+_REQUEST = "Write a passage of a book."
+_GO_ON = "Go on from exactly there, in the same voice."
+_NO_REASONING = ChatOptions({"enable_thinking": False})
+_ENDING_CHARACTERS = range(30, 1000)
+_BETWEEN_SENTENCES = regex.compile(rf"(?V1)(?:(?>{SENTENCE_END})\s|\n)\s*+")
+_FIRST_WORDS = regex.compile(r".{20,40}?\b")
+_ROLE_HEADER = regex.compile(r"\s*(?:system|user|assistant|model)?\s*")
+
+
+def instruction_for(direction: str, suffix: str) -> str:
+    """What to tell the model about the next passage. Empty if there is nothing."""
+    parts = []
+    if direction:
+        parts.append(f"In the next two or three sentences, this must happen: {direction}")
+    if suffix.strip():
+        parts.append(
+            "Write only the few sentences that are missing before the text goes on like this:\n\n"
+            + suffix.strip()
+        )
+    return "\n\n".join(parts)
+
+
+def first_words(suffix: str) -> tuple[str, ...]:
+    """The suffix's opening, unless that is so short that the passage may fairly have it too."""
+    opening = _FIRST_WORDS.match(suffix.lstrip())
+    return (opening[0],) if opening else ()
+
+
+def as_chat(text: str, instruction: str, suffix: str = "") -> ChatPrompt:
+    earlier, ending = _split_ending(text) if instruction else ("", text)
+    turns = [f"{_REQUEST} {instruction}".strip(), ending]
+    if earlier:
+        turns = [_REQUEST, earlier, f"{_GO_ON} {instruction}", ending]
+    roles = ("user", "assistant") * 2
+    messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+    return ChatPrompt(messages, _NO_REASONING, suffix)
+
+
+def with_instruction(prompt: ChatPrompt, instruction: str) -> ChatPrompt:
+    """Adds it to the last user message, or else to the first message."""
+    messages: list[Message] = list(prompt.messages)
+    if not (instruction and messages):
+        return prompt
+    index = max((i for i, each in enumerate(messages) if each.get("role") == "user"), default=0)
+    if isinstance(content := messages[index].get("content"), str):
+        messages[index] = {**messages[index], "content": f"{content}\n\n{instruction}"}
+    return replace(prompt, messages=messages)
+
+
+def in_formatted_chat(parts: Sequence[str], style: str, instruction: str) -> str | None:
+    """Adds to the first and the last finished turn of a chat that the client has formatted.
+
+    `parts` are text and control tokens by turns. The result is None if they are not a chat.
+    """
+    texts = range(2, len(parts) - 1, 2)  # Those with a control token on both sides.
+    turns = [index for index in texts if not _ROLE_HEADER.fullmatch(parts[index])]
+    if not turns:
+        return None
+    changed = list(parts)
+    for index, addition in ((turns[0], style), (turns[-1], instruction)):
+        content = changed[index].rstrip()
+        if addition:
+            changed[index] = f"{content}\n\n{addition}{changed[index][len(content) :]}"
+    return "".join(changed)
+
+
+def _split_ending(text: str) -> tuple[str, str]:
+    """Cuts off the last sentence or two, outside any quotation."""
+    start = max(0, len(text) - _ENDING_CHARACTERS.stop)
+    for found in reversed(list(_BETWEEN_SENTENCES.finditer(text, start))):
+        earlier, ending = text[: found.end()], text[found.end() :]
+        if len(ending) in _ENDING_CHARACTERS and not unclosed_quote(earlier.rpartition("\n")[2]):
+            return earlier.rstrip(), ending
+    # There is no sentence break, and the instruction must still be near the end.
+    cut = text.find(" ", start) + 1 or start if start else 0
+    return text[:cut].rstrip(), text[cut:]

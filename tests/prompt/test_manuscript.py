@@ -1,0 +1,106 @@
+"""How a style, a direction and a suffix reach a chat model that continues a raw prompt."""
+
+import pytest
+from support.scripted import write_speaker
+from support.templates import PLAIN, REPLY
+
+from entropy_sampler import EntropySampler, Settings
+from entropy_sampler.prompt.encoder import PromptEncoder
+from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
+from llama_capi import Model
+
+EARLIER = "Anna lit the lamp.\n\nThe wind had dropped."
+ENDING = '"Who is there? Speak up," she called into the'
+STORY = f"{EARLIER} {ENDING}"
+TOLD = "In the next two or three sentences, this must happen: She runs."
+
+
+def seen(model, prompt, limit=2048, template=PLAIN + REPLY, **settings):
+    """The text that the model gets, that of its negative prompt, and the layout."""
+    encoder = PromptEncoder(model, limit, template)
+    prompt = RawPrompt([prompt]) if isinstance(prompt, str) else prompt
+    tokens, layout = encoder.encode(prompt, Settings().updated(settings))
+    return encoder.tokenizer.decode(tokens), encoder.tokenizer.decode(layout.negative), layout
+
+
+def test_a_raw_prompt_without_instructions_stays_as_it_is(tiny):
+    assert seen(tiny, STORY, negative_prompt="Dull.", profile_strength=1)[0] == STORY
+    for prompt in (RawPrompt([STORY], is_scored=True), RawPrompt([*STORY.encode()])):
+        text, _, layout = seen(tiny, prompt, style="Plain.", direction="She runs.")
+        assert (text, layout.has_instructions) == (STORY, False)
+
+
+def test_with_a_style_the_manuscript_is_the_assistants_own_reply(tiny):
+    text, negative, layout = seen(tiny, STORY, style="Plain.", negative_prompt="Dull.")
+    assert text == f"<system>Plain.<user>Write a passage of a book.<assistant>{STORY}"
+    assert negative == text.replace("Plain.", "Dull.")
+    assert (layout.is_chat, layout.reply.answer_so_far) == (False, "")
+
+
+def test_a_direction_comes_before_the_last_sentence_and_not_within_a_quotation(tiny):
+    text, negative, _ = seen(tiny, STORY, direction="She runs.", negative_prompt="Dull.")
+    assert f"<assistant>{EARLIER}<user>" in text
+    assert text.endswith(f"{TOLD}<assistant>{ENDING}")
+    assert "runs" not in negative
+
+
+@pytest.mark.parametrize("story", ["Once", "word " * 300, "雨が降った。" * 200, STORY + ".\n\n"])
+def test_no_word_of_the_manuscript_is_lost_around_a_direction(tiny, story):
+    text = seen(tiny, story, limit=8192, direction="She runs.", token_healing="off")[0]
+    replies = [turn.partition("<user>")[0] for turn in text.split("<assistant>")[1:]]
+    assert "".join("".join(replies).split()) == "".join(story.split())
+    assert story.endswith(replies[-1])
+    assert len(text) - text.index(TOLD) < 1200
+
+
+def test_a_gap_shows_the_model_what_follows(tiny):
+    text, _, layout = seen(tiny, RawPrompt([STORY], " dark. Nobody came."))
+    assert text.endswith(f"like this:\n\ndark. Nobody came.<assistant>{ENDING}")
+    assert layout.suffix == " dark. Nobody came."
+
+
+def test_a_chat_gets_the_direction_in_its_last_user_message(tiny):
+    turns = [("user", "Hi"), ("assistant", "Yes?"), ("user", "Go"), ("assistant", "So")]
+    chat = ChatPrompt([{"role": role, "content": content} for role, content in turns])
+    text = seen(tiny, chat, direction="She runs.")[0]
+    assert text == f"<user>Hi<assistant>Yes?<user>Go\n\n{TOLD}<assistant>So"
+
+
+def test_a_chat_that_the_client_formatted_keeps_its_turns(tiny):
+    def chat(system, user):
+        turns = f"system\n{system}<|im_end|>\n<|im_start|>user\n{user}<|im_end|>\n"
+        return f"<|im_start|>{turns}<|im_start|>assistant\nMara:"
+
+    text = seen(tiny, chat("Be Mara.", "Hi"), style="Plain.", direction="She runs.")[0]
+    assert text == chat("Be Mara.\n\nPlain.", f"Hi\n\n{TOLD}")
+
+
+@pytest.mark.parametrize(("n_keep", "kept"), [(-2, ""), (0, ""), (6, "NOTES.")])
+def test_truncation_keeps_the_header_and_what_n_keep_counts(tiny, n_keep, kept):
+    story = "NOTES." + " It rained." * 200
+    text = seen(tiny, story, 300, style="Plain.", context_shift=True, n_keep=n_keep)[0]
+    assert text.startswith(f"<system>Plain.<user>Write a passage of a book.<assistant>{kept} It")
+    assert 150 < len(text) <= 300
+
+
+def test_a_model_that_would_end_its_reply_at_once_writes_on(library, tmp_path):
+    path = write_speaker(tmp_path, PLAIN + REPLY, [["?", "Yes"]])
+    with Model(library, path), EntropySampler(path, seed=1, loop_guard=False) as sampler:
+        assert sampler.generate("?", 20, raw=True) == "Yes"
+        *_, last = sampler.stream("?", 20, raw=True, style="Plain.")
+    assert (last.result.finish_cause, last.result.warnings) == ("max_tokens", ())
+
+
+@pytest.mark.parametrize(("suffix", "text"), [("Then", "“No way” "), ("”, I said.", "“No way")])
+def test_a_gap_never_ends_inside_a_quotation(library, tmp_path, suffix, text):
+    path = write_speaker(tmp_path, PLAIN + REPLY, [["?", "“No", " way"]])
+    with EntropySampler(path, seed=1) as sampler:
+        assert sampler.generate("?", suffix=suffix) == text
+
+
+def test_a_gap_does_not_copy_the_words_that_follow_it(library, tmp_path):
+    path = write_speaker(tmp_path, PLAIN + REPLY, [["?", "Philip struck out", " with all", "."]])
+    suffix = "\n\nPhilip struck out with all his strength."
+    with EntropySampler(path, seed=1) as sampler:
+        assert sampler.generate("?", 9, suffix="\n\nNo.") == "Philip struck out with all."
+        assert "struck out with" not in sampler.generate("?", 9, suffix=suffix)
