@@ -57,7 +57,7 @@ class PromptEncoder:
         elif not ((settings.style or instruction) and (text := self._instructable_text(prompt))):
             tokens, layout = self._tokenize_raw(prompt, may_truncate)
         elif formatted := self._in_formatted_chat(text, settings.style, instruction):
-            tokens, layout = self._tokenize_raw(replace(prompt, pieces=[formatted]), may_truncate)
+            tokens, layout = self._tokenize_raw(RawPrompt([formatted]), may_truncate)
             layout = replace(layout, has_instructions=True)
         else:
             tokens, layout = self._tokenize_manuscript(text, instruction, settings, may_truncate)
@@ -108,10 +108,18 @@ class PromptEncoder:
 
     def _instructable_text(self, prompt: RawPrompt) -> str:
         """The prompt's text, or nothing if it has to stay as it is or has a layout of its own."""
-        is_infill = prompt.files is not None or (prompt.suffix and self.tokenizer.vocab.fim_tokens)
-        if prompt.is_scored or is_infill or self.chat.source is None or len(prompt.pieces) != 1:
+        if (
+            prompt.is_scored
+            or self._uses_fim(prompt)
+            or self.chat.source is None
+            or len(prompt.pieces) != 1
+        ):
             return ""
-        return text if isinstance(text := prompt.pieces[0], str) else ""
+        return _after_files(prompt, text) if isinstance(text := prompt.pieces[0], str) else ""
+
+    def _uses_fim(self, prompt: RawPrompt) -> bool:
+        is_gap = bool(prompt.suffix) or prompt.files is not None
+        return is_gap and self.tokenizer.vocab.fim_tokens is not None and not prompt.is_scored
 
     def _in_formatted_chat(self, text: str, style: str, instruction: str) -> str | None:
         parts = self.tokenizer.split_at_control_tokens(text)
@@ -146,11 +154,9 @@ class PromptEncoder:
         layout = PromptLayout(turn_break=turn_break)
         if len(pieces) != 1 or not isinstance(text := pieces[0], str):
             return EncodedPrompt(tokenizer.tokenize_pieces(pieces), layout)
-        is_infill = prompt.suffix or prompt.files is not None
-        if is_infill and tokenizer.vocab.fim_tokens and not prompt.is_scored:
+        if self._uses_fim(prompt):
             return EncodedPrompt(*tokenize_infill(tokenizer, text, prompt, may_truncate))
-        text = "".join(f"{other}\n\n" for _, other in prompt.files or ()) + text
-        if not text:
+        if not (text := _after_files(prompt, text)):
             raise PromptError("the prompt is empty. Give some text to continue.")
         tokens, skipped = tokenizer.tokenize_long(text, tokenizer.tokenize_raw, may_truncate)
         return EncodedPrompt(tokenizer.with_one_bos(tokens), replace(layout, dropped=skipped))
@@ -180,6 +186,10 @@ class PromptEncoder:
                 f"context, which is {self.limit // 2}. Shorten it, or raise --ctx-size."
             )
         return tuple(tokenizer.with_one_bos(negative))
+
+
+def _after_files(prompt: RawPrompt, text: str) -> str:
+    return "".join(f"{other}\n\n" for _, other in prompt.files or ()) + text
 
 
 def _healing_scope(prompt: Prompt, settings: Settings, layout: PromptLayout, last: bytes) -> Scope:

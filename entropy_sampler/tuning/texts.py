@@ -1,4 +1,4 @@
-"""Text measures that need no model. docs/tuning.md defines each one."""
+"""Text measures that need no model. docs/reference.md defines each one."""
 
 import math
 import re

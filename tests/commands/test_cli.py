@@ -249,7 +249,8 @@ def test_several_prompt_files_are_read_in_order_and_a_bare_name_gets_a_hint(tiny
 
 def test_what_cannot_apply_is_named(tiny):
     flags = ("generate", "Hi", "-m", tiny.path, "-n", 2, "--preset", "prose")
-    assert "style is not used" in cli(*flags, "--raw").stderr
+    assert "style is not used" not in cli(*flags, "--raw").stderr
+    assert "depth is not used" in cli(*flags, "--depth", 2).stderr
     log = cli(*flags, "--draft-model", tiny.path).stderr
     assert ("drafting is off" in log, "style" in log) == (False, False)
     assert "drafting is off" in cli(*flags, "--draft-model", tiny.path, "--suffix", "End").stderr

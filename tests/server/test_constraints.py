@@ -107,10 +107,10 @@ def test_other_servers_sampling_fields_apply(server):
 
 def test_a_setting_that_cannot_apply_is_named_in_the_reply(server):
     body = {"model": "asked", "max_tokens": 1}
-    (choice,) = server.post("/v1/completions", prompt="a", **body)["choices"]
+    (choice,) = server.post("/v1/completions", prompt=[97], **body)["choices"]
     assert "style is not used" in choice["warnings"][0]
     assert (
-        "style is not used" in server.stream("/completion", prompt="a", **body)[-1]["warnings"][0]
+        "style is not used" in server.stream("/completion", prompt=[97], **body)[-1]["warnings"][0]
     )
     assert "warnings" not in server.post(CHAT, messages=[USER], **body)["choices"][0]
 
