@@ -231,7 +231,7 @@ class EntropySampler:
                 raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
             changes["max_tokens"] = max_new_tokens
         settings = build_settings(preset, changes, self.settings)
-        if future_score and isinstance(settings.alpha, UnsetAlpha):  # It implies look-ahead.
+        if callable(future_score) and isinstance(settings.alpha, UnsetAlpha):  # Even if greedy.
             return replace(settings, alpha=DEFAULT_ALPHA)
         return settings
 

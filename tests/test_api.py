@@ -144,7 +144,8 @@ def test_the_defaults_and_the_presets():
         chosen = build_settings(preset, changes)
         return [*(getattr(chosen, name) for name in names.split()), chosen.word_depth]
 
-    assert core(None) == core("default") == core("wave") == [-0.5, 1, 20, 20, 0.05, 0.9, 0.7, 3]
+    assert core(None) == core("default") == [-0.3, 1, 20, 20, 0.05, 0.9, 0.7, 3]
+    assert core("wave") == [-0.5, 1, 20, 20, 0.05, 0.9, 0.7, 3]
     assert core("article", top_k=12, alpha=None) == [0, 1, 12, 20, 0, 1, 1, 0]
     assert build_settings("wave", {}).has_wave
     assert not build_settings("plain", {}, build_settings("wave", {})).looks_ahead

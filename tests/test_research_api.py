@@ -23,8 +23,8 @@ def doubt(row):
 
 
 def test_entropy_as_a_caller_s_score_gives_the_usual_text(sampler):
-    own = sampler.generate("Hi", future_score=lambda row: future_entropy(row, 20)[0])
-    assert own == sampler.generate("Hi")
+    own = sampler.generate("Hi", future_score=lambda row: future_entropy(row, 20))
+    assert own == sampler.generate("Hi", future_score="entropy")
 
 
 @pytest.mark.parametrize("score", [doubt, lambda row: row[97] > 0, lambda row: 0])

@@ -30,12 +30,13 @@ def _defaults_of(names: str) -> dict[str, Any]:
 
 
 _LOOK_AHEAD = _defaults_of(
-    "alpha wave_period confidence_threshold entropy_ceiling word_depth depth"
+    "alpha future_score wave_period confidence_threshold entropy_ceiling word_depth depth"
 )
 _NO_STEERING = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
 _GUARDS_OFF = _NO_STEERING | {"loop_guard": False, "plain_reasoning": False}
 _GUARDS_ON = _NO_STEERING | {"loop_guard": True, "plain_reasoning": True}
-_PLAIN = {"alpha": -1.0, "wave_period": 0.0, "confidence_threshold": 1.0, **_GUARDS_OFF}
+_PLAIN = _defaults_of("future_score wave_period") | _GUARDS_OFF
+_PLAIN |= {"alpha": -1.0, "confidence_threshold": 1.0}
 _STANDARD_SAMPLING = _defaults_of("strategy mirostat adaptive_target")
 # Presets for a single method reset whatever else the model or the server turned on.
 _NEUTRAL = _defaults_of("samplers go_back") | _STANDARD_SAMPLING
@@ -57,12 +58,13 @@ BUILT_IN: Mapping[str, Preset] = {
     "wave": _LOOK_AHEAD
     | _STANDARD_SAMPLING
     | _defaults_of("wave_amplitude")
-    | {"wave_period": 40.0, **_GUARDS_ON},
-    "prose": _PLAIN
+    | {"alpha": -0.5, "wave_period": 40.0, **_GUARDS_ON},
+    "prose": _LOOK_AHEAD
+    | _GUARDS_ON
     | _NEUTRAL
+    | {"alpha": -0.3, "future_score": "certainty", "top_n_future": 40, "confidence_threshold": 1.0}
     | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
-    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5}
-    | {"profile_strength": 1.0, "loop_guard": True, "plain_reasoning": True},
+    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5, "profile_strength": 1.0},
     "min-p": _BASELINE | {"min_p": 0.1},
     "top-p": _BASELINE | {"top_p": 0.9},
     "tail-free": _BASELINE | {"top_k": 1000, "tfs_z": 0.95},
@@ -159,10 +161,13 @@ def migrate_settings(stored: Preset, version: int) -> dict[str, Any]:
     """Upgrades settings stored by a preset or a tuning run of that format version.
 
     Version 1 had no loop guard or steering, so those are off. The scout's keys are obsolete.
+    An alpha that was stored without a future score is a weight on the entropy.
     """
     values = {
         name: value for name, value in stored.items() if name not in ("use_scout", "scout_veto")
     }
+    if "alpha" in values:
+        values.setdefault("future_score", "entropy")
     return {**_GUARDS_OFF, **values} if version == 1 else values
 
 

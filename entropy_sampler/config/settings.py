@@ -13,12 +13,17 @@ from entropy_sampler.errors import SettingsError
 
 BAN = -100.0
 KEEP_OPENING = -2
-DEFAULT_ALPHA = -0.5  # Chosen by benchmark, together with the confidence threshold.
+DEFAULT_ALPHA = -0.3
+BUILT_IN_SCORES = ("certainty", "entropy")
 _MAX_TEXT_LENGTH = 65_536
 
 
 class UnsetAlpha(float):
     """Marks the default alpha, which becomes -1 at temperature 0 so that sampling is greedy."""
+
+
+class UnsetScore(str):
+    """Marks the default future score, which becomes `entropy` once alpha or a wave is given."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +32,8 @@ class _MethodSettings(Declared):
 
     alpha: float = declare(
         UnsetAlpha(DEFAULT_ALPHA),
-        "Weight of a candidate token's future entropy H against its probability p: -1 is ordinary "
-        "sampling, 0 samples by p * H, and 1 by H alone.",
+        "Weight of a candidate token's future score F against its probability p: -1 is ordinary "
+        "sampling, 0 samples by p * F, and 1 by F alone.",
         ge=-1,
         le=1,
     )
@@ -41,7 +46,7 @@ class _MethodSettings(Declared):
     wave_amplitude: float = declare(0.5, "Amplitude of alpha's sine wave.", ge=0, le=2)
     top_n_future: int = declare(
         20,
-        "H is the entropy of this many most likely tokens after the candidate.",
+        "The future entropy H is that of this many most likely tokens after the candidate.",
         ge=2,
         le=1_000_000,
     )
@@ -52,7 +57,7 @@ class _MethodSettings(Declared):
         le=1,
     )
     entropy_ceiling: float = declare(
-        0.7, "Cap H at this value, so that fewer candidates are decoded; 1 is off.", ge=0.01, le=1
+        0.7, "Cap F at this value, so that fewer candidates are decoded; 1 is off.", ge=0.01, le=1
     )
     word_depth: int = declare(
         3,
@@ -67,9 +72,10 @@ class _MethodSettings(Declared):
         le=16,
     )
     future_score: str = declare(
-        "",
-        "Your own score in place of H: a Python function to import, as MODULE:FUNCTION. A request "
-        "to the server cannot set it.",
+        UnsetScore("certainty"),
+        "What look-ahead favours: certainty (the model is sure what comes next), entropy (many "
+        "things could), or a Python function as MODULE:FUNCTION. If you give alpha or a wave, the "
+        "default is entropy.",
         max_characters=256,
     )
     fork_width: int = declare(
@@ -232,6 +238,10 @@ class Settings(StageSettings, _MethodSettings):
         if isinstance(self.alpha, UnsetAlpha):
             is_greedy = self.temperature == self.dynatemp_range == 0 and not self.has_wave
             object.__setattr__(self, "alpha", UnsetAlpha(-1 if is_greedy else DEFAULT_ALPHA))
+        if isinstance(self.future_score, UnsetScore):
+            is_default = isinstance(self.alpha, UnsetAlpha) and not self.has_wave
+            name = "certainty" if is_default else "entropy"
+            object.__setattr__(self, "future_score", UnsetScore(name))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         changes = dict(changes)
@@ -254,9 +264,14 @@ class Settings(StageSettings, _MethodSettings):
         checked = super().updated(changes)
         if max(checked.logit_bias.values(), default=0) > 1e6:
             raise SettingsError("logit_bias: a bias must be at most 1000000.")
-        alpha = self.alpha if changes.get("alpha") is None else changes["alpha"]
-        # Validation turns UnsetAlpha into a plain float, so restore the marker.
-        return replace(checked, alpha=alpha) if isinstance(alpha, UnsetAlpha) else checked
+        # Validation turns the markers into a plain float and a plain string, so restore them.
+        merged = vars(self) | {name: value for name, value in changes.items() if value is not None}
+        markers: dict[str, Any] = {
+            name: value
+            for name, value in merged.items()
+            if isinstance(value, UnsetAlpha | UnsetScore)
+        }
+        return replace(checked, **markers) if markers else checked
 
     def without_look_ahead(self) -> Self:
         return replace(

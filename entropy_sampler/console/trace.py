@@ -8,6 +8,7 @@ from typing import TextIO
 
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Candidate, Event, Step, Token
+from entropy_sampler.sampling.futures import future_weight
 from entropy_sampler.terminal import printable
 
 # An ANSI colour that suits light and dark terminals, and the mark to print if colour is off.
@@ -116,8 +117,8 @@ class Trace:
     def _score(self, candidate: Candidate, alpha: float) -> float | None:
         if candidate.future_entropy is None:
             return candidate.p if alpha == -1 else None
-        entropy = min(candidate.future_entropy, self.settings.entropy_ceiling)
-        return float(candidate.p ** (1 - max(0, alpha)) * entropy ** (1 - max(0, -alpha)))
+        weight = future_weight(self.settings, candidate.future_entropy)
+        return float(candidate.p ** (1 - max(0, alpha)) * weight ** (1 - max(0, -alpha)))
 
 
 class _Printer:

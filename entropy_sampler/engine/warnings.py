@@ -1,6 +1,6 @@
 """The part of planning that finds sampling settings which another setting overrules."""
 
-from entropy_sampler.config.settings import Settings, UnsetAlpha
+from entropy_sampler.config.settings import BUILT_IN_SCORES, Settings, UnsetAlpha
 from entropy_sampler.config.stages import MAX_CANDIDATES, STAGE_SETTINGS
 from entropy_sampler.engine.request import Request
 from entropy_sampler.sampling.chain import stage_order
@@ -29,7 +29,8 @@ def unused_settings(request: Request) -> list[str]:
     unused("adaptive_target", settings.mirostat, "Mirostat replaces it")
     if settings.confidence_threshold < 1:
         unused("confidence_threshold", not settings.looks_ahead, "look-ahead is off")
-    if (request.future_score or settings.future_score) and not settings.forks:
+    has_own_score = request.future_score or settings.future_score not in BUILT_IN_SCORES
+    if has_own_score and not settings.forks:
         reasons["future_score"] = "look-ahead is off"
     unused("think_text", settings.strategy == "standard", "entropix is off")
     unused("earlier_texts", not settings.divergence, "divergence is 0")

@@ -5,13 +5,14 @@ import pkgutil
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import numpy as np
 
-from entropy_sampler.config.settings import Settings
+from entropy_sampler.config.settings import BUILT_IN_SCORES, Settings
 from entropy_sampler.errors import GenerationError, SettingsError
-from entropy_sampler.sampling.rows import Row, future_entropy
+from entropy_sampler.sampling.rows import Row, collision_entropy, future_entropy
 from entropy_sampler.text.vocabulary import Vocabulary, text_of
 
 ScoreFunction = Callable[[Row], float] | Callable[[Row, str, str], float]
@@ -22,19 +23,29 @@ ScoreFunction = Callable[[Row], float] | Callable[[Row, str, str], float]
 class FutureScore:
     measure: Callable[[Row, Sequence[int], Sequence[int]], float]
     """Gives H, from 0 to 1, for a row, the candidate's tokens before it, and those before them."""
+    weight: Callable[[float], float]
+    """Gives F, the future's factor in a candidate's score, for its H."""
     bound: float
-    """H is capped at this, which lets a search skip candidates that cannot win."""
+    """F is at most this, which lets a search skip candidates that cannot win."""
+
+
+def future_weight(settings: Settings, measured: float) -> float:
+    """F for a candidate's H. Certainty is the chance that two draws after it are the same."""
+    is_certainty = settings.future_score == "certainty"
+    weight: float = settings.top_n_future**-measured if is_certainty else measured
+    return min(weight, settings.entropy_ceiling)
 
 
 def future_score(
     settings: Settings, vocab: Vocabulary, function: ScoreFunction | None = None
 ) -> FutureScore:
-    """The caller's function, or else the one that the settings name, or else the entropy."""
-    if function is None and settings.future_score:
-        function = _import_function(settings.future_score)
-    if function is None:
-        top_n = settings.top_n_future
-        return FutureScore(lambda row, *_: future_entropy(row, top_n)[0], settings.entropy_ceiling)
+    """The caller's function, or else the score that the settings name."""
+    name, top_n, bound = settings.future_score, settings.top_n_future, settings.entropy_ceiling
+    if function is None and name in BUILT_IN_SCORES:
+        entropy = collision_entropy if name == "certainty" else future_entropy
+        weight = partial(future_weight, settings)
+        return FutureScore(lambda row, *_: entropy(row, top_n), weight, bound)
+    function = function or _import_function(name)
     call: Callable[..., object] = function
     sees_text = not _takes_logits_alone(function)
 
@@ -48,7 +59,7 @@ def future_score(
             )
         return float(value)
 
-    return FutureScore(measure, settings.entropy_ceiling)
+    return FutureScore(measure, partial(min, bound), bound)
 
 
 def _takes_logits_alone(function: ScoreFunction) -> bool:
@@ -66,8 +77,8 @@ def _import_function(name: str) -> ScoreFunction:
         function: ScoreFunction = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise SettingsError(
-            f"cannot import the future_score {name}: {error}. Give it as MODULE:FUNCTION, and put "
-            "the module's folder on PYTHONPATH."
+            f"cannot import the future_score {name}: {error}. Give certainty, entropy, or "
+            "MODULE:FUNCTION with the module's folder on PYTHONPATH."
         ) from error
     if not callable(function):
         raise SettingsError(f"the future_score {name} is not a function.")

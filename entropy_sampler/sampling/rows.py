@@ -39,15 +39,26 @@ def log_probabilities(row: Row, tokens: Tokens) -> Floats:
     return row[tokens].astype(np.float64) - log_sum_exp(row, float(row.max()))
 
 
-def future_entropy(row: Row, top_n: int) -> tuple[float, int]:
-    """H, the normalised entropy of the `top_n` likeliest tokens; and the likeliest token."""
-    tokens = top_tokens(row, top_n)
-    if len(tokens) == 0:
-        raise FloatingPointError
-    logits = row[tokens].astype(np.float64)
-    logits -= logits[0]
+def future_entropy(row: Row, top_n: int) -> float:
+    """H, the entropy of the `top_n` likeliest tokens, scaled to run from 0 to 1."""
+    logits = _top_logits(row, top_n)
     weights = np.exp(logits)
     # The first weight is 1. Keeping it out of the sum keeps a tiny H from rounding to 0.
     rest = float(weights[1:].sum())
     entropy = math.log1p(rest) - float((weights * logits).sum()) / (1 + rest)
-    return min(1.0, entropy / math.log(min(top_n, len(row)))), int(tokens[0])
+    return min(1.0, entropy / math.log(min(top_n, len(row))))
+
+
+def collision_entropy(row: Row, top_n: int) -> float:
+    """Like `future_entropy`, with -log of the chance that two draws give the same token."""
+    weights = np.exp(_top_logits(row, top_n))
+    return min(1.0, math.log(weights.sum() ** 2 / (weights @ weights), top_n))
+
+
+def _top_logits(row: Row, count: int) -> Floats:
+    """The largest logits in falling order, less the first."""
+    logits: Floats = row[top_tokens(row, count)].astype(np.float64)
+    if len(logits) == 0:
+        raise FloatingPointError
+    logits -= logits[0]
+    return logits

@@ -1,8 +1,8 @@
 """Draws a candidate in proportion to score^(1/T), decoding as few candidates as possible.
 
-By Gumbel-max the winner maximises `a log p + b log min(H, ceiling) + T G`. (That is the usual
-form times T, which covers T = 0 too.) With H at the ceiling it is an upper bound that needs no
-decode, so candidates whose bound is already beaten are never measured.
+By Gumbel-max the winner maximises `a log p + b log F + T G`, where F is the future's weight. (That
+is the usual form times T, which covers T = 0 too.) With F at its ceiling it is an upper bound that
+needs no decode, so candidates whose bound is already beaten are never measured.
 """
 
 import math
@@ -17,7 +17,7 @@ from entropy_sampler.sampling.fork_width import MAX_FORK_WIDTH, best_width
 from entropy_sampler.sampling.futures import FutureScore
 from entropy_sampler.sampling.noise import Noise
 
-_USUAL_MAX_H = 0.8  # In stories, H is spread about evenly from 0 to this.
+_USUAL_MAX_WEIGHT = 0.8  # In stories, F is spread about evenly from 0 to this.
 
 
 def alpha_at(settings: Settings, position: int) -> float:
@@ -96,7 +96,7 @@ class Search:
     def report(self, index: int, measured: float) -> bool:
         """Records a candidate's H, and returns whether that candidate is now the best."""
         self.measured[index] = measured
-        if (rank_key := self._rank_key(index, measured)) <= self._best:
+        if (rank_key := self._rank_key(index, self.score.weight(measured))) <= self._best:
             return False
         self._best, self.winner = rank_key, index
         return True
@@ -108,16 +108,18 @@ class Search:
 
         def chance_to_survive(index: int, earlier: int) -> float:
             gap = self._base_keys[index] - self._base_keys[earlier]
-            return min(1, self.score.bound * math.exp(gap / self._future_weight) / _USUAL_MAX_H)
+            return min(
+                1, self.score.bound * math.exp(gap / self._future_weight) / _USUAL_MAX_WEIGHT
+            )
 
         return [
             math.prod(chance_to_survive(index, earlier) for earlier in waiting[:rank])
             for rank, index in enumerate(waiting)
         ]
 
-    def _rank_key(self, index: int, measured: float) -> tuple[float, int]:
+    def _rank_key(self, index: int, weight: float) -> tuple[float, int]:
         """Higher is better, and a tie goes to the likelier token."""
-        key, capped = self._base_keys[index], min(measured, self.score.bound)
+        key = self._base_keys[index]
         if self._future_weight > 0:
-            key += self._future_weight * math.log(capped) if capped > 0 else -math.inf
+            key += self._future_weight * math.log(weight) if weight > 0 else -math.inf
         return key, -index

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from entropy_sampler.config.presets import PER_RUN_SETTINGS, named_presets
-from entropy_sampler.config.settings import Settings
+from entropy_sampler.config.settings import BUILT_IN_SCORES, Settings
 from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import PromptTooLongError
@@ -58,12 +58,11 @@ class Backend:
     def settings_for(self, fields: GenerationFields) -> Settings:
         changes = fields.settings(self.tokenizer.tokenize_raw)
         base = self.presets.get(fields.preset_name, self.defaults)
-        if changes.pop("future_score") not in (
-            None,
-            "",
-            base.future_score,
-        ):  # It would be imported.
-            message = "a request cannot set future_score. Give it to `serve`, or in a preset."
+        # Any other name would be imported.
+        if changes["future_score"] not in (None, *BUILT_IN_SCORES, base.future_score):
+            message = (
+                "a request's future_score is certainty or entropy. Give a function to `serve`."
+            )
             raise ApiError(400, message, param="future_score")
         # Bans add to the preset's, because many clients always send a list, often an empty one.
         bans = [*base.banned_strings, *(changes["banned_strings"] or ())]

@@ -124,13 +124,17 @@ class Store:
             )
         self.set_fact(name, value)
 
+    def predates(self, setting: str) -> bool:
+        """Whether the run was begun by a release that did not have this setting."""
+        first = self._database.execute("SELECT json FROM settings ORDER BY id").fetchone()
+        return first is not None and setting not in json.loads(first[0])
+
     def first_release_defaults(self) -> tuple[str | None, dict[str, bool]]:
         """The default model and settings to resume with, if the first release began this run.
 
         That release had another default model, and no `loop_guard` or `plain_reasoning`.
         """
-        first = self._database.execute("SELECT json FROM settings ORDER BY id").fetchone()
-        is_old = first and "loop_guard" not in json.loads(first[0])
+        is_old = self.predates("loop_guard")
         is_old_model = (self.fact("model") or {}).get("name") == _FIRST_DEFAULT_FILE
         return (
             _FIRST_DEFAULT_MODEL if is_old_model else None,

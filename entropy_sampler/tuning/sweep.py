@@ -128,6 +128,8 @@ class Sweep:
         unguarded = {"loop_guard": False, "plain_reasoning": False}
         length = max(prompt.max_tokens or DEFAULT_TOKENS for prompt in store.prompts())
         start = runtime.settings.updated({"max_tokens": length, "seed": 0, **unguarded})
+        if store.predates("future_score"):  # Then the default was entropy, at this alpha.
+            start = start.updated({"alpha": -0.5})
         base = build_settings(self.preset, self.changes, start)
         _, stored = store.first_release_defaults()
         kept = {name: stored[name] for name in stored.keys() - {*self.changes, *self.axes}}

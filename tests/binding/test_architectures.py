@@ -47,7 +47,7 @@ def check(model):
         assert steps
         for step in steps:
             row = fresh(tokens)
-            assert step.preceding_entropy == pytest.approx(future_entropy(row, 20)[0], abs=1e-4)
+            assert step.preceding_entropy == pytest.approx(future_entropy(row, 20), abs=1e-4)
             row[list(model.vocab.end_tokens)] = -np.inf
             for candidate in step.candidates:
                 p = np.exp(row[candidate.id] - np.logaddexp.reduce(row))
@@ -56,7 +56,8 @@ def check(model):
                     continue
                 ahead = [*tokens, candidate.id]
                 for depth in range(word_depth + 1):
-                    entropy, likeliest = future_entropy(fresh(ahead), 20)
+                    after = fresh(ahead)
+                    entropy, likeliest = future_entropy(after, 20), int(after.argmax())
                     ending = b"".join(map(piece, ahead[-8:]))
                     if depth == word_depth or not continues_word(ending, piece(likeliest)):
                         break

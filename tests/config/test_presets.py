@@ -164,7 +164,7 @@ def test_a_file_without_a_version_has_todays_defaults(tmp_path):
         ([(None, {"temperature": 0})], -1),
         ([("default", {"temperature": 0})], -1),
         ([(None, {"temperature": 0}), (None, {"top_k": 5})], -1),
-        ([(None, {"temperature": 0}), (None, {"temperature": 0.7})], -0.5),
+        ([(None, {"temperature": 0}), (None, {"temperature": 0.7})], -0.3),
         ([(None, {"temperature": 0, "alpha": -0.5})], -0.5),
         ([(None, {"alpha": -0.5}), (None, {"temperature": 0})], -0.5),
         ([(None, {"temperature": 0}), (None, {"alpha": 0.3})], 0.3),
@@ -177,6 +177,36 @@ def test_temperature_0_is_greedy_unless_look_ahead_is_asked_for(layers, alpha):
     for preset, changes in layers:
         settings = build_settings(preset, changes, settings)
     assert (settings.alpha, settings.looks_ahead) == (alpha, alpha > -1)
+
+
+@pytest.mark.parametrize(
+    ("layers", "score"),
+    [
+        ([(None, {"top_k": 5})], "certainty"),
+        ([(None, {"alpha": -0.3})], "entropy"),
+        ([(None, {"wave_period": 40})], "entropy"),
+        ([("default", {"alpha": 0.5})], "entropy"),
+        ([(None, {"future_score": "certainty"}), (None, {"alpha": 0})], "certainty"),
+        ([("article", {}), ("default", {})], "certainty"),
+        ([("prose", {"alpha": 0})], "certainty"),
+        ([("prose", {}), ("article", {})], "entropy"),
+        ([("prose", {}), ("wave", {})], "entropy"),
+        ([("prose", {}), ("plain", {"alpha": 0.5})], "entropy"),
+    ],
+)
+def test_an_alpha_weighs_the_entropy_unless_a_score_is_named(layers, score, tmp_path):
+    settings = Settings()
+    for preset, changes in layers:
+        settings = build_settings(preset, changes, settings)
+    assert settings.future_score == score
+    (tmp_path / "saved.toml").write_text(dump_preset(settings, ""))
+    assert build_settings(tmp_path / "saved.toml", {}) == settings
+
+
+def test_a_stored_alpha_without_a_score_weighs_the_entropy(tmp_path):
+    (tmp_path / "old.toml").write_text("version = 2\nalpha = 0.5")
+    prose = build_settings("prose", {})
+    assert build_settings(tmp_path / "old.toml", {}, prose).future_score == "entropy"
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -59,12 +59,16 @@ def test_no_color_gets_marks_in_place_of_escapes(monkeypatch):
     assert "\x1b" not in shown(TOKENS) + shown(TOKENS, in_detail=True)
 
 
-def test_the_detailed_form_lists_p_h_and_the_score():
-    lines = re.sub(r"\x1b\[[\d;]+m", "", shown(TOKENS, True, entropy_ceiling=0.8)).splitlines()
+@pytest.mark.parametrize(
+    ("name", "scores"), [("entropy", ["0.071", "0.400"]), ("certainty", ["0.524", "0.034"])]
+)
+def test_the_detailed_form_lists_p_h_and_the_score(name, scores):
+    text = shown(TOKENS, True, entropy_ceiling=0.8, future_score=name)
+    lines = re.sub(r"\x1b\[[\d;]+m", "", text).splitlines()
     second = lines.index(next(line for line in lines if line.startswith("2. alpha 0.50")))
     assert [line.split() for line in lines[second + 1 : second + 3]] == [
-        ["~", r"'\x1b[2J'", "0.500", "0.100", "0.071"],
-        [">", "'", "rained'", "0.250", "0.900", "0.400"],
+        ["~", r"'\x1b[2J'", "0.500", "0.100", scores[0]],
+        [">", "'", "rained'", "0.250", "0.900", scores[1]],
     ]
 
 

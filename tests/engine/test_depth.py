@@ -27,7 +27,7 @@ def test_h_is_the_mean_along_the_likeliest_path(tiny, make_engine):
                 rows = [feed(context, [*tokens, candidate.id])]
                 while len(rows) < 3 and rows[-1].argmax() not in tiny.vocab.end_tokens:
                     rows.append(feed(context, [int(rows[-1].argmax())]))
-                expected = np.mean([future_entropy(row, 20)[0] for row in rows])
+                expected = np.mean([future_entropy(row, 20) for row in rows])
                 assert candidate.future_entropy == pytest.approx(expected, abs=1e-4)
                 checked += 1
             tokens.append(step.token_id)
@@ -68,15 +68,15 @@ def test_tune_sweeps_a_score_by_its_import_name(tiny, tmp_path):
     (tmp_path / "p.txt").write_text("One.\nTwo.\n")
     command = ["tune", "-m", tiny.path, "--out", tmp_path / "run", "--rivals", "none", "-n", 30]
     command += ["--prompts", tmp_path / "p.txt", "--alpha", 0, "--seeds", 1]
-    command += ["--grid", 'future_score=["", "mine:ascii"]']
+    command += ["--grid", 'future_score=["entropy", "mine:ascii"]']
     assert_refused(cli(*command), "mine:ascii", "PYTHONPATH")
     assert cli(*command, env={"PYTHONPATH": tmp_path}).returncode == 0
     samples = [json.loads(line) for line in (tmp_path / "run/samples.jsonl").open()]
     broken = {s["configuration"]: s["text"].count("\ufffd") for s in samples}
-    assert broken["future_score=mine:ascii"] < broken["future_score="]
+    assert broken["future_score=mine:ascii"] < broken["future_score=entropy"]
 
 
 def test_a_request_cannot_make_the_server_import(tiny):
     with serving(tiny.path) as server:
         reply = server.send("/completion", {"prompt": "a", "future_score": "antigravity:x"})
-        assert_error(reply, 400, "cannot set future_score")
+        assert_error(reply, 400, "future_score is certainty or entropy")

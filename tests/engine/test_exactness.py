@@ -106,6 +106,6 @@ def test_word_depth_measures_at_the_words_end_and_commits_one_token(smol, make_e
             word_depth=depth,
             max_tokens=1,
         )
-        expected, _ = future_entropy(fresh_row(prompt + word[: depth + 1]), 20)
+        expected = future_entropy(fresh_row(prompt + word[: depth + 1]), 20)
         assert run.steps[0].candidates[0].future_entropy == pytest.approx(expected, abs=1e-3)
         assert run.result.token_ids == [opening]

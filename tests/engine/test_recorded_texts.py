@@ -43,5 +43,7 @@ def test_a_seed_gives_the_recorded_text(models, make_engine, case):
     engine = make_engine(models[writer])
     prompt = models[writer].vocab.tokenize("The lighthouse keeper had not spoken since")
     settings = {"seed": 7, "max_tokens": 80, "ignore_eos": True} | changes
+    if preset == "default":  # The changelog's way to the default that they were recorded under.
+        settings["alpha"] = -0.5
     result = alone(engine, prompt, preset, **settings).result
     assert " ".join(map(str, result.token_ids)) == RECORDED[case]

@@ -56,10 +56,14 @@ def with_edges(low, high, *edges):
     ceiling=with_edges(0.01, 1, 0.7),
     width=st.integers(1, 9),
     seed=st.integers(0, 2**63 - 1),
+    score=st.sampled_from(["entropy", "certainty"]),
 )
-def test_the_lazy_draw_is_the_exhaustive_one(pairs, alpha, temperature, ceiling, width, seed):
+def test_the_lazy_draw_is_the_exhaustive_one(
+    pairs, alpha, temperature, ceiling, width, seed, score
+):
     p, entropies = zip(*sorted(pairs, key=lambda pair: -pair[0]), strict=True)
     changes = {"alpha": alpha, "temperature": temperature, "entropy_ceiling": ceiling}
+    changes["future_score"] = score
     full = draw(p, entropies, Noise(seed, 0, 0), exhaustive=True, **changes)
     assert len(full.measured) == len(p)
     assert draw(p, entropies, Noise(seed, 0, 0), width, **changes).winner == full.winner
@@ -74,6 +78,17 @@ def test_draws_follow_the_score(alpha, temperature, ceiling):
     weights = score ** (1 / temperature)
     changes = {"alpha": alpha, "temperature": temperature, "entropy_ceiling": ceiling}
     winners = [draw(P, H, Noise(7, 0, number), **changes).winner for number in range(DRAWS)]
+    assert_follows(np.bincount(winners, minlength=5), weights / weights.sum())
+
+
+def test_by_default_draws_follow_the_chance_that_two_next_tokens_agree():
+    futures = np.random.default_rng(0).dirichlet(np.full(20, 0.1), 5)
+    futures[2] = 1 / 20
+    weights = P * np.minimum(np.square(futures).sum(axis=1), 0.7) ** 0.7
+    measure = future_score(Settings(), None).measure
+    entropies = [measure(np.log(each + 1e-30).astype("f4"), (), ()) for each in futures]
+    assert entropies[2] == pytest.approx(1)
+    winners = [draw(P, entropies, Noise(7, 0, number)).winner for number in range(DRAWS)]
     assert_follows(np.bincount(winners, minlength=5), weights / weights.sum())
 
 
@@ -162,9 +177,9 @@ def test_top_tokens_is_a_stable_sort_without_masked_tokens(seed, size, count, di
 
 def test_future_entropy():
     top = P[:3] / P[:3].sum()
-    assert future_entropy(ROW, 3) == (pytest.approx(-(top @ np.log(top)) / math.log(3)), 0)
-    assert future_entropy(np.zeros(50, "f4"), 20)[0] == pytest.approx(1)
-    assert 0 < future_entropy(np.array([0, 90], "f4"), 20)[0] < 1e-30
+    assert future_entropy(ROW, 3) == pytest.approx(-(top @ np.log(top)) / math.log(3))
+    assert future_entropy(np.zeros(50, "f4"), 20) == pytest.approx(1)
+    assert 0 < future_entropy(np.array([0, 90], "f4"), 20) < 1e-30
 
 
 def test_noise_depends_on_the_token_and_not_on_its_rank():

@@ -64,11 +64,18 @@ def test_only_the_files_need_no_key(each_browser, tiny):
         expect(tab.page.get_by_label("API key")).to_be_focused()
 
 
-def test_the_first_screen_has_one_button_and_four_controls(tab):
+def test_the_first_screen_has_one_button_and_three_controls(tab):
     expect(tab.editor).to_be_focused()
     expect(tab.page.locator("#app button:visible")).to_have_text(["Continue"])
     labels = tab.page.locator("#app label:visible")
-    expect(labels).to_have_text(["Preset", "Length", "Openness", "Randomness"])
+    expect(labels).to_have_text(["Preset", "Length", "Randomness"])
+
+
+def test_a_changed_alpha_shows_that_it_weighs_the_entropy(tab):
+    score = tab.page.locator("#set-future_score")
+    expect(score).to_have_value("certainty")
+    tab.set(alpha="0.5")
+    expect(score).to_have_value("entropy")
 
 
 def test_write_inspect_branch_and_undo(tab, server):
@@ -118,14 +125,14 @@ def test_edits_keep_the_highlights_in_step_and_a_reload_keeps_the_caret(tab):
     page.wait_for_timeout(200)
     text, tokens = tab.text, page.locator(".token").count()
     assert 18 <= tokens < 30
-    tab.enter("alpha", "0.35")
+    tab.enter("temperature", "0.35")
     tab.select(3, 7)
     tab.reload()
     expect(tab.editor).to_have_value(text)
     expect(tab.editor).to_be_focused()
     assert tab.editor.evaluate("e => [e.selectionStart, e.selectionEnd]") == [3, 7]
     expect(page.locator(".token")).to_have_count(tokens)
-    expect(page.get_by_label("Openness slider")).to_have_value("0.35")
+    expect(page.get_by_label("Randomness slider")).to_have_value("0.35")
 
 
 def test_by_keyboard_alone_and_stopping(tab):
@@ -359,8 +366,7 @@ def test_every_setting_has_a_control_and_exports(tab, tmp_path):
     assert set(page.locator("[id^=set-]").evaluate_all("all => all.map(e => e.id)")) == names
     page.select_option("#preset", "article")
     expect(page.locator("#set-min_p")).to_have_value("0")
-    tab.enter("alpha", "0.5")
-    tab.set(stop="a\\nb\nc", logit_bias="7=-2")
+    tab.set(alpha="0.5", stop="a\\nb\nc", logit_bias="7=-2")
     page.click("#show-settings")
     (tmp_path / "p.toml").write_text(tab.download("#export")[1])
     changes = {"alpha": 0.5, "stop": ["a\nb", "c"], "logit_bias": {7: -2}}
@@ -373,10 +379,10 @@ def test_errors_show_in_the_page_and_cost_no_text(tab):
     tab.page.keyboard.press("Escape")
     assert tab.write("word " * 500) == "word " * 500
     expect(tab.error).to_contain_text("the context holds")
-    tab.enter("alpha", "7")
+    tab.set(alpha="7")
     tab.write()
     expect(tab.error).to_contain_text("number from -1 to 1")
-    tab.enter("alpha", "0")
+    tab.set(alpha="0")
     tab.intercept("fail")
     assert tab.write() == "Once"
     expect(tab.error).to_contain_text("cannot be reached")

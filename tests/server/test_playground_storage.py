@@ -341,7 +341,7 @@ def test_drafts_of_format_1_open_whole_and_once(tab):
     expect(tab.editor).to_have_value("a b")
     expect(page.locator("#write .token")).to_have_count(1)
     page.keyboard.type("c")
-    tab.enter("alpha", "0.1")
+    tab.set(alpha="0.1")
     tab.reload()
     assert sorted(stories(tab)) == ["A b", "O", "a bc"]
     expect(page.locator("#set-alpha")).to_have_value("0.1")

@@ -175,6 +175,16 @@ def test_a_run_of_the_first_release_resumes_on_its_model_and_settings(tiny, tmp_
     assert not any(each.settings.loop_guard for each in plan.configurations)
 
 
+def test_a_run_from_before_future_scores_resumes_with_the_default_that_it_had(tiny, tmp_path):
+    (tmp_path / "p.txt").write_text("A tale.\nA poem.\n")
+    command = ["tune", "-m", tiny.path, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "run"]
+    command += ["--rivals", "none", "--grid", "top_k=5", "-n", 8, "--seeds", 1]
+    assert cli(*command, "--alpha", -0.5).returncode == 0
+    with closing(sqlite3.connect(tmp_path / "run/run.sqlite")) as database, database:
+        database.execute("UPDATE settings SET json = json_remove(json, '$.future_score')")
+    assert "4 samples, 4 stored" in cli(*command).stderr
+
+
 def test_a_run_whose_settings_name_the_scout_resumes_or_at_least_reports(tiny, tmp_path):
     _, before, _ = sweep(tiny.path, tmp_path)
     with closing(sqlite3.connect(tmp_path / "run.sqlite")) as database, database:

@@ -5,10 +5,9 @@ import { find, make, showError } from "./dom.js";
 // The settings in the footer: each one's label, and its slider's [min, max, step]. The number box takes the full range.
 const MAIN_SETTINGS = {
   max_tokens: ["Length", [20, 600, 20]],
-  alpha: ["Openness", [-1, 1, 0.05]],
   temperature: ["Randomness", [0, 2, 0.05]],
 };
-const LISTED_FIRST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p"];
+const LISTED_FIRST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p", "future_score", "alpha"];
 const KEPT_ACROSS_PRESETS = ["max_tokens", "seed", "context_shift"];
 const FREE_TEXT_TYPES = ["text", "list", "map"]; // Choosing a preset keeps these too.
 const DEFAULT_MAX_TOKENS = 120;
@@ -104,8 +103,14 @@ export class Controls {
   }
 
   // Unlike the server, the page defaults to a length limit and to context shift.
+  // As on the server, a changed alpha or wave weighs the entropy, unless a score is named too.
   get #pageDefaults() {
-    return { context_shift: true, ...(this.#base.max_tokens < 0 && { max_tokens: DEFAULT_MAX_TOKENS }) };
+    const weighsEntropy = this.#base.future_score === "certainty" && ("alpha" in this.#values || this.#values.wave_period > 0);
+    return {
+      context_shift: true,
+      ...(this.#base.max_tokens < 0 && { max_tokens: DEFAULT_MAX_TOKENS }),
+      ...(weighsEntropy && { future_score: "entropy" }),
+    };
   }
 
   #accepts(name, value) {
@@ -115,7 +120,7 @@ export class Controls {
   }
 
   #choosePreset(preset) {
-    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (FREE_TEXT_TYPES.includes(this.#declared[name]?.type) && name !== "samplers");
+    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (FREE_TEXT_TYPES.includes(this.#declared[name]?.type) && !["samplers", "future_score"].includes(name));
     for (const name of [...Object.keys(this.#values), ...this.#errors.keys()]) if (!isKept(name)) this.#set(name, undefined);
     this.#set("preset", preset);
   }
@@ -130,7 +135,7 @@ export class Controls {
     else this.#values[name] = value;
     this.#errors.delete(name);
     if (name === "preset") this.#refresh();
-    else this.#refreshers.get(name)?.(source);
+    else for (const each of new Set([name, "future_score"])) this.#refreshers.get(each)?.(source);
   }
 
   #refresh() {

@@ -36,7 +36,7 @@ function row(piece, option, branch) {
       type: "button",
       disabled: !isWhole(piece) || text.includes("\ufffd"),
       ariaCurrent: isChosen ? "true" : null,
-      ariaLabel: `${visible(text)}, ${percent} likely, openness ${h?.toFixed(2) ?? "not measured"} ${tag}`,
+      ariaLabel: `${visible(text)}, ${percent} likely, future entropy ${h?.toFixed(2) ?? "not measured"} ${tag}`,
       onclick: () => branch(option),
     },
     make("span", { className: "word" }, make("bdi", {}, visible(text)), make("small", {}, tag)),
