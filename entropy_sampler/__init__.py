@@ -1,4 +1,4 @@
-"""The future-entropy sampler: it prefers tokens that leave the text many ways to go on."""
+"""The future-entropy sampler: it chooses a token by what could follow it."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
 def notice(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
@@ -38,7 +43,8 @@ def progress(label: str, *, time_left: bool = False) -> Iterator[ShowProgress]:
             return ""
         return f"about {_duration((time.monotonic() - started) * (1 - share) / share)} left"
 
-    if not sys.stderr.isatty():
+    # Two bars would overwrite each other, so work in the background gets lines.
+    if not sys.stderr.isatty() or threading.current_thread() is not threading.main_thread():
         yield _progress_lines(label, remark)
         return
 

@@ -82,6 +82,20 @@ class GgufParams(Structure):
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
+class DeviceProps(Structure):
+    """`ggml_backend_dev_props`, with room for fields that a newer build may add."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("memory_free", c_size_t),
+        ("memory_total", c_size_t),
+        ("type", c_int),
+        ("device_id", c_char_p),
+        ("caps", c_bool * 256),
+    )
+
+
 class TensorHead(Structure):
     """The first fields of `ggml_tensor`."""
 
@@ -165,10 +179,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_reg_count": (c_size_t,),
     "ggml_backend_dev_count": (c_size_t,),
     "ggml_backend_dev_get": (c_void_p, c_size_t),
-    "ggml_backend_dev_name": (c_char_p, c_void_p),
-    "ggml_backend_dev_description": (c_char_p, c_void_p),
-    "ggml_backend_dev_type": (c_int, c_void_p),
-    "ggml_backend_dev_memory": (None, c_void_p, POINTER(c_size_t), POINTER(c_size_t)),
+    "ggml_backend_dev_get_props": (None, c_void_p, POINTER(DeviceProps)),
     "ggml_commit": (c_char_p,),
 }
 

@@ -16,12 +16,14 @@ from llama_capi.declarations import (
     OLD_DECODING,
     OPTIONAL,
     SIGNATURES,
+    DeviceProps,
 )
 from llama_capi.errors import LibraryError
 from llama_capi.layout import locate_context_fields, locate_model_fields
 from llama_capi.log import NativeLog
 
-_FILE_PATTERNS = ("libllama.so", "libllama.so.*", "libllama.dylib", "llama.dll")
+_FILE_PATTERNS = ("libllama.so", "libllama.so.*", "libllama.dylib", "llama.dll", "libllama.dll")
+_GPU_BACKENDS = ("cuda", "hip", "vulkan")
 _SUBFOLDERS = (".", "lib", "lib64", "bin", "build/bin", "Library/bin")
 
 
@@ -33,6 +35,8 @@ class Device:
     memory_bytes: int
     free_bytes: int = 0
     is_integrated: bool = False
+    bus_id: str | None = None
+    """The same for every backend that lists this card, if they know it."""
 
 
 class Library:
@@ -48,6 +52,8 @@ class Library:
             reason = str(error).removeprefix(f"{path}: ")
             raise LibraryError(f"{path} is not a usable libllama: {reason}") from error
         self.log = NativeLog()
+        self.gpu_error: str | None = None
+        """Why there is no GPU, if the library has a backend for one that failed."""
 
     @property
     def commit(self) -> str:
@@ -75,21 +81,22 @@ class Library:
             )
 
     def _device(self, index: int) -> Device:
-        device = self.api.ggml_backend_dev_get(index)
-        kind = self.api.ggml_backend_dev_type(device)
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        self.api.ggml_backend_dev_memory(device, free, total)
+        props = DeviceProps()
+        self.api.ggml_backend_dev_get_props(self.api.ggml_backend_dev_get(index), props)
         return Device(
-            name=self.api.ggml_backend_dev_name(device).decode(errors="replace"),
-            description=self.api.ggml_backend_dev_description(device).decode(errors="replace"),
-            is_gpu=kind in (DEVICE_GPU, DEVICE_INTEGRATED_GPU),
-            memory_bytes=total.value,
-            free_bytes=free.value,
-            is_integrated=kind == DEVICE_INTEGRATED_GPU,
+            name=props.name.decode(errors="replace"),
+            description=props.description.decode(errors="replace"),
+            is_gpu=props.type in (DEVICE_GPU, DEVICE_INTEGRATED_GPU),
+            memory_bytes=props.memory_total,
+            free_bytes=props.memory_free,
+            is_integrated=props.type == DEVICE_INTEGRATED_GPU,
+            bus_id=props.device_id and props.device_id.decode(errors="replace"),
         )
 
     def _start_backends(self) -> None:
         self.api.llama_log_set(self.log.callback, None)
+        if sys.platform == "win32":  # ggml loads a backend without searching the backend's folder.
+            ctypes.windll.kernel32.SetDllDirectoryW(str(self.path.parent))
         with self.log.capturing():
             for folder in _backend_folders(self.path):
                 if not self.api.ggml_backend_reg_count():
@@ -98,6 +105,8 @@ class Library:
             if not self.api.ggml_backend_reg_count():
                 raise LibraryError(f"found no ggml backend (libggml-cpu) beside {self.path}")
             self.api.llama_backend_init()
+            if not self.has_gpu:
+                self.gpu_error = self.log.take_errors(default="") or _gpu_backend_error(self.path)
 
 
 _loaded: Library | None = None
@@ -169,6 +178,18 @@ def _declare(modules: list[ctypes.CDLL], name: str, result: Any, *arguments: Any
     if function is not None:
         function.restype, function.argtypes = result, arguments
     return function
+
+
+def _gpu_backend_error(library: Path) -> str | None:
+    """ggml skips a backend that it cannot load without a word, so load it again to learn why."""
+    names = [name for gpu in _GPU_BACKENDS for name in (f"libggml-{gpu}.so", f"ggml-{gpu}.dll")]
+    for file in (folder / name for folder in _backend_folders(library) for name in names):
+        try:
+            if file.is_file():
+                ctypes.CDLL(str(file))
+        except OSError as error:
+            return f"{file.name} cannot be loaded: {error}"
+    return None
 
 
 def _backend_folders(library: Path) -> list[Path]:

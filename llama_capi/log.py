@@ -18,9 +18,9 @@ class NativeLog:
         self._level = 0
         self.callback = LogCallback(self._receive)
 
-    def take_errors(self) -> str:
+    def take_errors(self, default: str = "libllama gave no reason") -> str:
         """The first error since the last call, which is the root cause. Clears the rest."""
-        first = self._errors[0] if self._errors else "libllama gave no reason"
+        first = self._errors[0] if self._errors else default
         self._errors.clear()
         return first
 

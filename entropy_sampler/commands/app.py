@@ -14,7 +14,7 @@ import typer
 from entropy_sampler.commands.bench import MODES_HELP, bench
 from entropy_sampler.commands.chat import chat
 from entropy_sampler.commands.doctor import doctor
-from entropy_sampler.commands.fetch import pull, setup
+from entropy_sampler.commands.fetch import models, pull, setup
 from entropy_sampler.commands.generate import generate
 from entropy_sampler.commands.help import GroupedHelp
 from entropy_sampler.commands.profile import profile
@@ -25,7 +25,7 @@ from entropy_sampler.terminal import notice
 
 DEBUG_VARIABLE = "ENTROPY_SAMPLER_DEBUG"
 _CLOSED_PIPE_STATUS = 141
-_COMMANDS = (generate, chat, serve, tune, profile, bench, pull, setup, doctor)
+_COMMANDS = (generate, chat, serve, tune, profile, bench, pull, models, setup, doctor)
 
 app = typer.Typer(
     add_completion=False,
@@ -50,7 +50,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Generate text with a sampler that looks one token ahead and favours high future entropy."""
+    """Generate text with a sampler that looks ahead, and steers away from flat prose."""
 
 
 def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,6 +9,7 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.terminal import printable
 
 if TYPE_CHECKING:
+    from entropy_sampler.provision.libraries import FoundLibrary
     from llama_capi import Library
 
 # Maps CPU flags to ggml's feature names.
@@ -39,29 +40,32 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
         "threads": machine.usable_cores(),
         "compiler": machine.find_compiler(),
         "cache": str(cache_home()),
-        "advice": _advice(library),
+        "advice": _advice(library, found),
     }
-    if found and found.lacks_patch:
+    if found and found.build and found.build.lacks_patch:
         report["advice"].append(libraries.PATCH_ADVICE)
     print(json.dumps(report, indent=2) if as_json else printable(_as_text(report)))
 
 
-def _advice(library: "Library | None") -> list[str]:
+def _advice(library: "Library | None", found: "FoundLibrary | None") -> list[str]:
     from entropy_sampler.provision import machine
     from entropy_sampler.provision.libraries import idle_gpu_advice
 
-    if library is None:
+    if library is None or found is None:
         return ["There is no libllama yet. `entropy-sampler setup` or the first run installs one."]
+    advice = []
+    if found.build and found.build.origin == "conda-forge":
+        advice.append("This library is old. `entropy-sampler setup` gets a newer and faster one.")
     if library.has_gpu:
-        return []
-    advice = idle_gpu_advice(library)
+        return advice
+    if reason := idle_gpu_advice(library, found):
+        advice.append(reason[0].upper() + reason[1:])
     flags, features = machine.processor_flags(), library.features
     supported = [name for flag, name in _FAST_INSTRUCTIONS.items() if flag in flags]
     if unused := [name for name in supported if name not in features]:
-        start = "Run" if machine.find_compiler() else "Install a C++ compiler, then run"
         advice.append(
             f"This library does not use your processor's {' or '.join(unused)}. "
-            f"{start} `entropy-sampler setup native` for a faster one."
+            "Run `entropy-sampler setup` for a faster one."
         )
     return advice
 

@@ -1,4 +1,4 @@
-"""`entropy-sampler pull` and `setup`."""
+"""`entropy-sampler pull`, `models` and `setup`."""
 
 import os
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ import typer
 
 from entropy_sampler.config.options import LIBRARY_VARIABLE
 from entropy_sampler.errors import SettingsError
-from entropy_sampler.terminal import notice
+from entropy_sampler.terminal import megabytes, notice, printable
 
 
 def pull(
@@ -28,6 +28,33 @@ def pull(
     print(resolve_model(model, update=update))
 
 
+def models(
+    remove: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Delete this model, or all of an owner/repo."),
+    ] = None,
+) -> None:
+    """List the models on this machine, with their sizes, or remove some.
+
+    \b
+    entropy-sampler models --remove HuggingFaceTB/SmolLM3-3B:safetensors
+    """
+    from entropy_sampler.provision import stored_models
+
+    if remove:
+        named = [model for name in remove for model in stored_models.find_removable(name)]
+        for model in dict.fromkeys(named):
+            size = model.size
+            stored_models.remove(model)
+            notice(f"Removed {model.name} ({megabytes(size)}).")
+        return
+    listed = stored_models.stored_models()
+    for model in listed:
+        print(printable(f"{megabytes(model.size):>10}  {model.kind:<10}  {model.name}"))
+    if not listed:
+        notice("There are no models yet. `entropy-sampler pull` fetches the default one.")
+
+
 def setup(
     kind: Annotated[
         Literal["native", "prebuilt", "cuda"] | None,
@@ -38,33 +65,31 @@ def setup(
         bool, typer.Option(help="Patch a native build with our faster small-batch CPU kernels.")
     ] = True,
     backend: Annotated[
-        Literal["cpu", "cuda", "metal", "vulkan"] | None,
-        typer.Option(
-            case_sensitive=False,
-            help="The backend of a native build. Default: the GPU, if its toolkit is installed.",
-        ),
+        Literal["cpu", "cuda", "metal", "rocm", "vulkan"] | None,
+        typer.Option(case_sensitive=False, help="What a native or prebuilt library runs on."),
     ] = None,
 ) -> None:
     """Install a libllama, make it the default, and print its path.
 
     \b
-    native    the fastest: compiled for this machine, with CUDA, Metal or Vulkan if available
-    prebuilt  conda-forge's build: no compiler needed; Metal on macOS
-    cuda      conda-forge's build for NVIDIA GPUs
+    prebuilt  llama.cpp's own release, which needs no compiler; for the CPU, or Metal on a Mac
+    cuda      the same for NVIDIA GPUs
+    native    compiled here, for a GPU if its toolkit is installed; the fastest on an x86-64 CPU
     """
-    from entropy_sampler.provision import libraries
-    from entropy_sampler.provision.backends import best_backend
+    from entropy_sampler.provision import backends, builds
 
-    if backend and kind not in (None, "native"):
-        raise SettingsError("--backend is for a native build. Drop it, or give native.")
-    if backend or kind == "native":
-        chosen = backend or best_backend()
-        found = libraries.install_library("native", force=force, patched=patch, backend=chosen)
-    elif kind is None:
-        found = libraries.install_best_library(force=force, patched=patch)
+    if kind == "cuda" and backend not in (None, "cuda"):
+        raise SettingsError(f"cuda is not for {backend}. Give prebuilt or native in its place.")
+    if kind == "native" or (kind is None and backend and backends.can_compile(backend)):
+        choices = [builds.native_build(backend or backends.best_backend(), patched=patch)]
     else:
-        found = libraries.install_library(kind, force=force, patched=patch)
-    libraries.prefer_library(found)
-    print(found.path)
+        usual: backends.Backend = "metal" if "metal" in backends.gpu_backends() else "cpu"
+        choices = builds.prebuilt_builds("cuda" if kind == "cuda" else backend or usual)
+    if kind or backend:
+        build = builds.install_first(choices, force=force)
+    else:
+        build = builds.install_best_build(force=force, patched=patch)
+    builds.prefer_build(build)
+    print(build.file or build.prefix)
     if os.environ.get(LIBRARY_VARIABLE):
         notice(f"{LIBRARY_VARIABLE} is set, and overrides this library until you unset it.")

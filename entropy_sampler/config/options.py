@@ -28,7 +28,8 @@ CacheType = Literal["auto", "f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1"
 class LoadOptions(Declared):
     model: str | None = declare(
         None,
-        "A GGUF file, a folder of safetensors, or a Hugging Face owner/repo or owner/repo:QUANT. "
+        "A GGUF file, a folder of safetensors, a Hugging Face owner/repo or owner/repo:QUANT, or "
+        "the name of a model in Ollama or LM Studio. "
         f"Default: ${MODEL_VARIABLE}, else {DEFAULT_MODEL}.",
         flags=("--model", "-m"),
     )

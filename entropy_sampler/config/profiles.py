@@ -16,8 +16,7 @@ MAX_ENTRIES = 100_000
 MAX_ENTRY_WORDS = 8
 KINDS = ("names", "words", "phrases")
 _TOML_KEY = re.compile(r"(?mi)^[^\S\n]*+(version|names|words|phrases)[^\S\n]*+=")
-_SHIPPED = Path(__file__).with_name("shipped_profiles")
-_FALLBACK = _SHIPPED / "smollm3-3b.toml"
+_SHIPPED = Path(__file__).with_name("shipped_profiles") / "smollm3-3b.toml"
 
 
 def saved_profile_path(model_name: str) -> Path:
@@ -26,19 +25,17 @@ def saved_profile_path(model_name: str) -> Path:
 
 
 def find_profile(given: str | None, model_name: str) -> Profile:
-    """The given file, else the profile saved for this model, else a built-in one."""
+    """The given file, else the profile saved for this model, else the built-in one."""
     if given:
         return read_profile(user_path(given))
     if (saved := saved_profile_path(model_name)).exists():
         return read_profile(saved)
-    for shipped in sorted(_SHIPPED.glob("*.toml")):
-        if shipped.stem.replace("-", "") in _slug(model_name).replace("-", ""):
-            return read_profile(shipped)
-    notice(
-        f"There is no profile of {model_name}, so that of SmolLM3-3B is used. "
-        "`entropy-sampler profile` makes one for this model."
-    )
-    return read_profile(_FALLBACK)
+    if "smollm3" not in _slug(model_name):
+        notice(
+            f"There is no profile of {model_name}, so that of SmolLM3-3B is used. "
+            "`entropy-sampler profile` makes one for this model."
+        )
+    return read_profile(_SHIPPED)
 
 
 def read_profile(path: Path) -> Profile:

@@ -1,5 +1,6 @@
-"""Finds the GPU toolkit, if any, with which llama.cpp can be built on this machine."""
+"""Finds which of llama.cpp's backends suit this machine, and which it can compile."""
 
+import ctypes.util
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ from typing import Literal
 
 from entropy_sampler.provision import machine
 
-Backend = Literal["cpu", "cuda", "metal", "vulkan"]
+Backend = Literal["cpu", "cuda", "metal", "rocm", "vulkan"]
 
 TOOLKITS: dict[Backend, str] = {
     "cuda": "the CUDA toolkit, with nvcc on the PATH",
@@ -19,19 +20,34 @@ TOOLKITS: dict[Backend, str] = {
 _CUDA_13_MIN_CAPABILITY = 7.5  # CUDA 13 dropped Maxwell, Pascal and Volta.
 
 
+def gpu_backends() -> list[Backend]:
+    """Those that may work here, best first. Only loading a build shows whether one does."""
+    if sys.platform == "darwin":
+        return ["metal"] if machine.architecture() == "arm64" else []
+    has_vulkan = ctypes.util.find_library("vulkan-1") if sys.platform == "win32" else None
+    signs: dict[Backend, object] = {
+        "cuda": machine.has_nvidia_gpu(),
+        "rocm": shutil.which("hipconfig"),  # The build does not include ROCm's libraries.
+        "vulkan": has_vulkan or machine.gpu_vendors(),
+    }
+    return [backend for backend, sign in signs.items() if sign]
+
+
 def best_backend() -> Backend:
-    if has_toolkit("metal"):
-        return "metal"
-    nvcc = _nvcc_version() if machine.has_nvidia_gpu() else 0
-    if nvcc and not (nvcc > 12 and needs_cuda_12()):
-        return "cuda"
-    return "vulkan" if machine.gpu_vendors() and has_toolkit("vulkan") else "cpu"
+    """The backend for a native build."""
+    return next((backend for backend in gpu_backends() if can_compile(backend)), "cpu")
+
+
+def can_compile(backend: Backend) -> bool:
+    is_too_new = backend == "cuda" and _nvcc_version() > 12 and needs_cuda_12()
+    has_compiler = sys.platform != "win32" and machine.find_compiler() is not None
+    return has_compiler and has_toolkit(backend) and not is_too_new
 
 
 def has_toolkit(backend: Backend) -> bool:
     if backend == "metal":
         return sys.platform == "darwin"
-    return bool({"cuda": find_nvcc(), "vulkan": shutil.which("glslc")}.get(backend, True))
+    return bool({"cpu": True, "cuda": find_nvcc(), "vulkan": shutil.which("glslc")}.get(backend))
 
 
 def needs_cuda_12() -> bool:

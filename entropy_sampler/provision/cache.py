@@ -4,7 +4,8 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 from entropy_sampler.errors import StorageError
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.files.writing import write_atomically
-from entropy_sampler.terminal import notice
+from entropy_sampler.terminal import megabytes, notice
 
 HOME_VARIABLE = "ENTROPY_SAMPLER_HOME"
+OUR_REF = "entropy-sampler-"
 _RECORD_VERSION = 1
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -25,6 +27,16 @@ def cache_home() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("entropy-sampler", appauthor=False)
+
+
+def download_cache() -> Path:
+    """Hugging Face's shared cache, unless the user relocated our cache and not that one."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    is_hf_cache_set = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
+    if os.environ.get(HOME_VARIABLE) and not is_hf_cache_set:
+        return cache_home() / "hub"
+    return Path(HF_HUB_CACHE)
 
 
 def make_once(target: Path, make: Callable[[Path, Path], None], *, again: bool = False) -> None:
@@ -56,7 +68,7 @@ def keep_from_pruning(file: Path) -> None:
     """Adds a ref for the file's commit in Hugging Face's cache, so that pruning keeps it."""
     snapshot = next((each for each in file.parents if each.parent.name == "snapshots"), None)
     if snapshot and snapshot.parent.parent.name.startswith("models--"):
-        ref = snapshot.parent.with_name("refs") / f"entropy-sampler-{snapshot.name}"
+        ref = snapshot.parent.with_name("refs") / f"{OUR_REF}{snapshot.name}"
         with suppress(OSError):  # A shared cache may be read-only.
             if not ref.exists():
                 ref.parent.mkdir(exist_ok=True)
@@ -65,12 +77,18 @@ def keep_from_pruning(file: Path) -> None:
 
 
 def require_space(folder: Path, size: int) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free = shutil.disk_usage(existing).free
-    if free < size:
-        raise disk_full(
-            folder, f"{size / 1e6:,.0f} MB are needed and {free / 1e6:,.0f} MB are free"
-        )
+    require_space_in({folder: size})
+
+
+def require_space_in(sizes: Mapping[Path, int]) -> None:
+    """Adds up the needs of folders that are on the same disk."""
+    by_disk = Counter[int]()
+    for folder, size in sizes.items():
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        by_disk[disk := existing.stat().st_dev] += size
+        if (free := shutil.disk_usage(existing).free) < by_disk[disk]:
+            detail = f"{megabytes(by_disk[disk])} are needed and {megabytes(free)} are free"
+            raise disk_full(folder, detail)
 
 
 def disk_full(folder: Path, detail: str) -> StorageError:

@@ -1,7 +1,6 @@
 """Downloads from the Hugging Face Hub. huggingface_hub handles HF_TOKEN, locks and resuming."""
 
 import hashlib
-import os
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,17 +9,17 @@ from pathlib import Path
 import httpx2
 import huggingface_hub
 import tenacity
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
 from entropy_sampler.errors import ModelError
 from entropy_sampler.provision.cache import (
-    HOME_VARIABLE,
     cache_home,
+    download_cache,
     keep_from_pruning,
-    require_space,
+    require_space_in,
     storage_errors,
 )
-from entropy_sampler.terminal import notice
+from entropy_sampler.terminal import megabytes, notice
 
 _TIMEOUT_SECONDS = 30
 _LISTING_ATTEMPTS = 3
@@ -36,7 +35,7 @@ class Repository:
         self.outage: str | None = None
         """Why the cache is used instead of the Hub, if it is."""
         self.is_hub_busy = False
-        self._cache = _download_cache()
+        self._cache = download_cache()
         self._blobs: dict[str, str | None] = {}
         with self._hub_errors():
             try:
@@ -63,8 +62,11 @@ class Repository:
         blobs = [(name, self._blobs.get(name)) for name in sorted(names)]
         return hashlib.sha256(repr(blobs).encode()).hexdigest()
 
-    def fetch(self, names: list[str]) -> Path:
-        """Downloads these files, and returns the folder that their names are relative to."""
+    def fetch(self, names: list[str], *, to_convert: int = 0) -> Path:
+        """Downloads these files, and returns the folder that their names are relative to.
+
+        It first checks that there is also room for `to_convert` bytes in our own cache.
+        """
         if absent := [name for name in names if name not in self.files]:
             advice = "Connect to the network." if self.outage else "Choose another model."
             raise ModelError(f"{absent[0]} of {self.name} is missing. {advice}")
@@ -75,11 +77,13 @@ class Repository:
             raise ModelError(f"the files of {self.name} are from different commits.")
         with self._hub_errors(), storage_errors(self._cache):
             needed = [name for name in names if not self._is_cached(name)]
-            require_space(self._cache, sum(self.files[name] for name in needed))
+            size = sum(self.files[name] for name in needed)
+            require_space_in({self._cache: size, cache_home(): to_convert})
+            if weights := [name for name in needed if name.endswith((".gguf", ".safetensors"))]:
+                what = weights[0] if len(weights) == 1 else f"{len(weights)} files"
+                more = f", and converting it takes {megabytes(to_convert)}" if to_convert else ""
+                notice(f"Downloading {what} of {self.name}: {megabytes(size)}{more}.")
             for name in names:
-                if name in needed and name.endswith((".gguf", ".safetensors")):
-                    size = f" ({self.files[name] / 1e6:,.0f} MB)" if self.files[name] else ""
-                    notice(f"Downloading {name} of {self.name}{size}...")
                 path = huggingface_hub.hf_hub_download(
                     self.name, name, revision=self._commit, cache_dir=self._cache
                 )
@@ -154,11 +158,3 @@ def _list_files(name: str, revision: str | None) -> huggingface_hub.ModelInfo:
     return huggingface_hub.model_info(
         name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
     )
-
-
-def _download_cache() -> Path:
-    """Hugging Face's shared cache, unless the user relocated our cache and not that one."""
-    is_hf_cache_set = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
-    if os.environ.get(HOME_VARIABLE) and not is_hf_cache_set:
-        return cache_home() / "hub"
-    return Path(constants.HF_HUB_CACHE)

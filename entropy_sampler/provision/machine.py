@@ -46,13 +46,25 @@ def find_compiler() -> str | None:
     return next(filter(None, map(shutil.which, names or ["c++", "g++", "clang++"])), None)
 
 
+def architecture() -> str:
+    """Such as x64 or arm64, which are the names in llama.cpp's releases."""
+    name = platform.machine().lower()
+    return {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}.get(name, name)
+
+
 def has_nvidia_gpu() -> bool:
-    return command_output("nvidia-smi", "-L").startswith("GPU")
+    return _nvidia_smi("-L").startswith("GPU")
+
+
+def driver_cuda_version() -> tuple[int, ...]:
+    """The newest CUDA that NVIDIA's driver supports, such as (12, 8). Empty if it is unknown."""
+    found = re.search(r"CUDA (?:UMD )?Version\s*:\s*(\d+)\.(\d+)", _nvidia_smi())
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def nvidia_capabilities() -> list[float]:
     """Each NVIDIA GPU's compute capability, such as 6.1 for Pascal."""
-    output = command_output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    output = _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
     return [float(line) for line in re.findall(r"^\d+\.\d+", output, re.MULTILINE)]
 
 
@@ -60,6 +72,11 @@ def gpu_vendors() -> set[str]:
     """The vendors of the GPUs that have a Linux render node; empty elsewhere."""
     files = Path("/sys/class/drm").glob("renderD*/device/vendor")
     return {_GPU_VENDORS[code] for code in map(_read, files) if code in _GPU_VENDORS}
+
+
+@cache
+def _nvidia_smi(*arguments: str) -> str:
+    return command_output("nvidia-smi", *arguments)
 
 
 def _cpuinfo(key: str) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -26,6 +26,7 @@ from entropy_sampler.provision.filenames import (
     parts_of,
 )
 from entropy_sampler.provision.hub_names import HubName, parse_hub_name
+from entropy_sampler.provision.other_apps import find_app_model
 from entropy_sampler.terminal import notice
 from llama_capi.declarations import FILE_TYPES
 
@@ -35,15 +36,25 @@ if TYPE_CHECKING:
 _DIRECT_QUANTS = ("Q8_0", "F16", "F32")  # libllama makes the others from F16.
 _CONVERTED_QUANTS = tuple(dict.fromkeys([*_DIRECT_QUANTS, *FILE_TYPES]))
 _CONVERTER_VERSION = 1
+_SPACE_PER_16_BIT_BYTE = {"Q8_0": 0.55, "F16": 1.0, "F32": 2.0}
+_SPACE_TO_QUANTISE = 1.5  # The F16 file, and the result.
+# GGUFs that are a third of the download, and need no conversion.
+_READY_MADE = {
+    HubName("HuggingFaceTB/SmolLM3-3B", "Q4_K_M"): HubName("ggml-org/SmolLM3-3B-GGUF", "Q4_K_M")
+}
 
 
 def resolve_model(
-    model: str | os.PathLike[str] | None = None, lib: str | None = None, *, update: bool = False
+    model: str | os.PathLike[str] | None = None,
+    lib: str | None = None,
+    *,
+    update: bool = False,
+    on_found: Callable[[], None] = lambda: None,
 ) -> Path:
-    """`model` is a GGUF, a folder, `owner/repo` or a Hub URL. All but a GGUF may end in `:QUANT`.
+    """`model` is a GGUF, a folder, `owner/repo`, a Hub URL, or a name from Ollama or LM Studio.
 
     `lib` is the libllama to quantise with, if needed. `update` checks the Hub for newer files even
-    if the model is cached.
+    if the model is cached. `on_found` is called once the Hub has confirmed the name.
     """
     name, location, quant = _parse(model)
     path = _as_path(location)
@@ -53,10 +64,17 @@ def resolve_model(
         return _from_file(path)
     if location and path.is_dir():
         return _from_folder(path, quant or None, lib)
-    if hub_name := parse_hub_name(name):
-        return _from_hub(hub_name, lib, update)
+    hub_name = parse_hub_name(name)
+    if hub_name and not update and (recorded := _recorded_path(_record_of(hub_name))):
+        keep_from_pruning(recorded)
+        return recorded
+    if not (hub_name and update) and (found := find_app_model(name)):
+        return _from_file(found)
+    if hub_name:
+        return _from_hub(hub_name, lib, update, on_found)
     raise ModelError(
-        f"there is no model at {name}. Give a GGUF file, a folder of safetensors, or owner/repo."
+        f"there is no model at {name}. Give a GGUF file, a folder of safetensors, owner/repo, or a "
+        "name that `entropy-sampler models` lists."
     )
 
 
@@ -105,16 +123,26 @@ def _from_folder(folder: Path, quant: str | None, lib: str | None) -> Path:
     return _convert(folder, target, quant, str(folder), lib)
 
 
-def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
+def _record_of(name: HubName) -> Path:
     label = quote((name.quant or "default").upper(), safe="")
-    record = cache_home() / "models" / name.folder / f"{label}.json"
-    if not update and (recorded := _recorded_path(record)):
-        keep_from_pruning(recorded)
-        return recorded
+    return cache_home() / "models" / name.folder / f"{label}.json"
 
+
+def _from_hub(name: HubName, lib: str | None, update: bool, on_found: Callable[[], None]) -> Path:
     from entropy_sampler.provision.hub import Repository
 
+    ready = _READY_MADE.get(name)
+    if ready and not _converted_path(name.folder, name.quant).exists():
+        try:
+            path = _from_hub(ready, lib, update, on_found)
+        except ModelError as error:
+            notice(f"The ready GGUF cannot be fetched, so the model is converted here: {error}")
+        else:
+            write_record(_record_of(name), files=[str(path)])
+            return path
+
     repository = Repository(name.repository, name.revision, newest=update)
+    on_found()
     try:
         files = _download(repository, name, lib, update)
     except ModelError as error:
@@ -126,7 +154,7 @@ def _from_hub(name: HubName, lib: str | None, update: bool) -> Path:
     if repository.is_hub_busy:  # Nothing is recorded, so that the next run asks again.
         notice(f"The Hub {repository.outage}, so {files[0].name} is used from the cache.")
     else:
-        write_record(record, files=[*map(str, files)])
+        write_record(_record_of(name), files=[*map(str, files)])
     return files[0]
 
 
@@ -150,7 +178,9 @@ def _download(repository: "Repository", name: HubName, lib: str | None, update: 
     # The small files tell whether the weights are worth downloading.
     small = [file for file in CONFIG_FILES if file in repository.files]
     checkpoint = Checkpoint(repository.fetch(small or ["config.json"]), repository.name)
-    folder = repository.fetch([*small, *checkpoint.weight_files])
+    size = sum(repository.files.get(file, 0) for file in checkpoint.weight_files)
+    growth = _SPACE_PER_16_BIT_BYTE.get(_converted_quant(name.quant), _SPACE_TO_QUANTISE)
+    folder = repository.fetch([*small, *checkpoint.weight_files], to_convert=int(size * growth))
     _convert(folder, target, name.quant, repository.name, lib, again=update)
     write_record(origin, source=source)
     return [target]
@@ -197,16 +227,15 @@ def _convert(
     def make(output: Path, scratch: Path) -> None:
         from entropy_sampler.provision.checkpoint import Checkpoint
         from entropy_sampler.provision.convert import write_gguf
-        from entropy_sampler.provision.libraries import find_library, install_best_library
+        from entropy_sampler.provision.libraries import require_library
         from entropy_sampler.provision.quantise import quantise
 
         checkpoint, wanted = Checkpoint(folder, name), _converted_quant(quant)
         if wanted in _DIRECT_QUANTS:
             write_gguf(checkpoint, output, wanted)
             return
-        library = find_library(lib) or install_best_library()
         write_gguf(checkpoint, scratch / "f16.gguf", "F16")
-        quantise(library.path, scratch / "f16.gguf", output, wanted, name)
+        quantise(require_library(lib).path, scratch / "f16.gguf", output, wanted, name)
 
     make_once(target, make, again=again)
     return target

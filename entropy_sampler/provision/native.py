@@ -1,16 +1,15 @@
 """Builds libllama for this machine's CPU or GPU, from a pinned source archive."""
 
+import atexit
 import hashlib
 import os
 import platform
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tarfile
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 
 from entropy_sampler.errors import LibraryError
@@ -20,6 +19,8 @@ from entropy_sampler.provision.cache import disk_full, require_space
 from entropy_sampler.terminal import ShowProgress, notice, progress
 
 COMMIT = "f5e6915"
+RELEASE_TAG = "b12651"
+"""llama.cpp's release of the same commit."""
 PATCH = Path(__file__).with_name("few-rows.patch")
 PATCH_FEATURE = "FEW_ROWS"
 """A patched library lists this among its features."""
@@ -53,6 +54,9 @@ def folder_name(*, patched: bool = True, backend: Backend = "cpu") -> str:
     prefixes = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
     flags = sorted(flag for flag in machine.processor_flags() if flag.startswith(prefixes))
     name = f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
+    if backend == "cuda":  # It is compiled only for the cards that are present.
+        cards = sorted(set(machine.nvidia_capabilities()))
+        return "-".join([name, backend, *map(str, cards)])
     if backend != "cpu":
         return f"{name}-{backend}"
     return f"{name}-patch{_PATCH_VERSION}" if patched and can_patch() else name
@@ -60,6 +64,11 @@ def folder_name(*, patched: bool = True, backend: Backend = "cpu") -> str:
 
 def build(prefix: Path, scratch: Path, *, patched: bool = True, backend: Backend = "cpu") -> None:
     """Leaves the libraries in `prefix/lib` and their headers in `prefix/include`."""
+    if sys.platform == "win32" or backend == "rocm":
+        raise LibraryError(
+            "there is no native build for Windows or for ROCm. Run `entropy-sampler setup` for "
+            "llama.cpp's own."
+        )
     if machine.find_compiler() is None:
         raise LibraryError(
             "a native build needs a C++ compiler, and there is none. Install one (g++ or "
@@ -172,13 +181,13 @@ def _compile(project: Path, objects: Path, backend: Backend) -> None:
     import cmake
     import ninja
 
-    program = str(Path(cmake.CMAKE_BIN_DIR, "cmake"))
-    configure = [program, "-S", str(project), "-B", str(objects), "-G", "Ninja"]
-    configure += [f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}", *cmake_options(backend)]
+    program = str(Path(ninja.BIN_DIR, "ninja"))
+    configure = [str(Path(cmake.CMAKE_BIN_DIR, "cmake")), "-S", str(project), "-B", str(objects)]
+    configure += ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={program}", *cmake_options(backend)]
     jobs = str(min(machine.usable_cores(), 16))
     with progress("Compiling") as show:
         _run(configure, project, show)
-        _run([program, "--build", str(objects), "--target", "llama", "-j", jobs], project, show)
+        _run([program, "-C", str(objects), "-j", jobs, "llama"], project, show)
 
 
 def _run(command: list[str], folder: Path, show: ShowProgress) -> None:
@@ -192,8 +201,8 @@ def _run(command: list[str], folder: Path, show: ShowProgress) -> None:
         stderr=subprocess.STDOUT,
         env=environment,
         errors="replace",
-        start_new_session=True,
     ) as process:
+        atexit.register(process.terminate)  # A build in the background must end with the program.
         try:
             for line in process.stdout or ():
                 if step := re.match(r"\[(\d+)/(\d+)\]", line):
@@ -201,8 +210,7 @@ def _run(command: list[str], folder: Path, show: ShowProgress) -> None:
                 else:
                     last_lines.append(line.rstrip()[:200])
         except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
+            process.terminate()  # Ninja stops its compilers.
             raise
     if process.returncode != 0:
         output = "\n".join(last_lines)

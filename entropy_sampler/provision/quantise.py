@@ -7,7 +7,7 @@ from pathlib import Path
 from entropy_sampler.errors import ModelError
 from entropy_sampler.provision import machine
 from entropy_sampler.provision.cache import require_space
-from entropy_sampler.provision.libraries import child_environment
+from entropy_sampler.provision.probe import child_environment
 from entropy_sampler.terminal import progress
 
 

@@ -27,6 +27,10 @@ class Layer:
     """The part of `weights` that --n-cpu-moe would leave on the CPU."""
     cache: int
 
+    @property
+    def size(self) -> int:
+        return self.weights + self.cache
+
 
 class Footprint:
     def __init__(self, library: Library, path: Path) -> None:
@@ -74,7 +78,9 @@ class Footprint:
         heads = self._number("attention.head_count_kv", layer, heads)
         kinds = options.cache_types(has_f32_weights=self._metadata.get("general.file_type") == 0)
         cell = 0.0
-        for name, kind in zip(("key", "value"), kinds, strict=True):
+        # With multi-head latent attention, the values are read from the keys' cache.
+        parts = ("key",) if self._number("attention.key_length_mla") else ("key", "value")
+        for name, kind in zip(parts, kinds, strict=False):
             width = self._number(f"attention.{name}_length", layer, usual)
             if self._slides(layer):
                 width = self._number(f"attention.{name}_length_swa", layer, width)

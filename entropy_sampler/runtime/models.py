@@ -1,14 +1,16 @@
 """Opens a model and its contexts as the options say, and explains what goes wrong."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
+from string import digits
 from typing import Any
 
 import llama_capi
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import LibraryError, ModelError, SettingsError
 from entropy_sampler.files.paths import user_path
-from entropy_sampler.provision.libraries import open_library
+from entropy_sampler.provision.libraries import open_library, start_installing
 from entropy_sampler.provision.machine import usable_cores
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.provision.native import PATCH_FEATURE
@@ -22,9 +24,10 @@ _ALL_F32 = "0"
 
 def find_model(options: LoadOptions, library: Library | None = None) -> tuple[Library, Path]:
     # A mistyped model or --lib should be reported before minutes of work on the other.
-    library = library or (open_library(options.lib) if options.lib else None)
-    path = resolve_model(options.model, options.lib)
-    return library or open_library(), path
+    if library := library or (open_library(options.lib) if options.lib else None):
+        return library, resolve_model(options.model, options.lib)
+    path = resolve_model(options.model, on_found=start_installing)
+    return open_library(), path
 
 
 def open_model(options: LoadOptions, library: Library | None = None) -> Model:
@@ -60,10 +63,20 @@ def gpus_in_use(library: Library, options: LoadOptions) -> list[Device]:
     """The GPUs that libllama will use. An integrated GPU is used only if there is no other."""
     gpus = [device for device in library.devices if device.is_gpu]
     if (names := _device_names(options)) is None:
-        gpus = [gpu for gpu in gpus if not gpu.is_integrated] or gpus
+        gpus = _each_card_once([gpu for gpu in gpus if not gpu.is_integrated] or gpus)
     else:
         gpus = [gpu for name in names for gpu in gpus if gpu.name.lower() == name.lower()]
     return gpus[options.main_gpu :][:1] if options.split_mode == "none" else gpus
+
+
+def _each_card_once(gpus: list[Device]) -> list[Device]:
+    """A card may be listed by both CUDA and Vulkan. libllama takes its first listing."""
+    if gpus and gpus[0].is_integrated:  # For these it takes the first backend's.
+        return [gpu for gpu in gpus if gpu.name.rstrip(digits) == gpus[0].name.rstrip(digits)]
+    cards: dict[str, Device] = {}
+    for gpu in gpus:
+        cards.setdefault(gpu.bus_id or gpu.name, gpu)
+    return list(cards.values())
 
 
 def _device_names(options: LoadOptions) -> list[str] | None:
@@ -72,7 +85,7 @@ def _device_names(options: LoadOptions) -> list[str] | None:
 
 
 def _gpu_choice(library: Library, options: LoadOptions) -> dict[str, Any]:
-    gpus = sum(device.is_gpu for device in library.devices)
+    gpus = len(gpus_in_use(library, replace(options, split_mode="layer")))
     try:
         shares = [float(share) for share in re.findall("[^,/]+", options.tensor_split)]
     except ValueError:
@@ -185,7 +198,9 @@ def _unusable_library(error: Exception) -> LibraryError:
 
 def _advice(reason: str, has_gpu: bool) -> str:
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
-        return "It may need a newer libllama: run `entropy-sampler setup native`, or give --lib."
+        return "It may need a newer libllama: run `entropy-sampler setup`, or give --lib."
+    if "split buffers" in reason:
+        return "This GPU backend has no --split-mode row. Drop that flag."
     if "regex" in reason or "regular expression" in reason:
         return "Check the pattern of --override-tensor."
     if "alloc" in reason or "out of memory" in reason.lower():

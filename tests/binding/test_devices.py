@@ -33,6 +33,10 @@ def test_the_choice_of_gpus_reaches_libllama(tiny, two_gpus, monkeypatch):
     with pytest.raises(ModelError, match="lower --n-gpu-layers"):
         EntropySampler(tiny.path, split_mode="row", main_gpu=1, tensor_split="3,1")
     assert seen == [2, 1, [3, 1, 0]]
+    refusal = "error loading model: device CUDA0 does not support split buffers"
+    monkeypatch.setattr(tiny.library.log, "take_errors", lambda: refusal)
+    with pytest.raises(ModelError, match="has no --split-mode row"):
+        EntropySampler(tiny.path, split_mode="row", tensor_split="3,1")
 
 
 @pytest.mark.parametrize(

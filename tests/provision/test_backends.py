@@ -3,13 +3,18 @@
 import pytest
 
 from entropy_sampler import LibraryError
-from entropy_sampler.provision import backends, libraries, machine, native, prebuilt
+from entropy_sampler.provision import backends, conda_forge, libraries, machine, native
+from entropy_sampler.provision.builds import Build
+
+HEADER = "| NVIDIA-SMI 570.26    Driver Version: 570.26    CUDA Version: 12.8 |"
 
 
 @pytest.fixture
 def equip(tmp_path, monkeypatch):
     def with_tools(capability=None, nvcc=None, glslc=False, vendors=()):
-        listing = f'[ "$1" = -L ] && echo "GPU 0" || echo {capability}'
+        listing = (
+            f'case "$1" in -L) echo GPU 0;; --*) echo {capability};; *) echo "{HEADER}";; esac'
+        )
         scripts = {"nvidia-smi": capability and listing, "glslc": glslc and ":"}
         scripts["nvcc"] = nvcc and f"echo Cuda compilation tools, release {nvcc}"
         for name, script in scripts.items():
@@ -17,12 +22,15 @@ def equip(tmp_path, monkeypatch):
                 (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
                 (tmp_path / name).chmod(0o755)
         monkeypatch.setattr(machine, "gpu_vendors", lambda: set(vendors))
+        monkeypatch.setattr(machine, "find_compiler", lambda: "c++")
+        machine._nvidia_smi.cache_clear()
 
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_PATH", str(tmp_path))
     monkeypatch.delenv("CUDACXX", raising=False)
     monkeypatch.setattr(backends.sys, "platform", "linux")
-    return with_tools
+    yield with_tools
+    machine._nvidia_smi.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -39,14 +47,26 @@ def equip(tmp_path, monkeypatch):
 def test_the_build_suits_the_gpu_and_the_toolkit(equip, tools, backend, build):
     equip(**tools)
     assert backends.best_backend() == backend
-    assert prebuilt.package_spec(cuda=True).endswith(f" {build}")
+    assert conda_forge.package_spec(cuda=True).endswith(f" {build}")
 
 
 def test_a_gpu_that_goes_unused_gets_a_hint(library, equip):
     if library.has_gpu:
         pytest.skip("this library uses a GPU")
     equip(vendors=["AMD"])
-    assert "AMD GPU. With the Vulkan SDK" in libraries.idle_gpu_advice(library)[0]
+    advice = libraries.idle_gpu_advice(library, libraries.FoundLibrary(library.path, "system"))
+    assert "AMD GPU. `entropy-sampler setup prebuilt --backend vulkan`" in advice
+
+
+def test_a_new_card_gets_a_build_of_its_own(equip):
+    def prefixes(capability):
+        equip(capability)
+        return [Build(origin, "cuda").prefix for origin in ("native", "release")]
+
+    (pascal, for_pascal), (ampere, for_ampere), (ada, for_ada) = map(prefixes, (6.1, 8.6, 8.9))
+    assert len({pascal, ampere, ada}) == 3
+    assert for_pascal != for_ampere == for_ada
+    assert machine.driver_cuda_version() == (12, 8)
 
 
 def test_a_missing_toolkit_is_named(equip, tmp_path, monkeypatch):

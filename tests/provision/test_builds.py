@@ -1,5 +1,6 @@
 """The binding on each supported build, and the layouts that it must refuse."""
 
+import ctypes
 import json
 import os
 import platform
@@ -11,9 +12,10 @@ import sys
 import pytest
 from support.driving import ROOT
 
-from entropy_sampler.provision import machine, prebuilt
+from entropy_sampler.provision import conda_forge
+from entropy_sampler.provision.backends import can_compile
+from entropy_sampler.provision.builds import native_build
 from entropy_sampler.provision.cache import cache_home, make_once
-from entropy_sampler.provision.libraries import install_library
 from llama_capi import LibraryError
 from llama_capi.declarations import (
     FILE_TYPES,
@@ -21,6 +23,7 @@ from llama_capi.declarations import (
     LOAD_MODES,
     ROPE_SCALINGS,
     SPLIT_MODES,
+    DeviceProps,
     RawBatch,
     TensorHead,
 )
@@ -47,13 +50,14 @@ MODEL_FIELDS = (
 @pytest.fixture(scope="module", params=["f5e6915", "7880", "8646", "9222"])
 def prefix(request, library):
     if request.param == "f5e6915":
-        if machine.find_compiler() is None:
+        if not can_compile("cpu"):
             pytest.skip("the native build needs a C++ compiler")
-        return install_library("native").path.parents[1]
+        native_build().install()
+        return native_build().prefix
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("conda-forge's builds are checked on x86-64 Linux")
     target, spec = cache_home() / "test-builds" / request.param, f"llama.cpp =={request.param} cpu*"
-    make_once(target, lambda draft, scratch: prebuilt.install(spec, draft, scratch, target))
+    make_once(target, lambda draft, scratch: conda_forge.install(spec, draft, scratch, target))
     return target
 
 
@@ -70,6 +74,9 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
     )
     layouts["ggml_tensor"] = {n: getattr(TensorHead, n).offset for n, _ in TensorHead._fields_}
     layouts["llama_batch"] = {name: getattr(RawBatch, name).offset for name, _ in RawBatch._fields_}
+    layouts["ggml_backend_dev_props"] = {
+        name: getattr(DeviceProps, name).offset for name, _ in DeviceProps._fields_
+    }
     checks = [
         f"offsetof(struct {name}, {field}) == {offset}"
         for name, fields in layouts.items()
@@ -78,6 +85,7 @@ def test_our_offsets_are_the_headers(prefix, tmp_path):
     checks += [f"sizeof(struct {name}) <= 512" for name in layouts]
     checks += [
         "sizeof(struct llama_batch) == 56",
+        f"sizeof(struct ggml_backend_dev_props) <= {ctypes.sizeof(DeviceProps)}",
         *(f"GGML_TYPE_{name.upper()} == {value}" for name, value in GGML_TYPES.items()),
         *(f"LLAMA_SPLIT_MODE_{name.upper()} == {value}" for name, value in SPLIT_MODES.items()),
         *(f"LLAMA_FTYPE_MOSTLY_{name} == {value}" for name, value in FILE_TYPES.items()),

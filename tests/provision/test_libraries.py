@@ -11,14 +11,17 @@ from support.driving import assert_refused, cli
 from support.fake_hub import FakeHub
 
 from entropy_sampler import LibraryError
-from entropy_sampler.provision import libraries, machine, native
+from entropy_sampler.provision import builds, libraries, machine, native
+from entropy_sampler.provision.builds import Build
 from entropy_sampler.provision.cache import make_once
 
 
 @pytest.fixture
-def home(library, tmp_path, monkeypatch):
+def home(library, tmp_path, monkeypatch, dead_url):
+    monkeypatch.setenv("GITHUB_API_URL", dead_url)
     monkeypatch.setenv("ENTROPY_SAMPLER_HOME", str(tmp_path))
     monkeypatch.delenv("LLAMA_CPP_LIB", raising=False)
+    monkeypatch.setattr(builds, "gpu_backends", list)
     return tmp_path
 
 
@@ -71,8 +74,7 @@ def test_a_compiler_that_fails_on_the_patch_builds_without_it(home, library, mon
         link_prefix(draft, library)
 
     monkeypatch.setattr(native, "build", build)
-    monkeypatch.setattr(libraries, "best_kinds", lambda: ["native", "prebuilt"])
-    assert libraries.install_best_library().lacks_patch
+    assert builds.install_best_build().lacks_patch
 
 
 def test_other_processors_get_no_patch(monkeypatch):
@@ -88,21 +90,48 @@ def test_an_unusable_system_library_is_skipped(home, library, monkeypatch, capsy
     assert "Skipping" in capsys.readouterr().err
 
 
+CPU_WITHOUT_COMPILER = [Build("release"), Build("conda-forge")]
+
+
 @pytest.mark.parametrize(
-    ("platform", "compiler", "nvidia", "first"),
+    ("platform", "processor", "compiler", "nvidia", "tried"),
     [
-        ("linux", "c++", False, "native"),
-        ("linux", None, False, "prebuilt"),
-        ("linux", "c++", True, "cuda"),
-        ("darwin", "c++", False, "prebuilt"),
+        ("linux", "x64", None, False, []),
+        ("win32", "x64", "g++", False, []),
+        ("win32", "x64", None, True, [Build("release", "cuda"), Build("conda-forge", "cuda")]),
+        ("darwin", "x64", None, False, []),
+        (
+            "darwin",
+            "arm64",
+            None,
+            False,
+            [Build("release", "metal"), Build("conda-forge", "metal")],
+        ),
+        ("linux", "x64", "c++", False, [Build("native", patched=True), Build("release")]),
+        ("linux", "arm64", "c++", False, [Build("release"), Build("native")]),
     ],
 )
-def test_what_a_first_run_gets(monkeypatch, platform, compiler, nvidia, first):
+def test_what_a_first_run_tries(monkeypatch, platform, processor, compiler, nvidia, tried):
+    def fail(build, **_):
+        calls.append(build)
+        raise LibraryError("no")
+
+    calls = []
+    monkeypatch.setattr(Build, "install", fail)
     monkeypatch.setattr(machine, "find_compiler", lambda: compiler)
     monkeypatch.setattr(machine, "has_nvidia_gpu", lambda: nvidia)
+    monkeypatch.setattr(machine, "gpu_vendors", set)
+    monkeypatch.setattr(machine, "architecture", lambda: processor)
+    monkeypatch.setattr(native, "can_patch", lambda: processor == "x64")
+    monkeypatch.setattr("ctypes.util.find_library", lambda _: None)
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     monkeypatch.setattr(sys, "platform", platform)
-    kinds = libraries.best_kinds()
-    assert (kinds[0], kinds[-1]) == (first, "prebuilt")
+    with pytest.raises(LibraryError):
+        builds.install_best_build()
+    if compiler == "c++":
+        assert (calls[:2], calls[-1]) == (tried, Build("conda-forge"))
+    else:
+        assert calls == [*tried, *CPU_WITHOUT_COMPILER]
 
 
 def test_a_failed_build_falls_back_and_a_failed_rebuild_keeps_the_old_one(
@@ -113,12 +142,11 @@ def test_a_failed_build_falls_back_and_a_failed_rebuild_keeps_the_old_one(
         raise LibraryError("the compiler is too old")
 
     monkeypatch.setattr(native, "build", fail)
-    monkeypatch.setattr(libraries, "best_kinds", lambda: ["native", "prebuilt"])
     link_prefix(home / "libraries/prebuilt", library)
-    assert libraries.install_best_library().source == libraries.find_library().source == "prebuilt"
+    assert builds.install_best_build().kind == libraries.find_library().source == "prebuilt"
     link_prefix(home / "libraries" / native.folder_name(), library)
     with pytest.raises(LibraryError):
-        libraries.install_library("native", force=True)
+        builds.native_build().install(force=True)
     assert libraries.find_library().source == "native"
 
 

@@ -11,7 +11,7 @@ from entropy_sampler.bench.caches import cache_megabytes
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.runtime import placement as fitting
 from entropy_sampler.runtime.engines import open_engine
-from entropy_sampler.runtime.footprint import Footprint
+from entropy_sampler.runtime.footprint import Footprint, Layer
 from entropy_sampler.runtime.sizes import Capacity
 from llama_capi import Device, Library, Model
 
@@ -113,5 +113,60 @@ def test_experts_leave_the_gpu_before_layers_do(sliding, fit, monkeypatch, capsy
         return [replace(each, weights=1 << 30, experts=1 << 30) for each in layers(*arguments)]
 
     monkeypatch.setattr(Footprint, "layers", with_experts)
-    assert fit(9 << 29) == (-1, 4096)
+    assert fit(9 << 29) == (-1, 32_768)
     assert "with the experts of 2 on the CPU" in capsys.readouterr().err
+
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def place(sliding, monkeypatch):
+    """A model of 40 layers and 1 GiB a layer, whose cache takes 2 GiB at a context of 32,768."""
+
+    def on(gpus, experts=0.0):
+        def layers(_, options, __):
+            return [Layer(GIB, int(experts * GIB), 2 * GIB * options.n_ctx // 32_768 // 40)] * 40
+
+        monkeypatch.setattr(Footprint, "layers", layers)
+        monkeypatch.setattr(Library, "devices", gpus)
+        return fitting.place_on_gpus(LoadOptions(model=str(sliding.path)), SERVE)
+
+    return on
+
+
+def gpu(name, gibibytes, **facts):
+    return Device(name, "", True, 1 << 36, fitting._MARGIN + int(gibibytes * GIB), **facts)
+
+
+@pytest.mark.parametrize("is_integrated", [False, True])
+def test_a_card_that_two_backends_list_counts_once(place, is_integrated):
+    facts = {"is_integrated": is_integrated, "bus_id": None if is_integrated else "0000:01:00.0"}
+    twice = place([gpu("CUDA0", 24, **facts), gpu("Vulkan0", 24, **facts)])
+    assert twice == place([gpu("CUDA0", 24)])
+    assert 0 < twice.n_gpu_layers <= 24
+    assert place([gpu("CUDA0", 24, bus_id="a"), gpu("Vulkan0", 24, bus_id="b")]).n_gpu_layers == -1
+
+
+def test_with_experts_on_the_cpu_each_card_gets_what_it_can_hold(place):
+    rooms = (12, 8)
+    chosen = place([gpu(f"CUDA{n}", room) for n, room in enumerate(rooms)], experts=0.95)
+    assert (chosen.n_gpu_layers, 0 < chosen.n_cpu_moe < 40) == (-1, True)
+    # As libllama assigns the layers, of which the last is the output.
+    shares = np.array(chosen.tensor_split.split(","), np.float32)
+    cards = np.searchsorted(shares.cumsum() / shares.sum(), np.arange(41, dtype="f4") / 41, "right")
+    sizes = np.where(np.arange(40) < chosen.n_cpu_moe, 0.05, 1) + chosen.n_ctx / 32_768 / 20
+    taken = np.bincount(cards[:40], sizes)
+    assert np.all((taken <= rooms) & (taken > np.array(rooms) - 2))
+
+
+def test_a_model_that_partly_fits_still_gets_a_long_context(place):
+    chosen = place([gpu("CUDA0", 24)])
+    assert (chosen.n_ctx, chosen.n_gpu_layers) == (32_768, 23)
+
+
+def test_latent_attention_caches_no_values(sliding):
+    model, options = Footprint(sliding.library, sliding.path), LoadOptions()
+    usual = model.layers(options, SERVE)[0].cache
+    model._metadata["gemma3.attention.key_length_mla"] = 192
+    assert model.layers(options, SERVE)[0].cache == usual / 2

@@ -1,4 +1,4 @@
-"""Installs conda-forge's build of libllama."""
+"""Installs conda-forge's build of libllama, for machines that cannot reach GitHub."""
 
 import asyncio
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 from entropy_sampler.errors import LibraryError
 from entropy_sampler.provision.backends import needs_cuda_12
 from entropy_sampler.provision.cache import disk_full, require_space
-from entropy_sampler.terminal import notice
+from entropy_sampler.terminal import megabytes, notice
 
 _TESTED_VERSIONS = ">=7880,<=9222"
 _SPACE_NEEDED = 1_200_000_000
@@ -52,7 +52,7 @@ async def _install(spec: str, prefix: Path, scratch: Path, final_prefix: Path) -
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     size = sum(record.size or 0 for record in records)
-    notice(f"Downloading {len(records)} packages ({size / 1e6:.0f} MB)...")
+    notice(f"Downloading {len(records)} packages ({megabytes(size)})...")
     await rattler.install(
         records,
         prefix,

@@ -1,0 +1,81 @@
+"""Lists the models that were downloaded or converted, and removes them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from entropy_sampler.errors import ModelError
+from entropy_sampler.provision.cache import OUR_REF, cache_home, download_cache
+from entropy_sampler.provision.filenames import choose_model, parts_of
+from entropy_sampler.provision.other_apps import app_models, find_app_model
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    kind: str
+    """`converted`, `downloaded`, or the app that it belongs to."""
+    files: tuple[Path, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in {file.resolve() for file in self.files})
+
+
+def stored_models() -> list[StoredModel]:
+    others = (
+        StoredModel(each.name, each.app, tuple(filter(Path.is_file, _parts(each.path))))
+        for each in app_models()
+    )
+    return [*_own_models(), *others]
+
+
+def find_removable(name: str) -> list[StoredModel]:
+    """`name` is one that `stored_models` lists, `owner/repo:QUANT`, or a whole `owner/repo`."""
+    repository, _, quant = name.partition(":")
+    found = [m for m in _own_models() if m.name.lower().startswith(f"{repository.lower()}:")]
+    by_ending = {model.name.partition(":")[2]: model for model in found}
+    if quant:
+        chosen = choose_model(list(by_ending), quant, repository)
+        found = [by_ending[chosen]] if chosen else []
+    if found:
+        return found
+    if find_app_model(name):
+        raise ModelError(f"{name} belongs to Ollama or LM Studio. Remove it there.")
+    raise ModelError(f"{name} is not in the cache. `entropy-sampler models` lists what is.")
+
+
+def remove(model: StoredModel) -> None:
+    """In the Hub's cache a file is a link, and other links may share its blob."""
+    blobs = {file.resolve() for file in model.files if file.is_symlink()}
+    for file in model.files:
+        file.unlink(missing_ok=True)
+    in_use = {file.resolve() for file in download_cache().glob("*/snapshots/**/*")}
+    for blob in blobs - in_use:
+        if blob.is_relative_to(download_cache().resolve()):
+            blob.unlink(missing_ok=True)
+
+
+def _own_models() -> Iterator[StoredModel]:
+    for file in sorted(cache_home().glob("models/*/v*/*.gguf")):
+        repository = unquote(file.parents[1].name.replace("--", "/", 1))
+        yield StoredModel(f"{repository}:{file.stem.rpartition('-')[2]}", "converted", (file,))
+
+    downloads = defaultdict[str, list[Path]](list)
+    # Other programs use the Hub's cache too. Our ref marks the snapshots that we fetched.
+    for ref in sorted(download_cache().glob(f"models--*/refs/{OUR_REF}*")):
+        repository = ref.parents[1].name.removeprefix("models--").replace("--", "/", 1)
+        snapshot = ref.parents[1] / "snapshots" / ref.name.removeprefix(OUR_REF)
+        for file in sorted(filter(Path.is_file, snapshot.rglob("*"))):
+            first_part = parts_of(file.relative_to(snapshot).as_posix())[0]
+            if (suffix := file.suffix.lower()) in (".gguf", ".safetensors"):
+                name = first_part if suffix == ".gguf" else "safetensors"
+                downloads[f"{repository}:{name}"].append(file)
+    for name, files in downloads.items():
+        yield StoredModel(name, "downloaded", tuple(files))
+
+
+def _parts(first: Path) -> Iterator[Path]:
+    return map(first.with_name, parts_of(first.name))
