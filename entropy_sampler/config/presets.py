@@ -32,7 +32,9 @@ def _defaults_of(names: str) -> dict[str, Any]:
 _LOOK_AHEAD = _defaults_of(
     "alpha future_score wave_period confidence_threshold entropy_ceiling word_depth depth"
 )
-_NO_STEERING = _defaults_of("profile_strength contrast_premise negative_prompt style divergence")
+_NO_STEERING = _defaults_of(
+    "profile_strength contrast_premise negative_prompt contrast_manuscript style divergence"
+)
 _GUARDS_OFF = _NO_STEERING | {"loop_guard": False, "plain_reasoning": False}
 _GUARDS_ON = _NO_STEERING | {"loop_guard": True, "plain_reasoning": True}
 _PLAIN = _defaults_of("future_score wave_period") | _GUARDS_OFF
@@ -64,7 +66,8 @@ BUILT_IN: Mapping[str, Preset] = {
     | _NEUTRAL
     | {"alpha": -0.3, "future_score": "certainty", "top_n_future": 40, "confidence_threshold": 1.0}
     | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
-    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5, "profile_strength": 1.0},
+    | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5, "contrast_manuscript": False}
+    | {"profile_strength": 1.0},
     "min-p": _BASELINE | {"min_p": 0.1},
     "top-p": _BASELINE | {"top_p": 0.9},
     "tail-free": _BASELINE | {"top_k": 1000, "tfs_z": 0.95},

@@ -112,6 +112,9 @@ class _MethodSettings(Declared):
     contrast_negative: float = declare(
         1.5, "Strength of the guidance away from the negative prompt.", ge=0, le=10
     )
+    contrast_manuscript: bool = declare(
+        True, "Use the negative prompt also to continue a raw prompt that has no direction."
+    )
     style: str = declare(
         "",
         "Style instructions, appended to the system prompt. A raw prompt then gets one too.",

@@ -51,11 +51,13 @@ class PromptEncoder:
         suffix = prompt.suffix[:_SUFFIX_CHARACTERS]
         self.tokenizer.tokenize(suffix)  # Raises for invalid Unicode.
         instruction = manuscript.instruction_for(settings.direction, suffix)
+        has_negative = settings.has_negative
         if isinstance(prompt, ChatPrompt):
             told = manuscript.with_instruction(prompt, instruction)
             tokens, layout = self._tokenize_chat(told, settings, may_truncate)
         elif not ((settings.style or instruction) and (text := self._instructable_text(prompt))):
             tokens, layout = self._tokenize_raw(prompt, may_truncate)
+            has_negative &= settings.contrast_manuscript
         elif formatted := self._in_formatted_chat(text, settings.style, instruction):
             tokens, layout = self._tokenize_raw(RawPrompt([formatted]), may_truncate)
             layout = replace(layout, has_instructions=True)
@@ -63,6 +65,7 @@ class PromptEncoder:
             tokens, layout = self._tokenize_manuscript(text, instruction, settings, may_truncate)
             layout = replace(layout, min_tokens=0 if suffix else _MIN_PASSAGE_TOKENS)
             # The negative prompt lacks the instruction, so the contrast strengthens that too.
+            has_negative &= settings.contrast_manuscript or bool(instruction)
             prompt = manuscript.as_chat(text, "", suffix)
         check_prompt_tokens(tokens, self.tokenizer.vocab)
 
@@ -70,7 +73,9 @@ class PromptEncoder:
         if not layout.is_infill:
             scope = _healing_scope(prompt, settings, layout, self.tokenizer.vocab.piece(tokens[-1]))
             tokens, healing = heal(tokens, self.tokenizer.vocab, scope)
-            negative = self._negative(prompt, settings, tokens, healing, scope)
+            negative = (
+                self._negative(prompt, settings, tokens, healing, scope) if has_negative else ()
+            )
             layout = replace(layout, suffix=suffix, healing=healing, negative=negative)
         if (layout.is_chat or layout.has_instructions) and not settings.has_grammar:
             layout = replace(layout, banned_strings=manuscript.first_words(suffix))
@@ -165,8 +170,6 @@ class PromptEncoder:
         self, prompt: Prompt, settings: Settings, tokens: list[int], healing: Healing, scope: Scope
     ) -> tuple[int, ...]:
         """The negative prompt, followed by the end of the real one."""
-        if not settings.has_negative:
-            return ()
         tokenizer, share = self.tokenizer, self.limit // 8 + 1
         if isinstance(prompt, ChatPrompt):
             last = prompt.messages[-2 if prompt.messages[-1]["role"] == "assistant" else -1 :]
@@ -196,7 +199,9 @@ def _healing_scope(prompt: Prompt, settings: Settings, layout: PromptLayout, las
     mode = settings.token_healing
     if mode == "off" or prompt.is_scored or settings.max_tokens == 0:
         return "off"
-    if mode == "any" and not settings.has_grammar:
+    # A full stop and a paragraph break are often one token, so a manuscript that ends in the full
+    # stop alone would tell the model that the paragraph goes on.
+    if (mode == "any" or layout.header) and not settings.has_grammar:
         return "any"
     # Token ids from the caller are left as they are. A token with a positive bias, such as `Yes`
     # after `Answer: `, would be masked by healing, since it does not start with the space.

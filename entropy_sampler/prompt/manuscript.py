@@ -14,7 +14,8 @@ from entropy_sampler.chat.variables import ChatOptions
 from entropy_sampler.prompt.inputs import ChatPrompt
 from entropy_sampler.text.sentences import SENTENCE_END, unclosed_quote
 
-_REQUEST = "Write a passage of a book."
+# Asked for less, a model soon ends its reply, or adds a note about the passage.
+_REQUEST = "Write a whole chapter of a book, at least 5,000 words long. Write only its text."
 _GO_ON = "Go on from exactly there, in the same voice."
 _NO_REASONING = ChatOptions({"enable_thinking": False})
 _ENDING_CHARACTERS = range(30, 1000)

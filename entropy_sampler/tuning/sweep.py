@@ -38,6 +38,10 @@ from llama_capi import Model
 DEFAULT_TOKENS = 100
 MAX_SAMPLES = 1_000_000
 _SCORING_PARALLEL = 4
+_PROMPT_SETTINGS = (
+    "style", "direction", "negative_prompt", "contrast_negative", "contrast_manuscript",
+    "token_healing",
+)  # fmt: skip
 _Tasks = tuple[int, Iterable[Task]]
 """The number of tasks, and a lazy iterable of them."""
 
@@ -190,9 +194,7 @@ def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest)), {}
     for number, each in settings.items():
         runtime.check_settings(each)
-        prompts[number] = encode(
-            each.style, each.direction, each.negative_prompt if each.has_negative else ""
-        )
+        prompts[number] = encode(**{name: getattr(each, name) for name in _PROMPT_SETTINGS})
     plan.save(store)  # After validation, so that a refused sweep does not replace the last plan.
     stored, wanted = store.keys(), plan.keys_to_generate()
     missing = [key for key in wanted if key not in stored]
@@ -215,7 +217,7 @@ def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
 def _tasks_to_score(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
     missing = [key for key in plan.keys_to_score() if key not in scored]
-    prompts, warn_once = _encode(runtime, plan.prompts, 1), cache(notice)
+    prompts, warn_once = _encode(runtime, plan.prompts, 1, token_healing="off"), cache(notice)
 
     def task(key: Key) -> Task:
         prompt = prompts[key.prompt].tokens
@@ -231,14 +233,10 @@ def _encode(
     runtime: Runtime,
     prompts: Sequence[Prompt],
     longest: int,
-    style: str = "",
-    direction: str = "",
-    negative_prompt: str = "",
+    **changes: Any,
 ) -> list[EncodedPrompt]:
-    """No truncation or token healing, so that every configuration continues the same text."""
-    settings = Settings(
-        token_healing="off", style=style, direction=direction, negative_prompt=negative_prompt
-    )
+    """No truncation, so that every configuration continues the same text."""
+    settings = Settings(**changes)
     encoder, encoded = runtime.encoder, []
     for prompt in prompts:
         room, parsed = _length(prompt, longest), encoder.from_text(prompt.text, raw=prompt.raw)

@@ -5,6 +5,7 @@ from support.scripted import write_speaker
 from support.templates import PLAIN, REPLY
 
 from entropy_sampler import EntropySampler, Settings
+from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
 from llama_capi import Model
@@ -12,6 +13,7 @@ from llama_capi import Model
 EARLIER = "Anna lit the lamp.\n\nThe wind had dropped."
 ENDING = '"Who is there? Speak up," she called into the'
 STORY = f"{EARLIER} {ENDING}"
+ASKED = "Write a whole chapter of a book, at least 5,000 words long. Write only its text."
 TOLD = "In the next two or three sentences, this must happen: She runs."
 
 
@@ -20,7 +22,12 @@ def seen(model, prompt, limit=2048, template=PLAIN + REPLY, **settings):
     encoder = PromptEncoder(model, limit, template)
     prompt = RawPrompt([prompt]) if isinstance(prompt, str) else prompt
     tokens, layout = encoder.encode(prompt, Settings().updated(settings))
-    return encoder.tokenizer.decode(tokens), encoder.tokenizer.decode(layout.negative), layout
+    healed, decode = layout.healing.text.decode(), encoder.tokenizer.decode
+    return (
+        decode(tokens) + healed,
+        decode(layout.negative) + healed if layout.negative else "",
+        layout,
+    )
 
 
 def test_a_raw_prompt_without_instructions_stays_as_it_is(tiny):
@@ -32,9 +39,28 @@ def test_a_raw_prompt_without_instructions_stays_as_it_is(tiny):
 
 def test_with_a_style_the_manuscript_is_the_assistants_own_reply(tiny):
     text, negative, layout = seen(tiny, STORY, style="Plain.", negative_prompt="Dull.")
-    assert text == f"<system>Plain.<user>Write a passage of a book.<assistant>{STORY}"
+    assert text == f"<system>Plain.<user>{ASKED}<assistant>{STORY}"
     assert negative == text.replace("Plain.", "Dull.")
     assert (layout.is_chat, layout.reply.answer_so_far) == (False, "")
+
+
+def test_the_model_chooses_again_how_the_manuscript_s_last_token_goes_on(tiny):
+    assert seen(tiny, "He left.", style="Plain.")[2].healing.text == b"."
+    assert seen(tiny, "He left.", style="Plain.", token_healing="off")[2].healing.text == b""
+    assert seen(tiny, "He left.")[2].healing.text == b""
+
+
+def test_prose_has_no_negative_prompt_where_the_manuscript_sets_the_voice(tiny):
+    prose = BUILT_IN["prose"]
+    formatted = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert seen(tiny, STORY, **prose)[1] == seen(tiny, STORY, **prose | {"style": ""})[1] == ""
+    for prompt, changes in [
+        (STORY, {"direction": "She runs."}),
+        (STORY, {"contrast_manuscript": True}),
+        (formatted, {}),
+        (ChatPrompt([{"role": "user", "content": "Hi"}]), {}),
+    ]:
+        assert prose["negative_prompt"] in seen(tiny, prompt, **prose | changes)[1]
 
 
 def test_a_direction_comes_before_the_last_sentence_and_not_within_a_quotation(tiny):
@@ -79,7 +105,7 @@ def test_a_chat_that_the_client_formatted_keeps_its_turns(tiny):
 def test_truncation_keeps_the_header_and_what_n_keep_counts(tiny, n_keep, kept):
     story = "NOTES." + " It rained." * 200
     text = seen(tiny, story, 300, style="Plain.", context_shift=True, n_keep=n_keep)[0]
-    assert text.startswith(f"<system>Plain.<user>Write a passage of a book.<assistant>{kept} It")
+    assert text.startswith(f"<system>Plain.<user>{ASKED}<assistant>{kept} It")
     assert 150 < len(text) <= 300
 
 
