@@ -97,9 +97,9 @@ def main() -> None:
         logging.basicConfig()
         for name in ("llama_capi", "entropy_sampler"):
             logging.getLogger(name).setLevel(logging.DEBUG)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        encoding = None if sys.stdout.isatty() else "utf-8"
-        sys.stdout.reconfigure(encoding=encoding, errors="replace")
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
     # We do not use OpenBLAS, but its idle threads would spin at start-up and compete with ggml's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Typer is slow to build so many flags, so register only the command that was named.
@@ -107,4 +107,5 @@ def main() -> None:
     for command in named or _COMMANDS:
         epilog = MODES_HELP if command is bench else None
         app.command(cls=GroupedHelp, epilog=epilog)(_reporting_errors(command))
-    app(prog_name="entropy-sampler")
+    # On Windows, Click would expand *, ~ and $NAME in every argument, a prompt included.
+    app(prog_name="entropy-sampler", windows_expand_args=False)

@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import TextIO
 
+import colorama
+
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.events import Candidate, Event, Step, Token
 from entropy_sampler.sampling.futures import future_weight
@@ -126,6 +128,7 @@ class _Printer:
         is_wanted = out.isatty() and os.environ.get("TERM") != "dumb"
         is_wanted = is_wanted or bool(os.environ.get("FORCE_COLOR"))
         self.has_colour = is_wanted and not os.environ.get("NO_COLOR")
+        colorama.just_fix_windows_console()  # Otherwise a Windows console prints the colour codes.
         self._out = out
         self._is_mid_line = False
 

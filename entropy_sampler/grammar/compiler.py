@@ -18,7 +18,7 @@ from entropy_sampler.grammar.translation import to_lark
 from entropy_sampler.text.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
-_COMPILER_STACK_BYTES = 256 << 20
+_COMPILER_STACK_BYTES = 255 << 20  # On Windows, Python refuses 256 MiB.
 # With single-character lexemes, the Earley parser runs at every byte of every token.
 _MAX_ITEMS_PER_ROW = 20_000
 _MAX_ITEMS_PER_MASK = 2_000_000

@@ -1,5 +1,6 @@
 """Answers every request with a 503 while the model loads."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
@@ -33,7 +34,14 @@ def answering_while_loading(listener: socket.socket) -> Iterator[None]:
         timeout_graceful_shutdown=1,
     )
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+    duplicate = listener.dup()
+
+    def run() -> None:
+        # Windows ties a socket to the first proactor loop, which must be the real server's.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(server.serve([duplicate]))
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     try:
         yield
