@@ -4,4 +4,4 @@ setlocal
 call "%~dp0env.cmd" dev
 if errorlevel 1 exit /b 1
 cd /d "%~dp0.."
-.venv\Scripts\python.exe -m pytest --numprocesses 2 --dist loadfile %*
+.venv\Scripts\python.exe -X utf8 -m pytest %*

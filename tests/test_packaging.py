@@ -1,6 +1,7 @@
 """Installed copies, in environments of their own and away from the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -37,9 +38,17 @@ def assert_generates(requirement, folder, tiny):
     run(*UV, "pip", "install", "--cache-dir", cache, "--python", environment, requirement)
     checkpoint = shutil.copytree(tiny.path.parent, folder / "model")
     (checkpoint / tiny.path.name).unlink()
-    command = [environment / "bin/entropy-sampler", "generate", "Hi", "-n5", "--ignore-eos"]
+    command = [
+        next(environment.glob("*/entropy-sampler*")),
+        "generate",
+        "Hi",
+        "-n5",
+        "--ignore-eos",
+    ]
     command += ["--json", "-m", checkpoint, "--lib", tiny.library.path]
-    output = run(*command, cwd=folder, env={"ENTROPY_SAMPLER_HOME": str(folder / "home")})
+    variables = {name: os.environ[name] for name in {"SYSTEMROOT", "USERPROFILE"} & {*os.environ}}
+    variables["ENTROPY_SAMPLER_HOME"] = str(folder / "home")
+    output = run(*command, cwd=folder, env=variables)
     assert len(json.loads(output)["token_ids"]) == 5
 
 

@@ -59,10 +59,10 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
             sys.stdout.flush()
-        except BrokenPipeError:
-            _discard_output()
-            raise typer.Exit(_CLOSED_PIPE_STATUS) from None
         except (EntropySamplerError, OSError, MemoryError) as error:
+            if _is_closed_pipe(error):
+                _discard_output()
+                raise typer.Exit(_CLOSED_PIPE_STATUS) from None
             if os.environ.get(DEBUG_VARIABLE):
                 raise
             _discard_output()
@@ -70,6 +70,12 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(1) from None
 
     return run
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows reports a write to a closed pipe as an invalid argument."""
+    codes = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
+    return isinstance(error, OSError) and error.errno in codes and error.filename is None
 
 
 def _explain(error: BaseException) -> str:

@@ -93,7 +93,9 @@ class JudgeClient:
         try:
             response, data = retrying(self._request, url, body)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            cause = re.findall(r"\[Errno -?\d+\] ([\w ]+)", str(error)) or [type(error).__name__]
+            cause = re.findall(r"\[(?:Errno|WinError) -?\d+\] ([\w ]+)", str(error)) or [
+                type(error).__name__
+            ]
             raise TuningError(f"cannot reach the judge at {self._host}: {cause[-1]}.") from error
         try:
             return response.status_code, json.loads(data)

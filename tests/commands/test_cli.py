@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import tiny as tiny_models
-from support.driving import ROOT, assert_refused, cli, start_cli
+from support.driving import ROOT, assert_refused, cli, posix_only, start_cli
 
 from entropy_sampler.bench import methods
 from entropy_sampler.commands.help import COMMON_OPTIONS
@@ -72,7 +71,7 @@ def test_a_template_from_a_file_gets_the_system_prompt(generate, tmp_path):
     assert bytes(json.loads(outcome.stdout)["prompt_token_ids"]) == b"[S][U]"
 
 
-@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+@pytest.mark.parametrize("ending", [pytest.param("interrupt", marks=posix_only), "closed pipe"])
 def test_it_ends_quietly(smol, ending):
     untimed = ("--fork-width", 1)  # On a busy machine, timing the rounds would show its progress.
     with start_cli("generate", "-m", smol.path, "Hi", *ENDLESS, *untimed) as process:
@@ -85,8 +84,9 @@ def test_it_ends_quietly(smol, ending):
         assert process.wait() == (130 if ending == "interrupt" else 141)
 
 
+@posix_only
 def test_a_models_escape_sequences_do_not_reach_a_terminal(generate):
-    controller, terminal = pty.openpty()
+    controller, terminal = os.openpty()
     generate("Hi", "-n", 2, "--logit-bias", "27=40", stdout=terminal)
     assert os.read(controller, 100) == b"\\x1b\\x1b\r\n"
     os.close(controller)
@@ -198,6 +198,7 @@ def test_the_other_benchmarks_run(tiny):
     assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"
 
 
+@posix_only
 def test_a_closed_stream_is_no_fault(generate):
     assert generate("Hi", "-n", 2, preexec_fn=lambda: os.close(1)).returncode == 0
     assert json.loads(generate("Hi", "-n", 2, "--json", preexec_fn=lambda: os.close(2)).stdout)

@@ -10,6 +10,7 @@ import time
 import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from support.driving import assert_refused, cli, start_cli
 
 from entropy_sampler import EntropySampler, PromptError, Token
@@ -267,7 +268,7 @@ def test_pasted_text_arrives_unchanged_and_a_typed_backslash_goes_on(tmp_path, m
     monkeypatch.setenv("ENTROPY_SAMPLER_CONFIG", str(tmp_path))
     pastes = ["  make \\\n    all \\", '"""A docstring."""', "// note\nx", "/save x"]
     keys = "".join(f"\x1b[200~{text}\x1b[201~\r" for text in pastes) + "one\\\rtwo\r\x04"
-    with create_pipe_input() as keyboard, create_app_session(keyboard):
+    with create_pipe_input() as keyboard, create_app_session(keyboard, DummyOutput()):
         keyboard.send_text(keys)
         entries = list(typed_messages(Chat.completions()))
     assert entries == [*pastes[:2], f"/{pastes[2]}", "/save x", "one\ntwo"]

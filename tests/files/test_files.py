@@ -3,7 +3,6 @@
 import codecs
 import io
 import json
-import resource
 import subprocess
 import sys
 import zipfile
@@ -21,11 +20,11 @@ from entropy_sampler.files.writing import write_atomically
 from entropy_sampler.tuning.texts import holds_answer
 
 KILLED_WRITER = """
-import os, pathlib, signal, sys
+import os, pathlib, sys
 from entropy_sampler.files.writing import write_atomically
 with write_atomically(pathlib.Path(sys.argv[1])) as file:
     file.write(b"half")
-    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(9)
 """
 
 
@@ -174,6 +173,7 @@ def test_a_profile_is_read_as_a_ban_list_is(tmp_path, text):
 
 @pytest.mark.parametrize(("old", "new"), [(5000, 10), (10, 5000)])
 def test_a_full_disk_leaves_no_partial_file_and_names_the_file(tmp_path, old, new):
+    resource = pytest.importorskip("resource")
     path = tmp_path / "talk.json"
     Conversation(None, [[{"role": "user", "content": "a" * old}]]).save(path)
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -1,11 +1,13 @@
 """The choice of a build for the machine's GPU. The toolkits here are scripts of our own."""
 
 import pytest
+from support.driving import posix_only
 
 from entropy_sampler import LibraryError
 from entropy_sampler.provision import backends, conda_forge, libraries, machine, native
 from entropy_sampler.provision.builds import Build
 
+pytestmark = posix_only
 HEADER = "| NVIDIA-SMI 570.26    Driver Version: 570.26    CUDA Version: 12.8 |"
 
 

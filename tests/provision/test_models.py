@@ -1,7 +1,6 @@
 """Getting a model: the converter, the Hub and the cache."""
 
 import json
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -421,6 +420,8 @@ def test_two_pulls_at_once_convert_once_and_another_quant_needs_no_network(
 
 @pytest.mark.parametrize("source", ["download", "conversion"])
 def test_a_disk_that_fills_up(hub, home, tiny, checkpoint, source):
+    resource = pytest.importorskip("resource")
+
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 

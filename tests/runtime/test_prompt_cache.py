@@ -34,7 +34,8 @@ def unseen(monkeypatch):
 def test_the_common_prefix_is_reused_and_the_text_is_the_same(tiny, cache, capsys):
     stamp = cache.stat().st_ino
     assert write(tiny.path, cache) == (200, write(tiny.path, None)[1])
-    assert (cache.stat().st_ino, cache.stat().st_mode & 0o777) == (stamp, 0o600)
+    assert cache.stat().st_ino == stamp
+    assert cache.stat().st_mode & 0o777 == 0o600 or os.name == "nt"
     edited = [*PROMPT[:150], 300, *PROMPT[150:]]
     for prompt, cached in ((edited, 150), ([*edited, 1, 2], 201), (edited[:50], 49)):
         assert write(tiny.path, cache, prompt) == (cached, write(tiny.path, None, prompt)[1])

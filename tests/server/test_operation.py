@@ -9,7 +9,7 @@ import pytest
 import requests
 from starlette.datastructures import Headers
 from starlette.testclient import TestClient
-from support.driving import ROOT, assert_refused, cli
+from support.driving import ROOT, assert_refused, cli, posix_only
 from support.serving import assert_error, events_of, serving
 
 from entropy_sampler import Settings
@@ -142,6 +142,7 @@ def test_metrics_count_what_was_done(narrow):
     assert after["rows_per_token"] == after["rows_total"] / after["generated_tokens_total"]
 
 
+@posix_only
 def test_sigterm_ends_streams_with_an_error_and_exits_cleanly(tiny):
     with serving(tiny.path) as server, server.start_request("/completion", **LARGE):
         server.wait_for(generated_tokens_total=1000)  # That client never reads them.

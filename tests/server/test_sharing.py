@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.driving import Run, alone, drain
+from support.driving import Run, alone, drain, posix_only
 from support.serving import assert_error, events_of, serving
 
 from entropy_sampler.engine import throttle as pacing
@@ -252,6 +252,7 @@ def test_a_long_run_is_found_once_across_the_parts_of_a_scan(start, length):
     assert found == [(start, start + length)] * (length >= 4096)
 
 
+@posix_only
 def test_sigterm_while_prompts_are_tokenized_is_a_clean_exit(smol):
     with serving(smol.path, "--fork-width", 1) as server:
         for _ in range(3):

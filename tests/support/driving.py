@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from entropy_sampler import Finished, Token
 from entropy_sampler.config.presets import build_settings
@@ -18,6 +19,7 @@ from llama_capi import Batch
 
 CHEAP_ROWS = DecodeCosts((1, 8, 64), (1.0, 1.2, 9.0))
 ROOT = Path(__file__).parents[2]
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or files")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct:F32"
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.driving import ROOT, alone, assert_refused, cli, feed, start_cli
+from support.driving import ROOT, alone, assert_refused, cli, feed, posix_only, start_cli
 from support.tiny import write_adapter
 
 from entropy_sampler.config.options import LoadOptions
@@ -240,6 +240,7 @@ def test_after_a_kill_the_same_command_carries_on(tiny, tmp_path):
     assert_refused(cli("tune", "--report-only", "--out", tmp_path / "none"), "there is no run")
 
 
+@posix_only
 def test_on_a_cluster_every_sample_arrives_once_though_a_worker_is_killed(tiny, make_engine):
     from distributed import LocalCluster
 
