@@ -61,13 +61,11 @@ BUILT_IN: Mapping[str, Preset] = {
     | _STANDARD_SAMPLING
     | _defaults_of("wave_amplitude")
     | {"alpha": -0.5, "wave_period": 40.0, **_GUARDS_ON},
-    "prose": _LOOK_AHEAD
-    | _GUARDS_ON
+    "prose": _PLAIN
     | _NEUTRAL
-    | {"alpha": -0.3, "future_score": "certainty", "top_n_future": 40, "confidence_threshold": 1.0}
     | {"temperature": 0.8, "top_k": 20, "min_p": 0.05, "style": _FRESH_STYLE}
     | {"negative_prompt": _STALE_STYLE, "contrast_negative": 1.5, "contrast_manuscript": False}
-    | {"profile_strength": 1.0},
+    | {"profile_strength": 1.0, "loop_guard": True, "plain_reasoning": True},
     "min-p": _BASELINE | {"min_p": 0.1},
     "top-p": _BASELINE | {"top_p": 0.9},
     "tail-free": _BASELINE | {"top_k": 1000, "tfs_z": 0.95},

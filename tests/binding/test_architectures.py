@@ -15,6 +15,7 @@ from entropy_sampler.text.words import continues_word
 from llama_capi import Context, Model
 
 OPEN = {"confidence_threshold": 1, "top_k": 6, "min_p": 0, "max_tokens": 20, "ignore_eos": True}
+OPEN["future_score"] = "entropy"
 
 
 def text_of(length, seed=0):

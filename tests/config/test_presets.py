@@ -188,10 +188,10 @@ def test_temperature_0_is_greedy_unless_look_ahead_is_asked_for(layers, alpha):
         ([("default", {"alpha": 0.5})], "entropy"),
         ([(None, {"future_score": "certainty"}), (None, {"alpha": 0})], "certainty"),
         ([("article", {}), ("default", {})], "certainty"),
-        ([("prose", {"alpha": 0})], "certainty"),
-        ([("prose", {}), ("article", {})], "entropy"),
-        ([("prose", {}), ("wave", {})], "entropy"),
-        ([("prose", {}), ("plain", {"alpha": 0.5})], "entropy"),
+        ([("prose", {"alpha": 0})], "entropy"),
+        ([(None, {"future_score": "certainty"}), ("article", {})], "entropy"),
+        ([(None, {"future_score": "certainty"}), ("wave", {})], "entropy"),
+        ([(None, {"future_score": "certainty"}), ("plain", {"alpha": 0.5})], "entropy"),
     ],
 )
 def test_an_alpha_weighs_the_entropy_unless_a_score_is_named(layers, score, tmp_path):
@@ -205,8 +205,8 @@ def test_an_alpha_weighs_the_entropy_unless_a_score_is_named(layers, score, tmp_
 
 def test_a_stored_alpha_without_a_score_weighs_the_entropy(tmp_path):
     (tmp_path / "old.toml").write_text("version = 2\nalpha = 0.5")
-    prose = build_settings("prose", {})
-    assert build_settings(tmp_path / "old.toml", {}, prose).future_score == "entropy"
+    base = Settings(future_score="certainty")
+    assert build_settings(tmp_path / "old.toml", {}, base).future_score == "entropy"
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -137,8 +137,8 @@ def test_a_fault_in_mid_search_reaches_the_listener(tiny, make_engine, monkeypat
     engine = make_engine(tiny)
     settings = build_settings("article", {"fork_width": 3})
     events = []  # With no candidates listed, the first row to be measured is a fork's.
-    engine.submit(engine.prepare(Request(PROMPT, settings, lists_candidates=False), events.append))
     monkeypatch.setattr(futures, "future_entropy", raise_fault)
+    engine.submit(engine.prepare(Request(PROMPT, settings, lists_candidates=False), events.append))
     if fault is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):
             drain(engine)

@@ -130,8 +130,9 @@ def sampler(smol):
 
 def test_a_real_loop_is_broken_and_the_text_goes_on(sampler):
     prompt = "The man walked to the door. He"
-    assert most_repeats(sampler.generate(prompt, 120, raw=True, loop_guard=False)) >= 3
-    *events, last = sampler.stream(prompt, 120, raw=True)
+    looping = {"raw": True, "alpha": -0.5}
+    assert most_repeats(sampler.generate(prompt, 120, loop_guard=False, **looping)) >= 3
+    *events, last = sampler.stream(prompt, 120, **looping)
     assert most_repeats(last.result.text) == 1
     assert last.result.stats.rewinds > 0
     assert [e.step.token_id for e in events if isinstance(e, Token)] == last.result.token_ids

@@ -145,6 +145,7 @@ def test_every_setting_is_a_request_field(server):
     given |= {"context_shift": True, "token_healing": "any", "loop_guard": False}
     given |= {"negative_prompt": "No", "style": "Plain", "earlier_texts": ["Once"]}
     given |= {"plain_reasoning": False, "direction": "Run", "future_score": "entropy"}
+    given |= {"contrast_manuscript": False}
     assert settings_used(server, **given) == given | {"n_predict": 0}
 
 
