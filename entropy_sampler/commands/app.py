@@ -75,7 +75,8 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 def _is_closed_pipe(error: Exception) -> bool:
     """Windows reports a write to a closed pipe as an invalid argument."""
     codes = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
-    return isinstance(error, OSError) and error.errno in codes and error.filename is None
+    is_write = not (getattr(error, "filename", None) or getattr(error, "winerror", None))
+    return isinstance(error, OSError) and error.errno in codes and is_write
 
 
 def _explain(error: BaseException) -> str:

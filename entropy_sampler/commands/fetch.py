@@ -89,7 +89,7 @@ def setup(
         build = builds.install_first(choices, force=force)
     else:
         build = builds.install_best_build(force=force, patched=patch)
-    builds.prefer_build(build)
+    builds.prefer_build(build, is_named=bool(kind or backend))
     print(build.file or build.prefix)
     if os.environ.get(LIBRARY_VARIABLE):
         notice(f"{LIBRARY_VARIABLE} is set, and overrides this library until you unset it.")

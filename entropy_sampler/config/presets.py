@@ -162,13 +162,10 @@ def migrate_settings(stored: Preset, version: int) -> dict[str, Any]:
     """Upgrades settings stored by a preset or a tuning run of that format version.
 
     Version 1 had no loop guard or steering, so those are off. The scout's keys are obsolete.
-    An alpha that was stored without a future score is a weight on the entropy.
     """
     values = {
         name: value for name, value in stored.items() if name not in ("use_scout", "scout_veto")
     }
-    if "alpha" in values:
-        values.setdefault("future_score", "entropy")
     return {**_GUARDS_OFF, **values} if version == 1 else values
 
 

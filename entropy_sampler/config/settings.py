@@ -262,6 +262,8 @@ class Settings(StageSettings, _MethodSettings):
                 changes[other] = ""
         if isinstance(changes.get("samplers"), str | list | tuple):
             changes["samplers"] = parse_stage_order(changes["samplers"])
+        if changes.get("future_score") == "":
+            changes["future_score"] = _MethodSettings.future_score
         if isinstance(changes.get("token_healing"), bool):
             changes["token_healing"] = "any" if changes["token_healing"] else "off"
         checked = super().updated(changes)

@@ -201,7 +201,8 @@ def _healing_scope(prompt: Prompt, settings: Settings, layout: PromptLayout, las
         return "off"
     # A full stop and a paragraph break are often one token, so a manuscript that ends in the full
     # stop alone would tell the model that the paragraph goes on.
-    if (mode == "any" or layout.header) and not settings.has_grammar:
+    ends_in_mark = layout.header and not last.decode(errors="ignore")[-1:].isalnum()
+    if (mode == "any" or ends_in_mark) and not settings.has_grammar:
         return "any"
     # Token ids from the caller are left as they are. A token with a positive bias, such as `Yes`
     # after `Answer: `, would be masked by healing, since it does not start with the space.

@@ -1,8 +1,8 @@
 """The builds of libllama that can be put in the cache, and the choice among them."""
 
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +16,10 @@ from entropy_sampler.terminal import notice
 
 Kind = Literal["cuda", "native", "prebuilt"]
 _GPU_BACKENDS: tuple[Backend, ...] = ("cuda", "rocm", "metal", "vulkan")
+
+
+class _NoGpuError(LibraryError):
+    """The build works and finds no GPU, so another for the same backend would find none either."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,13 @@ class Build:
         """Its libllama, if it is installed."""
         return llama_capi.find_library_file(self.prefix)
 
-    def install(self, *, force: bool = False) -> None:
-        make_once(self.prefix, self._make, again=force)
+    def install(self, *, force: bool = False, needs_gpu: bool = False) -> None:
+        """With `needs_gpu`, a new build that finds no GPU is not kept."""
+        if needs_gpu and not force and (file := self.file):
+            _require_gpu(file)
+        make_once(self.prefix, partial(self._make, needs_gpu), again=force)
 
-    def _make(self, output: Path, scratch: Path) -> None:
+    def _make(self, needs_gpu: bool, output: Path, scratch: Path) -> None:
         if self.origin == "native":
             native.build(output, scratch, patched=self.patched, backend=self.backend)
         elif self.origin == "release":
@@ -73,6 +80,13 @@ class Build:
             raise LibraryError(f"{self} holds no libllama.")
         if problem := library_problem(file):
             raise LibraryError(problem)
+        if needs_gpu:
+            _require_gpu(file)
+
+
+def _require_gpu(file: Path) -> None:
+    if problem := library_problem(file, needs_gpu=True):
+        raise _NoGpuError(f"{problem}.")
 
 
 def native_build(backend: Backend = "cpu", *, patched: bool = True) -> Build:
@@ -102,15 +116,14 @@ def cached_build() -> Build | None:
     return min((build for build in builds if build.file), key=rank, default=None)
 
 
-def prefer_build(build: Build) -> None:
-    """Records the choice for `cached_build`."""
-    write_record(
-        _choice_file(), kind=build.kind, backend=build.backend, patched=not build.lacks_patch
-    )
+def prefer_build(build: Build, *, is_named: bool) -> None:
+    """Records the choice for `cached_build`. `is_named` is whether the user made it."""
+    choice = {"kind": build.kind, "backend": build.backend, "patched": not build.lacks_patch}
+    write_record(_choice_file(), is_named=is_named, **choice)
 
 
-def has_choice() -> bool:
-    return _choice_file().exists()
+def is_choice_named() -> bool:
+    return bool(read_record(_choice_file(), "is_named"))
 
 
 def install_best_build(*, force: bool = False, patched: bool = True) -> Build:
@@ -119,15 +132,9 @@ def install_best_build(*, force: bool = False, patched: bool = True) -> Build:
         release, *fallback = prebuilt_builds(backend)
         compiled = [native_build(backend)] if can_compile(backend) else []
         try:
-            build = install_first([release, *compiled, *fallback], force=force)
+            return install_first([release, *compiled, *fallback], force=force, needs_gpu=True)
         except LibraryError as error:
-            notice(f"warning: there is no build for {backend}: {error}")
-            continue
-        assert build.file is not None
-        if (problem := library_problem(build.file, needs_gpu=True)) is None:
-            return build
-        notice(f"warning: {build} is not used: {problem}.")
-        shutil.rmtree(build.prefix, ignore_errors=True)
+            notice(f"warning: {backend} is not used: {error}")
 
     release, fallback_build = prebuilt_builds("cpu")
     if not can_compile("cpu"):
@@ -137,16 +144,20 @@ def install_best_build(*, force: bool = False, patched: bool = True) -> Build:
     return install_first([*fastest, release, Build("native"), fallback_build], force=force)
 
 
-def install_first(builds: Iterable[Build], *, force: bool = False) -> Build:
+def install_first(
+    builds: Iterable[Build], *, force: bool = False, needs_gpu: bool = False
+) -> Build:
     """The first of them that can be installed."""
     *others, last = builds
     for build in others:
         try:
-            build.install(force=force)
+            build.install(force=force, needs_gpu=needs_gpu)
             return build
+        except _NoGpuError:
+            raise
         except LibraryError as error:
             notice(f"Installing {build} failed: {error}\nTrying another build.")
-    last.install(force=force)
+    last.install(force=force, needs_gpu=needs_gpu)
     return last
 
 

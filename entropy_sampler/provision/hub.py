@@ -26,6 +26,10 @@ _LISTING_ATTEMPTS = 3
 _MAX_WAIT_SECONDS = 10
 
 
+class HubUnavailableError(ModelError):
+    """The network or the Hub failed, and may work later."""
+
+
 class Repository:
     """One commit of a model repository, or its cached files if the Hub is unavailable."""
 
@@ -117,13 +121,13 @@ class Repository:
                     f"{self.name} is neither a path nor a repository that the Hub lets you read "
                     f"(HTTP {status}). Check the name, or set HF_TOKEN if it is private."
                 ) from error
-            raise ModelError(
+            raise HubUnavailableError(
                 f"the Hub answered HTTP {status} for {self.name}. Try again later."
             ) from error
         except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
             reason = textwrap.shorten(str(error), 160, placeholder="...") or type(error).__name__
             task = "updating it" if self._newest else "it is not in the cache, and downloading it"
-            raise ModelError(
+            raise HubUnavailableError(
                 f"{self.name}: {task} failed ({reason}). "
                 "Check the network and try again, or give a GGUF file in its place."
             ) from error

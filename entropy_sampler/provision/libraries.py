@@ -41,7 +41,7 @@ def open_library(given: str | os.PathLike[str] | None = None) -> llama_capi.Libr
     found = require_library(given)
     library = load_found(found)
     is_for_gpu = found.build is not None and found.build.backend != "cpu"
-    is_chosen = found.source == "given" or builds.has_choice()
+    is_chosen = found.source == "given" or builds.is_choice_named()
     if not library.has_gpu and (is_for_gpu or (not is_chosen and machine.has_nvidia_gpu())):
         _notice_once(f"warning: {idle_gpu_advice(library, found)}")
     return library

@@ -12,6 +12,7 @@ from entropy_sampler.errors import ModelError
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.provision.cache import (
     cache_home,
+    download_cache,
     keep_from_pruning,
     make_once,
     read_record,
@@ -65,7 +66,7 @@ def resolve_model(
     if location and path.is_dir():
         return _from_folder(path, quant or None, lib)
     hub_name = parse_hub_name(name)
-    if hub_name and not update and (recorded := _recorded_path(_record_of(hub_name))):
+    if not update and (recorded := recorded_path(name)):
         keep_from_pruning(recorded)
         return recorded
     if not (hub_name and update) and (found := find_app_model(name)):
@@ -129,13 +130,16 @@ def _record_of(name: HubName) -> Path:
 
 
 def _from_hub(name: HubName, lib: str | None, update: bool, on_found: Callable[[], None]) -> Path:
-    from entropy_sampler.provision.hub import Repository
+    from entropy_sampler.provision.hub import HubUnavailableError, Repository
 
     ready = _READY_MADE.get(name)
     if ready and not _converted_path(name.folder, name.quant).exists():
         try:
             path = _from_hub(ready, lib, update, on_found)
         except ModelError as error:
+            has_source = any(download_cache().glob(f"models--{name.folder}/**/*.safetensors"))
+            if isinstance(error, HubUnavailableError) and not has_source:
+                raise  # Trying again is cheaper than the larger download.
             notice(f"The ready GGUF cannot be fetched, so the model is converted here: {error}")
         else:
             write_record(_record_of(name), files=[str(path)])
@@ -158,8 +162,10 @@ def _from_hub(name: HubName, lib: str | None, update: bool, on_found: Callable[[
     return files[0]
 
 
-def _recorded_path(record: Path) -> Path | None:
-    files = [Path(file) for file in read_record(record, "files") or ()]
+def recorded_path(name: str) -> Path | None:
+    """The file that was fetched for this Hub name, if it is still there."""
+    hub_name = parse_hub_name(name)
+    files = [Path(file) for file in (hub_name and read_record(_record_of(hub_name), "files")) or ()]
     return files[0] if files and all(file.is_file() for file in files) else None
 
 

@@ -39,13 +39,15 @@ def find_app_model(name: str) -> Path | None:
     """Takes Ollama's `model[:tag]`, or LM Studio's `[owner/]repo[:QUANT]`, in any letter case."""
     location, _, quant = name.partition(":")
     location = location.lower()
+    # An owner/repo is also the Hub's name, where it does not mean whichever file there is.
+    wanted = quant or ("Q4_K_M" if "/" in location else None)
     for known, path in _ollama_models().items():
         if known.lower() == f"{location}:{quant.lower() or 'latest'}":
             return path
     for repository, (folder, names) in _lm_studio_repositories().items():
         short = folder.name.lower()
         is_meant = location in (repository.lower(), short, short.removesuffix("-gguf"))
-        if is_meant and (chosen := choose_model(names, quant or None, repository)):
+        if is_meant and (chosen := choose_model(names, wanted, repository)):
             return folder / chosen
     return None
 

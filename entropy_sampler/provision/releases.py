@@ -20,6 +20,7 @@ from entropy_sampler.provision.native import RELEASE_TAG
 from entropy_sampler.terminal import megabytes, notice, progress
 
 _SYSTEMS = {"linux": "ubuntu", "darwin": "macos", "win32": "win"}
+_COMPILED_CARDS = {8.6, 8.9, 12.0, 12.1}  # From ggml-cuda's CMakeLists.txt.
 _TIMEOUT_SECONDS = 30
 _SPACE_PER_BYTE = 4  # The archive, and what it unpacks to.
 
@@ -65,17 +66,22 @@ def choose_assets(assets: list[Asset], backend: Backend) -> list[Asset]:
     }
     versions = _suitable_cuda(sorted(by_version)) if backend == "cuda" else sorted(by_version)
     if not versions:
-        raise LibraryError(f"llama.cpp has no {backend} release that suits this machine.")
+        what = "this card and driver. A newer driver may help" if by_version else "this machine"
+        raise LibraryError(f"llama.cpp has no {backend} release for {what}.")
     build = by_version[versions[-1]]
     ending = build.name.partition("-bin-")[2]
     return [build, *(a for a in assets if a.name.startswith("cudart-") and a.name.endswith(ending))]
 
 
 def _suitable_cuda(versions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """A driver cannot compile a newer toolkit's PTX, which the build has for some cards."""
+    """A driver cannot compile a newer toolkit's PTX, which is all that some cards get."""
     usable = [version for version in versions if version < (13,) or not needs_cuda_12()]
-    driver = machine.driver_cuda_version()
-    return [version for version in usable if version <= driver] or usable[:1]
+    if not (driver := machine.driver_cuda_version()):
+        return usable[:1]
+    if supported := [version for version in usable if version <= driver]:
+        return supported
+    needs_ptx = not _COMPILED_CARDS.issuperset(machine.nvidia_capabilities())
+    return [] if needs_ptx else [version for version in usable if version[0] == driver[0]][:1]
 
 
 def _list_assets() -> list[Asset]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from entropy_sampler.errors import ModelError
-from entropy_sampler.provision.cache import OUR_REF, cache_home, download_cache
+from entropy_sampler.provision.cache import OUR_REF, cache_home, download_cache, read_record
 from entropy_sampler.provision.filenames import choose_model, parts_of
+from entropy_sampler.provision.models import recorded_path
 from entropy_sampler.provision.other_apps import app_models, find_app_model
 
 
@@ -40,6 +41,8 @@ def find_removable(name: str) -> list[StoredModel]:
     if quant:
         chosen = choose_model(list(by_ending), quant, repository)
         found = [by_ending[chosen]] if chosen else []
+    if not found and (path := recorded_path(name)):  # It may stand for another repository's file.
+        found = [model for model in _own_models() if path in model.files]
     if found:
         return found
     if find_app_model(name):
@@ -64,14 +67,16 @@ def _own_models() -> Iterator[StoredModel]:
         yield StoredModel(f"{repository}:{file.stem.rpartition('-')[2]}", "converted", (file,))
 
     downloads = defaultdict[str, list[Path]](list)
-    # Other programs use the Hub's cache too. Our ref marks the snapshots that we fetched.
+    # Other programs use the Hub's cache too. Our refs and records say what we fetched.
+    records = cache_home().glob("models/*/*.json")
+    recorded = {Path(file) for record in records for file in read_record(record, "files") or ()}
     for ref in sorted(download_cache().glob(f"models--*/refs/{OUR_REF}*")):
         repository = ref.parents[1].name.removeprefix("models--").replace("--", "/", 1)
         snapshot = ref.parents[1] / "snapshots" / ref.name.removeprefix(OUR_REF)
         for file in sorted(filter(Path.is_file, snapshot.rglob("*"))):
             first_part = parts_of(file.relative_to(snapshot).as_posix())[0]
-            if (suffix := file.suffix.lower()) in (".gguf", ".safetensors"):
-                name = first_part if suffix == ".gguf" else "safetensors"
+            if file in recorded or file.suffix == ".safetensors":
+                name = first_part if file in recorded else "safetensors"
                 downloads[f"{repository}:{name}"].append(file)
     for name, files in downloads.items():
         yield StoredModel(name, "downloaded", tuple(files))

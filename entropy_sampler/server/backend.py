@@ -10,6 +10,7 @@ from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.prompt.encoder import PromptEncoder
+from entropy_sampler.runtime.models import model_name
 from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.fields import GenerationFields
 from entropy_sampler.server.generation import Generation
@@ -41,7 +42,10 @@ class Backend:
         self.options = options
         # Loaded once, so that a request can never make the server open a file.
         self.presets = {name: defaults.updated(values) for name, values in named_presets().items()}
-        self.model_name = options.alias or model.path.stem
+        # Ollama names a file by its hash, with no suffix.
+        self.model_name = options.alias or (
+            model.path.stem if model.path.suffix else model_name(model)
+        )
         # llama-server's format, bBUILD-COMMIT, where 0 is an unknown build number.
         self.fingerprint = f"b0-{model.library.commit}"
         self.started = int(time.time())
@@ -59,7 +63,7 @@ class Backend:
         changes = fields.settings(self.tokenizer.tokenize_raw)
         base = self.presets.get(fields.preset_name, self.defaults)
         # Any other name would be imported.
-        if changes["future_score"] not in (None, *BUILT_IN_SCORES, base.future_score):
+        if changes["future_score"] not in (None, "", *BUILT_IN_SCORES, base.future_score):
             message = (
                 "a request's future_score is certainty or entropy. Give a function to `serve`."
             )

@@ -191,7 +191,9 @@ def _length(prompt: Prompt, max_tokens: int) -> int:
 def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     settings = {n: c.settings for n, c in zip(plan.settings_ids, plan.configurations, strict=True)}
     longest = max(each.max_tokens for each in settings.values())
-    encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest)), {}
+    # A run keeps the layout that it began with, and at first a raw prompt got no style.
+    styles_raw = not store.predates("future_score")
+    encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest, styles_raw)), {}
     for number, each in settings.items():
         runtime.check_settings(each)
         prompts[number] = encode(**{name: getattr(each, name) for name in _PROMPT_SETTINGS})
@@ -233,6 +235,7 @@ def _encode(
     runtime: Runtime,
     prompts: Sequence[Prompt],
     longest: int,
+    styles_raw: bool = True,
     **changes: Any,
 ) -> list[EncodedPrompt]:
     """No truncation, so that every configuration continues the same text."""
@@ -240,9 +243,10 @@ def _encode(
     encoder, encoded = runtime.encoder, []
     for prompt in prompts:
         room, parsed = _length(prompt, longest), encoder.from_text(prompt.text, raw=prompt.raw)
+        own = settings if styles_raw or not prompt.raw else replace(settings, style="")
         try:
             encoded.append(
-                encoder.encode(ChatPrompt(prompt.messages) if prompt.history else parsed, settings)
+                encoder.encode(ChatPrompt(prompt.messages) if prompt.history else parsed, own)
             )
             length: int | str = len(encoded[-1].tokens)
         except PromptTooLongError as error:

@@ -186,6 +186,7 @@ def test_temperature_0_is_greedy_unless_look_ahead_is_asked_for(layers, alpha):
         ([(None, {"alpha": -0.3})], "entropy"),
         ([(None, {"wave_period": 40})], "entropy"),
         ([("default", {"alpha": 0.5})], "entropy"),
+        ([(None, {"future_score": "entropy"}), (None, {"future_score": ""})], "certainty"),
         ([(None, {"future_score": "certainty"}), (None, {"alpha": 0})], "certainty"),
         ([("article", {}), ("default", {})], "certainty"),
         ([("prose", {"alpha": 0})], "entropy"),
@@ -205,8 +206,7 @@ def test_an_alpha_weighs_the_entropy_unless_a_score_is_named(layers, score, tmp_
 
 def test_a_stored_alpha_without_a_score_weighs_the_entropy(tmp_path):
     (tmp_path / "old.toml").write_text("version = 2\nalpha = 0.5")
-    base = Settings(future_score="certainty")
-    assert build_settings(tmp_path / "old.toml", {}, base).future_score == "entropy"
+    assert build_settings(tmp_path / "old.toml", {}).future_score == "entropy"
 
 
 @pytest.mark.parametrize("version", [1, 2])

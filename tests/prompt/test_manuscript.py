@@ -47,6 +47,7 @@ def test_with_a_style_the_manuscript_is_the_assistants_own_reply(tiny):
 def test_the_model_chooses_again_how_the_manuscript_s_last_token_goes_on(tiny):
     assert seen(tiny, "He left.", style="Plain.")[2].healing.text == b"."
     assert seen(tiny, "He left.", style="Plain.", token_healing="off")[2].healing.text == b""
+    assert seen(tiny, "So he", style="Plain.")[2].healing.text == b""
     assert seen(tiny, "He left.")[2].healing.text == b""
 
 

@@ -43,6 +43,9 @@ def names_of(variant):
         ("linux", "x64", "cuda", (13, 5), 8.6, "ubuntu-cuda-13.5-x64"),
         ("linux", "x64", "cuda", (13, 0), 9.0, "ubuntu-cuda-12.8-x64"),
         ("linux", "x64", "cuda", (13, 5), 6.1, "ubuntu-cuda-12.8-x64"),
+        ("linux", "x64", "cuda", (12, 4), 8.6, "ubuntu-cuda-12.8-x64"),
+        ("linux", "x64", "cuda", (12, 4), 7.5, None),
+        ("linux", "x64", "cuda", (11, 8), 8.6, None),
         ("linux", "x64", "cuda", (), None, "ubuntu-cuda-12.8-x64"),
         ("darwin", "arm64", "metal", (), None, "macos-arm64"),
         ("darwin", "x64", "cpu", (), None, "macos-x64"),
@@ -143,6 +146,8 @@ def test_a_gpu_build_that_finds_no_gpu_says_why_and_is_not_kept(
     outcome = cli("generate", "-m", tiny.path, "-n", 3, "--fork-width", 1, "Hi")
     assert outcome.returncode == 0
     assert outcome.stderr.count("the GPU is not used, since libggml-cuda.so cannot be") == 1
+    assert builds.install_best_build() == Build("release")
+    assert asked_for.exists()
 
 
 def test_no_name_in_an_archive_leaves_the_folder(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import StorageError
 from entropy_sampler.provision import builds, libraries
 from entropy_sampler.provision.models import resolve_model
+from entropy_sampler.provision.other_apps import find_app_model
 from entropy_sampler.runtime.models import find_model
 
 SOURCE, READY = "HuggingFaceTB/SmolLM3-3B", "ggml-org/SmolLM3-3B-GGUF"
@@ -53,8 +55,16 @@ def test_the_default_model_is_the_ready_gguf(hub, tiny):
     hub.repositories.clear()
     assert cli("pull").stdout == first.stdout
     assert listed() == [("downloaded", f"{READY}:SmolLM3-Q4_K_M.gguf")]
-    assert cli("models", "--remove", f"{READY}:Q4_K_M").returncode == 0
-    assert listed() == []
+    (anothers := Path(first.stdout.strip()).with_name("SmolLM3-Q8_0.gguf")).write_bytes(b"GGUF")
+    assert cli("models", "--remove", f"{SOURCE}:Q4_K_M").returncode == 0
+    assert (listed(), anothers.exists()) == ([], True)
+
+
+def test_a_busy_hub_does_not_start_the_larger_download(hub, tiny):
+    hub.add(READY, {"SmolLM3-Q4_K_M.gguf": tiny.path})
+    hub.faults["listing"] = [503] * 3
+    assert_refused(cli("pull"), "Try again later")
+    assert hub.downloads == []
 
 
 def test_without_it_the_model_is_converted_and_stays_in_use(hub, tiny, tmp_path):
@@ -160,6 +170,9 @@ def test_lm_studio_s_models_are_used_in_place(tmp_path):
     assert resolve_model("ann/Tales-GGUF") == resolve_model("tales") == usual[0]
     assert resolve_model("ann/Tales-GGUF:Q8_0") == usual[1]
     assert [resolve_model(name) for *_, name in listed()] == usual[:2]
+
+    usual[0].unlink()
+    assert (find_app_model("tales"), find_app_model("ann/Tales-GGUF")) == (usual[1], None)
 
     moved = write(tmp_path / "disk/ann/Tales-GGUF" / files[0], "GGUF")
     write(tmp_path / ".lmstudio-home-pointer", f"{tmp_path / 'studio'}\n")
