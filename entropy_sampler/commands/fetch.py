@@ -80,15 +80,15 @@ def setup(
 
     if kind == "cuda" and backend not in (None, "cuda"):
         raise SettingsError(f"cuda is not for {backend}. Give prebuilt or native in its place.")
-    if kind == "native" or (kind is None and backend and backends.can_compile(backend)):
-        choices = [builds.native_build(backend or backends.best_backend(), patched=patch)]
+    if kind is None and backend is None:
+        build = builds.install_best_build(force=force, patched=patch)
+    elif kind == "native" or (kind is None and backend and backends.can_compile(backend)):
+        build = builds.native_build(backend or backends.best_backend(), patched=patch)
+        build.install(force=force)
     else:
         usual: backends.Backend = "metal" if "metal" in backends.gpu_backends() else "cpu"
         choices = builds.prebuilt_builds("cuda" if kind == "cuda" else backend or usual)
-    if kind or backend:
         build = builds.install_first(choices, force=force)
-    else:
-        build = builds.install_best_build(force=force, patched=patch)
     builds.prefer_build(build, is_named=bool(kind or backend))
     print(build.file or build.prefix)
     if os.environ.get(LIBRARY_VARIABLE):

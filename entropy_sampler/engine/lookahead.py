@@ -183,10 +183,8 @@ class LookAhead:
     def _advance(self, search: Search, fork: Fork) -> int | None:
         """Measures H once the candidate's word is whole. Returns the token to follow, if any."""
         settings, runner = self.settings, self.cursor.runner
-        vocab, has_room = (
-            runner.model.vocab,
-            self.cursor.length + fork.followed + 1 < runner.max_length,
-        )
+        vocab = runner.model.vocab
+        has_room = self.cursor.length + fork.followed + 1 < runner.max_length
         if has_room and not fork.scores and fork.followed < settings.word_depth:
             likeliest = int(fork.last_row.argmax())
             if continues_word(fork.text, vocab.piece(likeliest)):
