@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,9 @@ METHODS = {
     "prose": "prose",
 }
 _PREFILL_CHUNK = 256
+_COUNTS = attrgetter(
+    "stats.rows", "stats.decodes", "stats.drafted_tokens", "stats.kept_draft_tokens"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +81,8 @@ class Workload:
     settings: Settings
     prefix: SharedPrefix | None = None
     layout: PromptLayout = field(default_factory=PromptLayout)
+    requests: int = 1
+    """How many completions run together. The totals count them all."""
 
 
 def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any]) -> Settings:
@@ -191,7 +197,7 @@ def _two_pass(model: Model, options: LoadOptions, workload: Workload) -> TokenSt
 
 def _with_engine(model: Model, options: LoadOptions, workload: Workload) -> TokenStream:
     prompt, settings, prefix = workload.prompt, workload.settings, workload.prefix
-    capacity = Capacity(cached_prefixes=1 if prefix else 0, fork_width=settings.fork_width)
+    capacity = Capacity(workload.requests, 1 if prefix else 0, settings.fork_width)
     engine = open_engine(model, options, capacity)
     pending: deque[Totals | GenerationError] = deque()
 
@@ -200,9 +206,9 @@ def _with_engine(model: Model, options: LoadOptions, workload: Workload) -> Toke
             pending.append(event)
         elif isinstance(event, Token):
             # Count now, because the same step may go on to decode for the next token.
-            stats, seconds = job.stats, sum(x.context.decode_seconds for x in engine.runners)
-            drafts = (stats.drafted_tokens, stats.kept_draft_tokens)
-            pending.append(Totals(event.step.token_id, stats.rows, stats.decodes, seconds, *drafts))
+            seconds = sum(runner.context.decode_seconds for runner in engine.runners)
+            rows, decodes, *drafts = map(sum, zip(*map(_COUNTS, jobs), strict=True))
+            pending.append(Totals(event.step.token_id, rows, decodes, seconds, *drafts))
 
     with engine.context:
         if prefix:
@@ -212,8 +218,10 @@ def _with_engine(model: Model, options: LoadOptions, workload: Workload) -> Toke
                 runner.prefixes.insert(sequence, None)
                 sequence.release()
         request = Request(prompt, settings, lists_candidates=False, layout=workload.layout)
-        job = engine.prepare(request, listen)
-        engine.submit(job)
+        jobs = [
+            engine.submit(engine.prepare(replace(request, choice=choice), listen))
+            for choice in range(workload.requests)
+        ]
         while engine.has_work:
             engine.step()
             while pending:

@@ -16,6 +16,7 @@ from entropy_sampler.files.reading import read_text_file
 # because some need the server's or the tuner's dependencies.
 _MODES = {
     "overhead": ("overhead:run", "time and memory of each method, against a greedy loop"),
+    "host": ("host:run", "our own time per token, outside decodes, which is what counts on a GPU"),
     "startup": ("footprint:startup", "time to --help, and to the first token"),
     "resume": ("footprint:resume", "time to the first token, with and without --prompt-cache"),
     "memory": ("footprint:memory", "peak memory during one long completion"),
@@ -35,7 +36,14 @@ _MODES = {
     "report": ("sweeps:reporting", "time and memory to report on a large tuning run"),
 }
 _Mode = Literal[*_MODES]  # type: ignore[valid-type]
-_DEFAULT_TOKENS = {"overhead": 32, "serve": 64, "sweep": 64, "choices": 100, "loops": 700}
+_DEFAULT_TOKENS = {
+    "overhead": 32,
+    "host": 64,
+    "serve": 64,
+    "sweep": 64,
+    "choices": 100,
+    "loops": 700,
+}
 MODES_HELP = "\b\nModes (all but the first are mostly for maintainers):\n" + "\n".join(
     f"{mode:<12}{summary}" for mode, (_, summary) in _MODES.items()
 )
@@ -66,7 +74,7 @@ def bench(
             "--tokens",
             "-n",
             min=2,
-            help="Tokens per run. Default: 32; serve, sweep 64; chain, memory, resume 2000.",
+            help="Tokens per run. Default: 32; host, serve, sweep 64; chain, memory, resume 2000.",
         ),
     ] = None,
     repeats: Annotated[
@@ -75,7 +83,9 @@ def bench(
     context: Annotated[
         int, typer.Option(min=0, help="For overhead: tokens of filler before each timed prompt.")
     ] = 0,
-    clients: Annotated[int, typer.Option(min=2, max=64, help="For serve, soak and sweep.")] = 8,
+    clients: Annotated[
+        int, typer.Option(min=2, max=64, help="For host, serve, soak and sweep.")
+    ] = 8,
     requests: Annotated[int, typer.Option(min=5, max=1_000_000, help="For soak.")] = 1000,
     samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="For report.")] = 10_000,
     text: Annotated[

@@ -195,6 +195,8 @@ def test_the_other_benchmarks_run(tiny):
     assert [row["tokens"] for row in results("memory", "-n", 10)] == [1, 2, 4, 6, 8, 10]
     assert [row["milliseconds"] > 0 for row in results("chain", "-n", 5)] == [True] * 7
     assert [row["gain"] > 0 for row in results("resume", "-n", 30, "--repeats", 1)] == [True] * 3
+    host = results("host", "--context", 64, "-n", 4, "--repeats", 1, "--clients", 2)
+    assert [(row["requests"], row["rows_per_token"] > 1) for row in host] == [(1, 1), (2, 1)] * 2
     assert [row["measure"] for row in results("startup", "--repeats", 1)][-1] == "generate"
 
 
