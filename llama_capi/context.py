@@ -136,7 +136,8 @@ class Context(Handle):
         self.decode_seconds = 0.0
         self._has_logits: list[int] = []
         self._row_type = ctypes.c_float * len(model.vocab)
-        if not api.llama_get_memory(pointer):
+        self._memory_pointer: int = api.llama_get_memory(pointer)
+        if not self._memory_pointer:
             self.close()
             raise _cannot_generate(model, "an encoder-only")
         threads = (self.n_threads, api.llama_n_threads_batch(pointer))
@@ -148,12 +149,11 @@ class Context(Handle):
         self._submit = make_submit(api, self)
         self._windows = SharedWindows(model, pointer, n_seq_max, windows) if windows else None
         self._apply_adapters()
+        has_only_cells = api.llama_memory_can_shift(self._memory) and not model.has_recurrent_state
         # Shifting aborts with multi-dimensional RoPE, and is impossible with learned positions.
-        self.can_shift: bool = (
-            api.llama_memory_can_shift(self._memory)
-            and api.llama_model_rope_type(model.pointer) in (ROPE_NORMAL, ROPE_NEOX)
-            and not model.has_recurrent_state
-        )
+        has_plain_rope = api.llama_model_rope_type(model.pointer) in (ROPE_NORMAL, ROPE_NEOX)
+        self.can_shift: bool = has_only_cells and has_plain_rope
+        self.can_copy_tail: bool = has_only_cells and not model.sliding_window
 
     def decode(self, batch: Batch) -> None:
         """Decodes the batch and waits for it. Invalidates the previous decode's logits."""
@@ -199,12 +199,18 @@ class Context(Handle):
         self._api.llama_set_n_threads(self.pointer, count, count)
         self.n_threads = self._api.llama_n_threads(self.pointer)
 
-    def copy_sequence(self, source: int, target: int) -> None:
-        """Makes `target`, which must be empty, a copy of the whole of `source`."""
-        self._check_empty(target)
+    def copy_sequence(self, source: int, target: int, start: int = 0) -> None:
+        """Makes `target` a copy of `source`. It must hold just the positions before `start`."""
+        if not start:
+            self._check_empty(target)
+        elif not self.can_copy_tail:
+            raise ValueError("this model's sequences can be copied only whole")
+        elif self.positions(target) != range(start):
+            raise ValueError(f"sequence {target} does not end at position {start}")
         if self._windows:
             self._windows.offer_slot(target)
-        self._api.llama_memory_seq_cp(self._memory, self._id(source), self._id(target), -1, -1)
+        ids = self._id(source), self._id(target)
+        self._api.llama_memory_seq_cp(self._memory, *ids, start or -1, -1)
 
     def remove_sequence(self, sequence: int, start: int = 0) -> bool:
         """Removes positions from `start` on. Fails for a recurrent model, unless `start` is 0."""
@@ -279,7 +285,8 @@ class Context(Handle):
 
     @property
     def _memory(self) -> int:
-        return int(self._api.llama_get_memory(self.pointer))
+        self.pointer  # noqa: B018 - raises if the context is closed
+        return self._memory_pointer
 
     def _id(self, sequence: int) -> int:
         """The id under which libllama holds the sequence."""

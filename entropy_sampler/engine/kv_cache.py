@@ -20,13 +20,22 @@ class _Cell:
 
 
 class KvCache:
-    """Leases sequence ids, and counts the cells that the sequences use."""
+    """Leases sequence ids, and counts the cells that the sequences use.
+
+    Copying or removing a sequence takes time for each of its cells. So a released id keeps the
+    cells that leased sequences still hold, and a later fork of those copies only what is new.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.used_cells = 0
-        self.free_ids = list(reversed(range(context.n_seq_max)))
         self.leased: set[KvSequence] = set()
+        self._empty_ids = list(reversed(range(context.n_seq_max)))
+        self._released: dict[int, _Cell] = {}  # The last cell that each keeps. Oldest first.
+
+    @property
+    def free_ids(self) -> list[int]:
+        return [*self._released, *self._empty_ids]
 
     @property
     def free_cells(self) -> int:
@@ -38,9 +47,44 @@ class KvCache:
         return any(trimmed)
 
     def lease(self) -> "KvSequence":
-        sequence = KvSequence(self, self.free_ids.pop())
-        self.leased.add(sequence)
-        return sequence
+        """An empty sequence."""
+        if not self._empty_ids:
+            self._empty(next(iter(self._released)))
+        return KvSequence(self, self._empty_ids.pop())
+
+    def _lease_for(self, source: "KvSequence") -> tuple["KvSequence", int]:
+        """A sequence for a copy of `source`, and how many of those cells its id already has."""
+        ids = {last: seq_id for seq_id, last in self._released.items()}
+        for cell in source._cells_back_to(0) if ids else ():
+            if cell in ids:
+                del self._released[ids[cell]]
+                return KvSequence(self, ids[cell]), self.context.positions(ids[cell]).stop
+        return self.lease(), 0
+
+    def _release(self, sequence: "KvSequence") -> None:
+        self.leased.remove(sequence)
+        if sequence._last and self.context.can_copy_tail:
+            self._released[sequence.seq_id] = sequence._last
+        else:
+            self._empty(sequence.seq_id)
+
+    def _trim_released(self) -> None:
+        """Takes from the released ids the cells that no leased sequence holds any more."""
+        for seq_id, last in [pair for pair in self._released.items() if not pair[1].references]:
+            kept, count = last.parent, 1
+            while kept and not kept.references:
+                kept, count = kept.parent, count + 1
+            if kept and not self.context.closed:
+                self.context.remove_sequence(seq_id, self.context.positions(seq_id).stop - count)
+                self._released[seq_id] = kept
+            else:
+                self._empty(seq_id)
+
+    def _empty(self, seq_id: int) -> None:
+        if not self.context.closed:
+            self.context.remove_sequence(seq_id)
+        self._released.pop(seq_id, None)
+        self._empty_ids.append(seq_id)
 
 
 class KvSequence:
@@ -53,6 +97,7 @@ class KvSequence:
         self.shifted_from: int | None = None
         """The first position whose cell was shifted, and so differs from a fresh prefill's."""
         self._last: _Cell | None = None
+        cache.leased.add(self)
 
     def append(self, token: int, attention: Attention | None = None) -> None:
         """Records that `token` was decoded into this sequence."""
@@ -78,8 +123,9 @@ class KvSequence:
         return cell.attention if cell else None
 
     def fork(self) -> "KvSequence":
-        fork = self.cache.lease()
-        self.cache.context.copy_sequence(self.seq_id, fork.seq_id)
+        fork, start = self.cache._lease_for(self)
+        if start < self.length:
+            self.cache.context.copy_sequence(self.seq_id, fork.seq_id, start)
         fork.length, fork._last, fork.shifted_from = self.length, self._last, self.shifted_from
         if self._last is not None:
             self._last.references += 1
@@ -129,6 +175,8 @@ class KvSequence:
         moving = list(self._cells_back_to(stop))
         if not self.can_shift(stop) or any(cell.references > 1 for cell in moving):
             return False
+        for seq_id in list(self.cache._released):  # A cell moves for every id that has it.
+            self.cache._empty(seq_id)
         self.cache.context.remove_span(self.seq_id, start, stop)
         dropped, moving[-1].parent = moving[-1].parent, self._cell_at(start - 1)
         self._move_reference(dropped, moving[-1].parent)
@@ -137,11 +185,9 @@ class KvSequence:
         return True
 
     def release(self) -> None:
-        if self not in self.cache.leased:
-            return
-        self.cache.leased.remove(self)
-        self.clear()
-        self.cache.free_ids.append(self.seq_id)
+        if self in self.cache.leased:
+            self.cache._release(self)
+            self._set_last(None, 0)
 
     def clear(self) -> None:
         if not self.cache.context.closed:
@@ -163,6 +209,7 @@ class KvSequence:
 
     def _set_last(self, last: _Cell | None, length: int) -> None:
         self._move_reference(self._last, last)
+        self.cache._trim_released()
         self._last, self.length = last, length
         if length <= (self.shifted_from or 0):
             self.shifted_from = None

@@ -165,8 +165,6 @@ class LookAhead:
             if not search.is_needed(fork.index):
                 fork.release()
                 continue
-            if not fork.followed:  # The row is a view that the next decode overwrites.
-                fork.row = fork.row.copy()
             likeliest = self._advance(search, fork)
             while likeliest is not None and fork.follow(likeliest):
                 likeliest = self._advance(search, fork)
@@ -178,6 +176,9 @@ class LookAhead:
                 best, loser = fork, best
             if loser is not None:
                 loser.release()
+        for kept in [best, *(fork for fork, _ in unfinished)]:
+            if kept and not kept.row.flags.owndata:  # The next decode would overwrite it.
+                kept.row = kept.row.copy()
         return best, unfinished
 
     def _advance(self, search: Search, fork: Fork) -> int | None:

@@ -111,6 +111,7 @@ def test_a_refused_batch_carries_the_librarys_reason(context):
         (lambda c: c.copy_sequence(0, 4), "sequence id"),
         (lambda c: c.copy_sequence(-1, 0), "sequence id"),
         (lambda c: (feed(c, [1]), c.copy_sequence(1, 0)), "not empty"),
+        (lambda c: (feed(c, [1, 2]), c.copy_sequence(0, 1, 1)), "does not end at"),
         (lambda c: c.remove_sequence(-2), "sequence id"),
         (lambda c: c.positions(300), "sequence id"),
         (lambda c: c.logits(0), "no logits"),
