@@ -245,15 +245,19 @@ class Context(Handle):
         if self.positions(sequence).stop != length - (stop - start):
             raise StateError("libllama did not shift the cache")
 
-    def save_sequence(self, sequence: int) -> bytearray:
-        """The sequence's KV or recurrent state, without logits, in a build-specific format."""
+    def state_size(self, sequence: int) -> int:
+        """The bytes that `save_sequence` gives."""
         if not self.positions(sequence):
             raise ValueError(f"sequence {sequence} is empty")
         if self._windows:
             self._windows.assign_slots({sequence})
-        log, seq_id = self.model.library.log, self._id(sequence)
+        return int(self._api.llama_state_seq_get_size(self.pointer, self._id(sequence)))
+
+    def save_sequence(self, sequence: int) -> bytearray:
+        """The sequence's KV or recurrent state, without logits, in a build-specific format."""
+        log = self.model.library.log
         with log.capturing():
-            state = bytearray(self._api.llama_state_seq_get_size(self.pointer, seq_id))
+            state, seq_id = bytearray(self.state_size(sequence)), self._id(sequence)
             address = np.frombuffer(state, np.uint8).ctypes.data
             size = self._api.llama_state_seq_get_data(self.pointer, address, len(state), seq_id)
             if not 0 < size == len(state):

@@ -278,8 +278,8 @@ def prompt_sets(folder, _model):
 def prompt_cache(folder, model):
     """Every other input gets a checksum that fits, so that the fuzzer reaches what lies behind."""
     path, options = folder / "cache", LoadOptions(model=str(model), **SMALL)
-    engine = engines.open_engine(loading.open_model(options), options, cached_prefixes=4)
-    cache = PromptCache(path, engine, on_gpu=False)
+    engine = engines.open_engine(loading.open_model(options), options, Capacity(cached_prefixes=4))
+    cache = PromptCache(path, engine, options)
 
     def use():
         for prompt in ([1, 2], [1, 2, 3], [1, 4]):

@@ -10,7 +10,8 @@ COMMON_OPTIONS = {
     "generate": f"prompt_file prompts system raw suffix_file trace as_json context_shift direction "
     f"{_SAMPLING} {_MODEL}",
     "chat": f"system trace prompt_cache {_SAMPLING} {_MODEL}",
-    "serve": f"host port api_key parallel cors_origin whole_presets {_SAMPLING} {_MODEL}",
+    "serve": "host port api_key parallel cors_origin whole_presets prompt_cache "
+    f"{_SAMPLING} {_MODEL}",
     "tune": "out grid prompts suite books raw report_only ballots verdicts rivals seeds judge "
     "preset max_tokens model n_ctx",
     "profile": "out baseline prompts texts language as_json model",

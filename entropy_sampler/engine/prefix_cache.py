@@ -12,7 +12,7 @@ from entropy_sampler.sampling.rows import Row
 
 
 @dataclass(slots=True, eq=False)
-class _Prefix:
+class Prefix:
     sequence: KvSequence
     tokens: NDArray[np.int32]
     row: Row | None
@@ -25,6 +25,17 @@ class _Prefix:
         """Whether its cells equal a fresh prefill's. Shifted cells do not."""
         return self.sequence.shifted_from is None
 
+    def is_in_any(self, others: list["Prefix"]) -> bool:
+        """Whether a longer one of them can supply all its tokens."""
+        size = len(self.tokens)
+        return any(
+            other.salt == self.salt
+            and len(other.tokens) > size
+            and np.array_equal(other.tokens[:size], self.tokens)
+            and other.sequence.can_keep(size)
+            for other in others
+        )
+
 
 class PrefixCache:
     """A least-recently-used cache of at most `capacity` sequences.
@@ -35,7 +46,7 @@ class PrefixCache:
     def __init__(self, cache: KvCache, capacity: int) -> None:
         self.capacity = capacity
         self._cache = cache
-        self._prefixes: list[_Prefix] = []  # In eviction order.
+        self._prefixes: list[Prefix] = []  # In eviction order.
 
     def __len__(self) -> int:
         return len(self._prefixes)
@@ -70,7 +81,7 @@ class PrefixCache:
                 return
             self._remove(victim)
         row = None if row is None else row.copy()
-        self._add(_Prefix(sequence.fork(), tokens, row, expendable, salt))
+        self._add(Prefix(sequence.fork(), tokens, row, expendable, salt))
 
     def match_prefix(
         self, tokens: Sequence[int], salt: str = "", *, min_cache_reuse: int = 0
@@ -105,12 +116,17 @@ class PrefixCache:
         wanted = np.array(tokens, dtype=np.int32)
         return max((self._usable_length(p, wanted) for p in self._with_salt(salt)), default=0)
 
-    def find(self, tokens: Sequence[int]) -> tuple[KvSequence, Row] | None:
-        """The cache's own sequence for exactly `tokens`, and its logits. Do not modify them."""
-        for prefix in self._with_salt(""):
-            if prefix.row is not None and prefix.is_exact and np.array_equal(prefix.tokens, tokens):
-                return prefix.sequence, prefix.row
-        return None
+    def find(self, tokens: Sequence[int]) -> Prefix | None:
+        """The prefix of exactly `tokens`, if it has its logits. Do not modify it."""
+        whole = (p for p in self._with_salt("") if p.row is not None and p.is_exact)
+        return next((prefix for prefix in whole if np.array_equal(prefix.tokens, tokens)), None)
+
+    def worth_saving(self) -> list[Prefix]:
+        """The exact prefixes that no other one contains, newest first. Do not modify them."""
+        exact = [prefix for prefix in self._prefixes if prefix.is_exact and not prefix.expendable]
+        if self._cache.context.model.sliding_window:  # Only the last window of each is saved.
+            return exact[::-1]
+        return [prefix for prefix in reversed(exact) if not prefix.is_in_any(exact)]
 
     def can_free(self, count: int) -> bool:
         """Whether evicting every prefix would leave `count` free cells."""
@@ -148,7 +164,7 @@ class PrefixCache:
         for prefix in list(self._prefixes):
             self._remove(prefix)
 
-    def _with_salt(self, salt: str) -> list[_Prefix]:
+    def _with_salt(self, salt: str) -> list[Prefix]:
         return [prefix for prefix in self._prefixes if prefix.salt == salt]
 
     def _reuse_by_shifting(self, wanted: NDArray[np.int32], salt: str, min_run: int) -> None:
@@ -164,17 +180,17 @@ class PrefixCache:
                 return
             prefix.tokens, prefix.row = np.delete(prefix.tokens, slice(start, stop)), None
 
-    def _truncate(self, prefix: _Prefix, length: int) -> bool:
+    def _truncate(self, prefix: Prefix, length: int) -> bool:
         if is_truncated := prefix.sequence.truncate(length):
             prefix.tokens, prefix.row = prefix.tokens[:length], None
         return is_truncated
 
-    def _add(self, prefix: _Prefix) -> None:
+    def _add(self, prefix: Prefix) -> None:
         """Adds it as the most recently used. Expendable prefixes stay at the front."""
         self._prefixes.append(prefix)
         self._prefixes.sort(key=lambda other: not other.expendable)
 
-    def _victim(self, *, for_expendable: bool) -> _Prefix | None:
+    def _victim(self, *, for_expendable: bool) -> Prefix | None:
         """The prefix to evict: an expendable one, one contained in another, or else the oldest.
 
         The oldest is not evicted to make room for an expendable one.
@@ -182,18 +198,12 @@ class PrefixCache:
         if self._prefixes[0].expendable:
             return self._prefixes[0]
         for prefix in self._prefixes[:-1]:
-            size = len(prefix.tokens)
-            if any(
-                len(other.tokens) > size
-                and np.array_equal(other.tokens[:size], prefix.tokens)
-                and other.sequence.can_keep(size)
-                for other in self._with_salt(prefix.salt)
-            ):
+            if prefix.is_in_any(self._prefixes):
                 return prefix
         return None if for_expendable else self._prefixes[0]
 
     def _usable_length(
-        self, prefix: _Prefix, wanted: NDArray[np.int32], *, is_exact: bool = True
+        self, prefix: Prefix, wanted: NDArray[np.int32], *, is_exact: bool = True
     ) -> int:
         usable = prefix.tokens[: prefix.sequence.shifted_from] if is_exact else prefix.tokens
         length = shared_length(usable, wanted)
@@ -202,6 +212,6 @@ class PrefixCache:
             length -= 1  # The last token is decoded again for its logits.
         return length if prefix.sequence.can_keep(length) else 0
 
-    def _remove(self, prefix: _Prefix) -> None:
+    def _remove(self, prefix: Prefix) -> None:
         self._prefixes.remove(prefix)
         prefix.sequence.release()

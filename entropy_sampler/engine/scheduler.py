@@ -77,8 +77,6 @@ class Engine:
     def fail_all(self, error: GenerationError) -> None:
         for job in [*self.running, *self.waiting]:
             self._fail(job, error)
-        for runner in self.runners:
-            runner.prefixes.clear()
 
     def step(self) -> None:
         """Runs at most one decode for each model. Errors go to the affected requests' listeners."""

@@ -1,17 +1,20 @@
 """A file with one prompt's KV state, so that another process can skip its prefill.
 
-Format 1: the magic line, the SHA-256 of the rest, a line of JSON, the prompt's tokens (int32),
-its last logits (float32), and libllama's state. libllama trusts that state, so all is checked here.
+Format 2: the magic line, the SHA-256 of the rest, a line of JSON, the prompt's tokens (int32),
+its last logits (float32) if `has_logits`, and libllama's state. libllama trusts that state, so all
+is checked here. Format 1 lacks the keys `has_logits` and `salt`.
 """
 
 import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.engine.prefix_cache import Prefix
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import StorageError
 from entropy_sampler.files.writing import check_writable, write_atomically
@@ -25,12 +28,13 @@ from entropy_sampler.terminal import notice
 from llama_capi import StateError
 
 MAGIC = b"entropy-sampler prompt cache\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 4096
 _DIGEST_BYTES = 32
+_AS_IN_FORMAT_1 = {"adaptation": "", "salt": "", "has_logits": True}
 
 
-class _UnusableError(Exception):
+class UnusableError(Exception):
     """Its message completes "the prompt cache ..."."""
 
 
@@ -45,15 +49,14 @@ def check_cache_path(path: Path) -> None:
                 )
 
 
-class PromptCache:
-    def __init__(self, path: Path, engine: Engine, options: LoadOptions) -> None:
-        self._path = path
+class CacheFiles:
+    """Reads and writes the files of one engine."""
+
+    def __init__(self, engine: Engine, options: LoadOptions) -> None:
         self._engine = engine
-        self._saved_tokens: list[int] = []
         model = engine.context.model
         # Each header key's value, and how a mismatch completes "the prompt cache is from ...".
         self._identity = {
-            "version": (FORMAT_VERSION, "another release"),
             "model": (model_fingerprint(model.path), "another model"),
             "library": (library_fingerprint(model.library), "another build of libllama"),
             "layout": (list(engine.context.cache_layout), "other cache types or attention"),
@@ -61,74 +64,99 @@ class PromptCache:
             "on_gpu": (uses_gpu(model, options), "another device"),
         }
 
-    def load(self) -> None:
-        """Loads the file into the engine's prefix cache, or warns if it cannot be used."""
-        try:
-            if self._path.exists() and self._path.stat().st_size:
-                self._load()
-        except _UnusableError as reason:
-            notice(f"warning: the prompt cache {self._path} {reason}. It will be rebuilt.")
+    def header(self, prefix: Prefix) -> bytes:
+        identity = {key: value for key, (value, _) in self._identity.items()}
+        own = {"tokens": len(prefix.tokens), "salt": prefix.salt}
+        header = {"version": FORMAT_VERSION, **identity, **own}
+        return json.dumps(header | {"has_logits": prefix.row is not None}).encode() + b"\n"
 
-    def save(self, tokens: list[int]) -> None:
-        """Writes the file, if the prefix cache still has this prompt and the file does not."""
-        if (
-            tokens == self._saved_tokens
-            or (found := self._engine.target.prefixes.find(tokens)) is None
-        ):
-            return
-        sequence, row = found
-        header = {key: value for key, (value, _) in self._identity.items()}
+    def write(self, path: Path, prefix: Prefix) -> None:
         parts: list[bytes | bytearray] = [
-            json.dumps(header | {"tokens": len(tokens)}).encode() + b"\n",
-            np.array(tokens, dtype="<i4").tobytes(),
-            row.astype("<f4").tobytes(),
-            self._engine.context.save_sequence(sequence.seq_id),
+            self.header(prefix),
+            prefix.tokens.astype("<i4").tobytes(),
+            b"" if prefix.row is None else prefix.row.astype("<f4").tobytes(),
+            self._engine.context.save_sequence(prefix.sequence.seq_id),
         ]
         digest = hashlib.sha256()
         for part in parts:
             digest.update(part)
-        check_cache_path(self._path)
-        with write_atomically(self._path, private=True) as file:
+        check_cache_path(path)
+        with write_atomically(path, private=True) as file:
             file.writelines([MAGIC, digest.digest(), *parts])
-        self._saved_tokens = tokens
 
-    def _load(self) -> None:
-        context = self._engine.context
-        with self._path.open("rb") as file:
-            file.seek(len(MAGIC))
-            stated, header = file.read(_DIGEST_BYTES), file.readline(_MAX_HEADER_BYTES)
-            count = self._check_header(header)
+    def length(self, path: Path) -> int:
+        """How many tokens the file holds. Only its header is read and checked."""
+        with path.open("rb") as file:
+            return int(self._parse_header(_read_start(file)[1])["tokens"])
+
+    def load(self, path: Path) -> list[int]:
+        """Adds the file's prompt to the prefix cache, and returns its tokens."""
+        with path.open("rb") as file:
+            stated, line = _read_start(file)
+            header = self._parse_header(line)
             body = file.read(os.fstat(file.fileno()).st_size)
-        digest = hashlib.sha256(header)
+        digest = hashlib.sha256(line)
         digest.update(body)
-        vocab_size = len(context.model.vocab)
-        state = memoryview(body)[4 * (count + vocab_size) :]
+        target, count = self._engine.target, header["tokens"]
+        logits = len(target.model.vocab) if header["has_logits"] else 0
+        state = memoryview(body)[4 * (count + logits) :]
         if digest.digest() != stated or not state:
-            raise _UnusableError("is damaged")
-        tokens = np.frombuffer(body, "<i4", count).tolist()
-        row = np.frombuffer(body, "<f4", vocab_size, offset=4 * count)
-        sequence = self._engine.target.cache.lease()
+            raise UnusableError("is damaged")
+        tokens: list[int] = np.frombuffer(body, "<i4", count).tolist()
+        row = np.frombuffer(body, "<f4", logits, offset=4 * count) if logits else None
+        sequence = target.cache.lease()
         try:
             sequence.restore(tokens, state)
-            self._engine.target.prefixes.insert(sequence, row)
+            target.prefixes.insert(sequence, row, header["salt"])
         except StateError as error:
-            raise _UnusableError(f"does not fit this context ({error})") from error
+            raise UnusableError(f"does not fit this context ({error})") from error
         finally:
             sequence.release()
-        self._saved_tokens = tokens
+        return tokens
 
-    def _check_header(self, line: bytes) -> int:
-        """Returns the number of tokens."""
+    def _parse_header(self, line: bytes) -> dict[str, Any]:
         try:
-            header = {"adaptation": "", **json.loads(line)}
+            header = _AS_IN_FORMAT_1 | json.loads(line)
+            if header["version"] not in range(1, FORMAT_VERSION + 1):
+                raise UnusableError("is from another release")
             for key, (value, origin) in self._identity.items():
                 if header[key] != value:
-                    raise _UnusableError(f"is from {origin}")
+                    raise UnusableError(f"is from {origin}")
             count = header["tokens"]
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise _UnusableError("is damaged") from None
+            raise UnusableError("is damaged") from None
         if type(count) is not int or count < 1:
-            raise _UnusableError("is damaged")
+            raise UnusableError("is damaged")
         if count > self._engine.capabilities.max_length:
-            raise _UnusableError(f"holds {count} tokens, which is more than this context does")
-        return count
+            raise UnusableError(f"holds {count} tokens, which is more than this context does")
+        return dict(header)
+
+
+class PromptCache:
+    """One file, which holds the last prompt."""
+
+    def __init__(self, path: Path, engine: Engine, options: LoadOptions) -> None:
+        self._path = path
+        self._engine = engine
+        self._files = CacheFiles(engine, options)
+        self._saved_tokens: list[int] = []
+
+    def load(self) -> None:
+        """Loads the file into the engine's prefix cache, or warns if it cannot be used."""
+        try:
+            if self._path.exists() and self._path.stat().st_size:
+                self._saved_tokens = self._files.load(self._path)
+        except UnusableError as reason:
+            notice(f"warning: the prompt cache {self._path} {reason}. It will be rebuilt.")
+
+    def save(self, tokens: list[int]) -> None:
+        """Writes the file, if the prefix cache still has this prompt and the file does not."""
+        if tokens != self._saved_tokens and (prefix := self._engine.target.prefixes.find(tokens)):
+            self._files.write(self._path, prefix)
+            self._saved_tokens = tokens
+
+
+def _read_start(file: BinaryIO) -> tuple[bytes, bytes]:
+    """The digest and the header's line."""
+    file.seek(len(MAGIC))
+    return file.read(_DIGEST_BYTES), file.readline(_MAX_HEADER_BYTES)

@@ -1,5 +1,6 @@
 """The state that all routes share, and the step from a parsed request to engine jobs."""
 
+import hashlib
 import time
 from dataclasses import replace
 from typing import Any
@@ -101,7 +102,7 @@ class Backend:
             top_logprobs=parsed.top_logprobs,
             scores_from=1 if is_scored else None,
             reuses_prefix=fields.cache_prompt is not False,
-            cache_salt=repr((client, fields.cache_salt)),
+            cache_salt=hashlib.sha256(ascii((client, fields.cache_salt)).encode()).hexdigest(),
             expendable=parsed.expendable or fields.cache_prompt is False,
             owner=object(),
         )

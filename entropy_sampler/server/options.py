@@ -43,6 +43,12 @@ class ServerOptions(Declared):
     repeatable: bool = declare(
         False, "Make a seed always give the same text, by turning off batching and prompt caching."
     )
+    prompt_cache: str | None = declare(
+        None, "A folder in which to keep cached prompts across a restart. They are not encrypted."
+    )
+    prompt_cache_size: int = declare(
+        4096, "The most that --prompt-cache may hold, in MiB.", ge=1, le=1 << 24
+    )
     alias: str | None = declare(
         None, "The model's name in responses. Default: its file name.", flags=("--alias", "-a")
     )

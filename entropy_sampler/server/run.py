@@ -19,6 +19,7 @@ from entropy_sampler.errors import SettingsError
 from entropy_sampler.grammar.compiler import index_vocabulary
 from entropy_sampler.provision import machine
 from entropy_sampler.runtime.loader import Runtime
+from entropy_sampler.runtime.prompt_cache_folder import PromptCacheFolder, make_cache_folder
 from entropy_sampler.runtime.sizes import Capacity
 from entropy_sampler.server.app import create_app
 from entropy_sampler.server.backend import Backend
@@ -82,6 +83,9 @@ def _open_backend(
 ) -> Backend:
     if options.repeatable and load.max_draft_tokens:
         raise SettingsError("--repeatable cannot use drafting, which depends on measured timings.")
+    if options.repeatable and options.prompt_cache:
+        raise SettingsError("--repeatable caches no prompts, so it cannot use --prompt-cache.")
+    folder = make_cache_folder(options.prompt_cache) if options.prompt_cache else None
     parallel, prefixes = (1, 0) if options.repeatable else (options.parallel, CACHED_PREFIXES)
     capacity = Capacity(parallel, prefixes, is_shared=True)
     runtime = opened.enter_context(Runtime(load, capacity, configure, chat_template))
@@ -96,6 +100,10 @@ def _open_backend(
         engine.profile()
     if runtime.model.vocab.end_tokens:  # llguidance holds the GIL while it does this.
         index_vocabulary(runtime.model.vocab)
+    if folder:
+        saved = PromptCacheFolder(folder, options.prompt_cache_size << 20, engine, runtime.options)
+        saved.load()
+        opened.callback(saved.save)  # It runs after the worker has stopped.
     return Backend(engine, runtime.encoder, defaults, options)
 
 

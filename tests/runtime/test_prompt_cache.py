@@ -1,5 +1,6 @@
 """`prompt_cache`: what is reused, and what libllama never gets to see."""
 
+import hashlib
 import json
 import os
 import random
@@ -60,12 +61,21 @@ def test_a_cache_from_elsewhere_is_rebuilt(
     if other == "build":
         monkeypatch.setattr(prompt_cache, "library_fingerprint", lambda _: "newer")
     if other == "release":
-        monkeypatch.setattr(prompt_cache, "FORMAT_VERSION", 2)
+        cache.write_bytes(cache.read_bytes().replace(b'"version": 2', b'"version": 3'))
     model = make_tiny(rope_theta=50.0) if other == "model" else tiny.path
     before = cache.read_bytes()
     assert write(model, cache, PROMPT[:80], 100 if other == "context" else 256)[0] == 0
     assert other in capsys.readouterr().err.partition(str(cache))[2]
     assert cache.read_bytes() != before
+
+
+def test_format_1_is_still_read(tiny, cache):
+    body = cache.read_bytes()[len(prompt_cache.MAGIC) + 32 :]
+    body = body.replace(b'"version": 2', b'"version": 1')
+    body = body.replace(b', "salt": "", "has_logits": true', b"")
+    assert b"salt" not in body
+    cache.write_bytes(prompt_cache.MAGIC + hashlib.sha256(body).digest() + body)
+    assert write(tiny.path, cache) == (200, write(tiny.path, None)[1])
 
 
 def test_a_file_that_is_not_our_cache_is_never_overwritten(tiny, tmp_path, capsys):
