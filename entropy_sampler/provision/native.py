@@ -35,12 +35,14 @@ _SPACE_NEEDED = 300_000_000
 _TIMEOUT_SECONDS = 60
 _PATCH_VERSION = 1  # Raise it when a released patch changes.
 
-# The `llama` target only builds graphs, so -O1 compiles faster at no cost in speed.
+# Most of the `llama` target runs once, and compiles faster at -O1. These files run for each token.
 _PROJECT = """\
-cmake_minimum_required(VERSION 3.14)
+cmake_minimum_required(VERSION 3.18)
 project(libllama C CXX)
 add_subdirectory(llama.cpp)
 target_compile_options(llama PRIVATE -O1)
+file(GLOB each_token llama.cpp/src/llama-batch.cpp llama.cpp/src/llama-kv-cache.cpp)
+set_source_files_properties(${each_token} TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O3)
 """
 
 
