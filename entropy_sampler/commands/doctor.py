@@ -37,7 +37,7 @@ def doctor(*, as_json: JsonFlag = False, options: Given) -> None:
         },
         "devices": [dataclasses.asdict(device) for device in library.devices] if library else [],
         "processor": machine.processor_name(),
-        "threads": machine.usable_cores(),
+        "threads": machine.performance_cores(),
         "compiler": machine.find_compiler(),
         "cache": str(cache_home()),
         "advice": _advice(library, found),

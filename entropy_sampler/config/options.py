@@ -77,7 +77,7 @@ class LoadOptions(Declared):
     )
     threads: int = declare(
         0,
-        "Number of CPU threads; 0 is one per available physical core.",
+        "Number of CPU threads; 0 is one per physical core, leaving out efficiency cores.",
         ge=0,
         le=512,
         flags=("--threads", "-t"),

@@ -13,6 +13,7 @@ from pathlib import Path
 
 _GPU_VENDORS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
 
+_DEVICES = Path("/sys/devices")
 _M_ARENA_MAX = -8  # From malloc.h.
 _MALLOC_ARENAS = 2
 
@@ -26,6 +27,21 @@ def usable_cores() -> int:
     import loky
 
     return int(loky.cpu_count(only_physical_cores=True))
+
+
+@cache
+def performance_cores() -> int:
+    """`usable_cores` without efficiency cores, which would hold up ggml's other threads."""
+    count = 0
+    if sys.platform == "darwin":
+        count = int(command_output("/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu") or 0)
+    elif sys.platform == "linux":
+        # Only Intel's hybrid processors have this file, with a list such as 0-7,16.
+        spans = re.findall(r"(\d+)(?:-(\d+))?", _read(_DEVICES / "cpu_core/cpus"))
+        cpus = {cpu for low, high in spans for cpu in range(int(low), int(high or low) + 1)}
+        folders = (_DEVICES / f"system/cpu/cpu{cpu}" for cpu in cpus & os.sched_getaffinity(0))
+        count = len({_read(folder / "topology/thread_siblings_list") for folder in folders} - {""})
+    return min(count or usable_cores(), usable_cores())
 
 
 def processor_name() -> str:

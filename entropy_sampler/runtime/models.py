@@ -11,7 +11,7 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import LibraryError, ModelError, SettingsError
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.provision.libraries import open_library, start_installing
-from entropy_sampler.provision.machine import usable_cores
+from entropy_sampler.provision.machine import performance_cores
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.provision.native import PATCH_FEATURE
 from entropy_sampler.runtime.footprint import EXPERTS
@@ -114,7 +114,7 @@ def uses_gpu(model: Model, options: LoadOptions) -> bool:
 
 
 def thread_count(options: LoadOptions) -> int:
-    return options.threads or usable_cores()
+    return options.threads or performance_cores()
 
 
 def max_length(model: Model, options: LoadOptions) -> int:
