@@ -1,10 +1,9 @@
 """A request's tokens so far, with the state that rewinding them has to restore."""
 
-import copy
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,18 +109,6 @@ class Transcript:
         self._rejected: dict[int, Rejected] = {}  # By position in the completion.
         self._furthest = _BAN_MARGIN
         self._stalled_rewinds = 0  # Since the completion last made progress.
-
-    def fork(self) -> Self:
-        """An independent copy, with the state of the sampler, the grammar, bans and backtracking.
-
-        It shares the compiled grammar and the lists of phrases, and has nothing in the KV cache.
-        """
-        fork = copy.copy(self)
-        fork.tokens, fork._held = self.tokens[:], self._held[:]
-        fork._rejected = copy.deepcopy(self._rejected)
-        fork._constraint = self._constraint and self._constraint.fork()
-        fork._backtracker = self._backtracker and self._backtracker.fork()
-        return fork
 
     @property
     def state(self) -> State:

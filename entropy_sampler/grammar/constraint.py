@@ -1,10 +1,8 @@
 """Masks tokens by a GBNF grammar or a JSON schema, through llguidance."""
 
-import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
@@ -61,12 +59,6 @@ class Constraint:
         self._compile(vocab, source)
         if prefill:
             self._accept_prefill(vocab, source, prefill, healed)
-
-    def fork(self) -> Self:
-        fork = copy.copy(self)
-        fork._tokens = self._tokens[:]
-        fork._matchers = [matcher.deep_copy() for matcher in self._matchers]
-        return fork
 
     @property
     def is_complete(self) -> bool:

@@ -1,8 +1,6 @@
 """Watches a completion as it is generated, and rewinds it to where a loop or a cliché began."""
 
-import copy
 from collections import Counter
-from typing import Self
 
 from entropy_sampler.sampling.cliches import ClicheFilter
 from entropy_sampler.sampling.loops import LoopGuard
@@ -27,13 +25,6 @@ class Backtracker:
         self._history = WordHistory()
         self._rejected: dict[int, set[int]] = {}  # By the offset at which the previous word ends.
         self._tries: Counter[int] = Counter()
-
-    def fork(self) -> Self:
-        fork = copy.copy(self)
-        fork._guard, fork._cliches = copy.copy(self._guard), self._cliches and self._cliches.fork()
-        fork._history, fork._tries = self._history.fork(), self._tries.copy()
-        fork._rejected = copy.deepcopy(self._rejected)
-        return fork
 
     def read(self, token: int, piece: bytes, held: int) -> int:
         """Takes the newest token, and returns how many of the last `held` tokens to rewind."""

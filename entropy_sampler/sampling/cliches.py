@@ -1,13 +1,11 @@
 """Detects a profile's over-used words, names and phrases as they are generated."""
 
-import copy
 import random
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Self
 
 from entropy_sampler.text.profile import Profile
 from entropy_sampler.text.vocabulary import Vocabulary, text_of
@@ -27,11 +25,6 @@ class ClicheFilter:
         self._prompt = prompt
         self._vocab = vocab
         self._random = random.Random(seed)
-
-    def fork(self) -> Self:
-        fork = copy.copy(self)
-        fork._random = copy.copy(self._random)
-        return fork
 
     def review(self, history: WordHistory) -> tuple[int | None, bool]:
         """The offset at which an entry may be starting, if any, and whether to rewind to it."""

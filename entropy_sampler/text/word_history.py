@@ -1,10 +1,8 @@
 """A text as plain lower-case words, kept in step with its tokens."""
 
 import codecs
-import copy
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Self
 
 import regex
 
@@ -42,11 +40,6 @@ class WordHistory:
 
     def __len__(self) -> int:
         return len(self._ends)
-
-    def fork(self) -> Self:
-        fork = copy.copy(self)
-        fork.tokens, fork.written, fork._ends = self.tokens[:], self.written[:], self._ends[:]
-        return fork
 
     def push(self, token: int, piece: bytes) -> None:
         data = (self._ends[-1][2] if self._ends else b"") + piece
