@@ -55,8 +55,11 @@ class PromptEncoder:
         if isinstance(prompt, ChatPrompt):
             told = manuscript.with_instruction(prompt, instruction)
             tokens, layout = self._tokenize_chat(told, settings, may_truncate)
-        elif not ((settings.style or instruction) and (text := self._instructable_text(prompt))):
+        elif not (text := self._instructable_text(prompt) if settings.style or instruction else ""):
             tokens, layout = self._tokenize_raw(prompt, may_truncate)
+            has_negative &= settings.contrast_manuscript
+        elif self.chat.source is None:
+            tokens, layout = self._tokenize_after_epigraph(text, suffix, may_truncate)
             has_negative &= settings.contrast_manuscript
         elif formatted := self._in_formatted_chat(text, settings.style, instruction):
             tokens, layout = self._tokenize_raw(RawPrompt([formatted]), may_truncate)
@@ -77,7 +80,9 @@ class PromptEncoder:
                 self._negative(prompt, settings, tokens, healing, scope) if has_negative else ()
             )
             layout = replace(layout, suffix=suffix, healing=healing, negative=negative)
-        if (layout.is_chat or layout.has_instructions) and not settings.has_grammar:
+        if (
+            layout.is_chat or layout.has_instructions or layout.header
+        ) and not settings.has_grammar:
             layout = replace(layout, banned_strings=manuscript.first_words(suffix))
 
         kept = truncation.truncate(tokens, layout, settings, self.tokenizer, prompt.is_scored)
@@ -113,12 +118,7 @@ class PromptEncoder:
 
     def _instructable_text(self, prompt: RawPrompt) -> str:
         """The prompt's text, or nothing if it has to stay as it is or has a layout of its own."""
-        if (
-            prompt.is_scored
-            or self._uses_fim(prompt)
-            or self.chat.source is None
-            or len(prompt.pieces) != 1
-        ):
+        if prompt.is_scored or self._uses_fim(prompt) or len(prompt.pieces) != 1:
             return ""
         return _after_files(prompt, text) if isinstance(text := prompt.pieces[0], str) else ""
 
@@ -145,6 +145,21 @@ class PromptEncoder:
         header = self._shared_tokens(probe.partition(_MARK)[0], tokens)
         layout = PromptLayout(opening=header, header=header, dropped=skipped, has_instructions=True)
         return EncodedPrompt(tokens, layout)
+
+    def _tokenize_after_epigraph(self, text: str, suffix: str, may_truncate: bool) -> EncodedPrompt:
+        """A base model takes no instructions, but it can be shown the suffix."""
+        tokens, layout = self._tokenize_raw(RawPrompt([text]), may_truncate)
+        room = self.limit // 8 if may_truncate else min(self.limit // 8, self.limit - len(tokens))
+        shown = self.tokenizer.tokenize(manuscript.as_epigraph(suffix))
+        while len(shown) > room and suffix:
+            suffix = suffix[: len(suffix) // 2]
+            shown = self.tokenizer.tokenize(manuscript.as_epigraph(suffix))
+        if not shown:
+            return EncodedPrompt(tokens, layout)
+        bos = self.tokenizer.with_one_bos([])
+        header = len(bos) + len(shown)
+        layout = replace(layout, opening=header, header=header)
+        return EncodedPrompt([*bos, *shown, *tokens[len(bos) :]], layout)
 
     def _shared_tokens(self, opening: str, tokens: list[int]) -> int:
         """How many of `tokens` are those of `opening`, the start of their rendered text."""

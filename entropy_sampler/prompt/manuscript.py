@@ -37,6 +37,11 @@ def instruction_for(direction: str, suffix: str) -> str:
     return "\n\n".join(parts)
 
 
+def as_epigraph(suffix: str) -> str:
+    """How a model without a chat template is shown the suffix. Telling it in words did worse."""
+    return f"“{suffix.strip()}”\n\n" if suffix.strip() else ""
+
+
 def first_words(suffix: str) -> tuple[str, ...]:
     """The suffix's opening, unless that is so short that the passage may fairly have it too."""
     opening = _FIRST_WORDS.match(suffix.lstrip())

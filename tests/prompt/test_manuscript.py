@@ -86,6 +86,20 @@ def test_a_gap_shows_the_model_what_follows(tiny):
     assert layout.suffix == " dark. Nobody came."
 
 
+def test_a_base_model_sees_what_follows_as_an_epigraph(tiny, monkeypatch):
+    monkeypatch.setattr(Model, "chat_template", None)
+
+    def text(suffix, limit=2048, story=STORY, **settings):
+        return seen(tiny, RawPrompt([story], suffix), limit, None, **settings)[0]
+
+    assert text(" dark. Nobody came.") == f"“dark. Nobody came.”\n\n{STORY}"
+    assert text("\n", style="Plain.") == STORY
+    assert text("x" * 400, 256) == f"“{'x' * 12}”\n\n{STORY}"
+    assert text(" dark.", len(STORY)) == STORY
+    cut = text(" dark.", 256, STORY * 9, context_shift=True)
+    assert (cut.startswith("“dark.”\n\n"), cut.endswith(ENDING)) == (True, True)
+
+
 def test_a_chat_gets_the_direction_in_its_last_user_message(tiny):
     turns = [("user", "Hi"), ("assistant", "Yes?"), ("user", "Go"), ("assistant", "So")]
     chat = ChatPrompt([{"role": role, "content": content} for role, content in turns])
