@@ -41,7 +41,8 @@ def story_usage(backend: Backend, fields: StoryUsageFields) -> Json:
                 f"the notes come to {settings.n_keep} tokens, and may take half of the context, "
                 f"which is {max_notes}. Shorten them, or raise --ctx-size."
             )
-    usage = {"prefix": prefix, "n_keep": settings.n_keep, "tokens": 0, "kept_text": None}
+    usage = {"prefix": prefix, "n_keep": settings.n_keep, "limit": encoder.limit}
+    usage |= {"tokens": 0, "kept_text": None}
     if prefix or fields.text:
         tokens, layout = encoder.encode(RawPrompt([prefix + fields.text]), settings)
         kept = layout.kept_tokens(settings, len(tokens), backend.vocab.adds_bos)
@@ -70,4 +71,5 @@ def chat_usage(backend: Backend, fields: ChatUsageFields) -> Json:
         limit=encoder.limit,
         max_tokens=settings.max_tokens,
     )
-    return {"first": starts[turn], "tokens": min(length_from(turn), encoder.limit)}
+    tokens = min(length_from(turn), encoder.limit)
+    return {"first": starts[turn], "tokens": tokens, "limit": encoder.limit}

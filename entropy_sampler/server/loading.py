@@ -7,19 +7,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import HTMLResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from entropy_sampler.server.errors import ApiError
 
 # `Refresh` makes a browser reload the playground until the model is ready.
 _HEADERS = {"Retry-After": "2", "Refresh": "2", "Connection": "close"}
+_PAGE = """<!doctype html><html lang="en"><title>entropy-sampler</title>
+<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
+<p>The model is loading. This page opens by itself when it is ready."""
 
 
 async def _loading(scope: Scope, receive: Receive, send: Send) -> None:
     while (await receive()).get("more_body"):  # A client that is still sending would see a reset.
         pass
-    error = ApiError(503, "Loading model. Try again shortly.", headers=_HEADERS)
-    await error.response()(scope, receive, send)
+    response: Response = HTMLResponse(_PAGE, 503, _HEADERS)
+    if "text/html" not in Headers(scope=scope).get("accept", ""):
+        response = ApiError(503, "Loading model. Try again shortly.", headers=_HEADERS).response()
+    await response(scope, receive, send)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import { Generation } from "./generation.js";
 import { inspect } from "./inspector.js";
 import { migrateDrafts } from "./migration.js";
 import { MODES } from "./modes.js";
+import { bindPanels } from "./panels.js";
 import { plot } from "./plot.js";
 import { Preferences } from "./preferences.js";
 import { bindShortcuts } from "./shortcuts.js";
@@ -25,7 +26,6 @@ import { Write } from "./write.js";
 const DIVERGED_NOTICE = "Another tab is at a different version of this. It is under Versions.";
 const MAX_BAN_LENGTH = 200;
 const SELECTION_DELAY_MS = 250;
-const HIGHLIGHT_KEYS = { entropy: "tint", cliches: "worn" }; // The storage key of each checkbox.
 const LOCKED_WHILE_BUSY = "nav button, #show-stories, #show-versions, #clear, #ways, #panes button, #offered button, #messages button";
 
 export class App {
@@ -53,7 +53,7 @@ export class App {
       stored: (error) => (find("#unsaved").hidden = !error),
       mayFollow: (story) => !(this.#generation && story === this.story),
       changedElsewhere: (story, hasDiverged) => this.#onChangeInOtherTab(story, hasDiverged),
-      removed: (id) => this.#onRemoval(id),
+      removed: (...details) => this.#onRemoval(...details),
     });
     await this.store.open();
     const migrationError = migrateDrafts(this.store, settings, this.#display);
@@ -61,7 +61,7 @@ export class App {
     setCliches(await fetchJson("playground/profile").catch((error) => showError(error) ?? []));
     this.controls = new Controls(this.setup, settings);
     this.views = { write: new Write(this), chat: new Chat(this), compare: new Compare(this) };
-    this.contextMeter = new ContextMeter(this.setup.context, async () => this.view.contextUsage(this.controls.fields()), () => this.#paint());
+    this.contextMeter = new ContextMeter(async () => this.view.contextUsage(this.controls.fields()), () => this.#paint());
     this.storyList = new StoryList(this);
     new Versions(this);
     const mode = this.#tabState.mode ?? this.#display.get("kind");
@@ -122,7 +122,7 @@ export class App {
   }
 
   escape() {
-    if (this.#generation) return this.#generation.stop();
+    if (this.#generation) return this.#generation.stopForUser();
     if (find("#inspector").matches(":focus-within")) this.#inspected.input.focus({ preventScroll: true });
     this.inspect(null);
   }
@@ -152,7 +152,7 @@ export class App {
   async generate(makePlan) {
     if (this.#generation) return;
     showError(null);
-    const { view } = this;
+    const [{ view }, focused] = [this, document.activeElement];
     try {
       const [fields, fixedSeed] = [this.controls.fields(), this.controls.value("seed")];
       const newSeed = fixedSeed < 0 ? Math.floor(Math.random() * 2 ** 31) : fixedSeed;
@@ -167,17 +167,25 @@ export class App {
     } catch (error) {
       this.setStatus("");
       this.fail(error);
+      this.#clearErrorOnInput();
     }
     const generation = this.#generation;
     this.#generation = null;
     if (generation && !generation.ids.length) this.views.write.showOffer(null);
     this.#show();
+    if (document.activeElement === find("#go") && focused.matches("button") && focused.checkVisibility()) focused.focus();
     if (view === this.views.write && view === this.view && generation?.ids.length && !generation.plan.isChoice && !find("dialog[open]")) {
       const [{ input }, caret] = generation.plan.caret(generation.completions);
       input.setSelectionRange(caret, caret);
       if (!document.activeElement.matches("input, select, textarea")) focusOn(input);
       this.#refresh();
     }
+  }
+
+  // A generation fails because of the text or a setting, so its error goes once either changes.
+  #clearErrorOnInput() {
+    const shown = find("#error p").textContent;
+    document.addEventListener("input", () => find("#error p").textContent === shown && showError(null), { once: true });
   }
 
   // Returns a callback that shows each new token, and scrolls to it until the user scrolls away.
@@ -210,8 +218,11 @@ export class App {
     this.#show();
   }
 
-  #onRemoval(id) {
-    if (id === this.view?.story.id) this.open(this.store.begin(this.story.mode));
+  #onRemoval(id, isElsewhere, name) {
+    if (id === this.view?.story.id) {
+      const { mode, state } = this.story;
+      this.open(isElsewhere ? this.store.begin(mode, state, { name, cause: "opened" }) : this.store.begin(mode));
+    }
     this.storyList.refresh();
   }
 
@@ -220,29 +231,21 @@ export class App {
     find("[data-mode=chat]").hidden = !this.setup.has_chat && !this.store.list().some(({ mode }) => mode === "chat");
     find("#instruct").parentElement.hidden = !this.setup.has_chat;
     // The second click of a double click would stop what the first began.
-    find("#go").onclick = ({ detail }) => detail < 2 && (this.#generation ? this.#generation.stop() : this.start());
+    find("#go").onclick = ({ detail }) => detail < 2 && (this.#generation ? this.#generation.stopForUser() : this.start());
     find("#retry").onclick = () => this.generate(() => this.view.retry());
+    find("#deleted button").onclick = () => this.goTo(this.story.head.id);
     find("#undo").onclick = () => this.undo();
     find("#redo").onclick = () => this.redo();
     find("#clear").onclick = () => this.#clear();
     find("#ban").onclick = () => this.#ban();
     find("#name").oninput = ({ target }) => this.store.rename(this.story, target.value.trim());
     find("#close-inspector").onclick = () => this.escape();
-    find("#show-settings").onclick = () => find("#settings").showModal();
     find("#export").onclick = () => this.#export().catch(this.fail).finally(() => find("#settings").close());
-    for (const close of document.querySelectorAll("dialog .close")) close.onclick = () => close.closest("dialog").close();
-    for (const toggle of document.querySelectorAll("[aria-controls]")) toggle.onclick = () => this.#togglePanel(toggle);
-    for (const [name, key] of Object.entries(HIGHLIGHT_KEYS)) {
-      const box = Object.assign(find(`#show-${name}`), { checked: this.#display.get(key) ?? true });
-      box.onchange = () => {
-        document.body.classList.toggle(`no-${name}`, !box.checked);
-        this.#display.set(key, box.checked);
-      };
-      box.onchange();
-    }
+    bindPanels(this.#display, () => this.#paint());
     document.addEventListener("selectionchange", () => this.#refreshSelectionSoon());
     find("main").addEventListener("scroll", () => this.#paint());
     new ResizeObserver(() => this.#paint()).observe(find("main"));
+    addEventListener("focus", () => this.#generation || this.contextMeter.refresh(0)); // The server may have restarted.
     addEventListener("pagehide", () => this.#leave());
     document.addEventListener("visibilitychange", () => document.hidden && this.store.database.leave());
     bindShortcuts(this);
@@ -255,13 +258,6 @@ export class App {
     this.#tabState.remember(this.story);
     this.#tabState.leave();
     this.store.database.leave();
-  }
-
-  #togglePanel(toggle) {
-    const panel = find(`#${toggle.getAttribute("aria-controls")}`);
-    toggle.ariaExpanded = !(panel.hidden = !panel.hidden);
-    panel.querySelector("textarea")?.focus();
-    this.#paint();
   }
 
   #clear() {
@@ -310,6 +306,7 @@ export class App {
   #refreshSelectionSoon() {
     clearTimeout(this.#selectionTimer);
     this.#selectionTimer = setTimeout(() => this.#refreshSelection(), SELECTION_DELAY_MS);
+    if (!this.#generation && this.view === this.views.write) this.contextMeter.refresh();
   }
 
   #refreshSelection() {
@@ -323,11 +320,14 @@ export class App {
     const summary = this.store.summary(story.id);
     const isBlank = story.versions.size === 1 && story.head.cause === "began";
     this.#tabState.remember(story);
+    const focused = document.activeElement;
     for (const control of document.querySelectorAll(LOCKED_WHILE_BUSY)) control.disabled = isBusy;
     find("#retry").disabled = isBusy || !view.canRetry;
     find("#undo").disabled = isBusy || !story.head.parent;
     find("#redo").disabled = isBusy || !story.redoTarget;
     find("#actions").hidden = isBlank;
+    find("#deleted").hidden = Boolean(summary) || isBlank; // Only a deleted story has text and is not stored.
+    if (focused.disabled) find("#go").focus();
     find("#name").placeholder = summary?.title ?? `Untitled ${MODES[story.mode].noun}`;
     if (document.activeElement !== find("#name")) find("#name").value = summary?.name ?? "";
     find("#show-notes").classList.toggle("edited", Boolean(story.state.notes));

@@ -9,6 +9,7 @@
 //   plain      the index of the token that plain sampling would have drawn
 //   h, alpha   its future entropy, and the alpha at that step
 //   isPicked   true if the user picked it from the candidates
+//   isInGap    true if it was written before existing text
 
 const texts = new WeakMap();
 

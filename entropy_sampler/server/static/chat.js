@@ -2,7 +2,7 @@
 
 import { complete, fetchJson } from "./api.js";
 import { between, textOf, toBlocks, typed } from "./blocks.js";
-import { button, count, find, make } from "./dom.js";
+import { button, count, find, focusOn, make } from "./dom.js";
 import { MODES, SPEAKERS } from "./modes.js";
 import { View } from "./view.js";
 
@@ -56,12 +56,12 @@ export class Chat extends View {
     const kept = this.#rows.findIndex(({ role }, index) => role !== turns[index]?.role);
     for (const { element } of kept < 0 ? [] : this.#rows.splice(kept)) element.remove();
     turns.forEach(({ role, reasoning, text }, index) => {
-      const { element, editor, details } = (this.#rows[index] ??= this.#addRow(role, index));
+      const { editor, details } = (this.#rows[index] ??= this.#addRow(role, index));
       editor.show(text, isBusy);
       details.hidden = !reasoning;
       if (details.lastChild.textContent !== reasoning) details.lastChild.textContent = reasoning;
-      element.classList.toggle("truncated", index < this.#firstKept);
     });
+    if (isBusy) this.#markTruncated(this.#firstKept);
   }
 
   // With no new message, this continues the last reply.
@@ -88,7 +88,14 @@ export class Chat extends View {
 
   async contextUsage(fields) {
     const { notes, turns } = this.state;
-    return turns.length ? this.#truncate(fields, notes, turns.map(asMessage), this.#firstKept) : { tokens: 0 };
+    if (!turns.length) return { tokens: 0 };
+    const usage = await this.#truncate(fields, notes, turns.map(asMessage), this.#firstKept);
+    if (this.state.turns === turns) this.#markTruncated(usage.first);
+    return usage;
+  }
+
+  #markTruncated(first) {
+    this.#rows.forEach(({ element }, index) => element.classList.toggle("truncated", index < first));
   }
 
   // The message box stays editable during generation. Its text is saved on a side branch until that ends.
@@ -139,9 +146,12 @@ export class Chat extends View {
   #addRow(role, index) {
     const withTurns = (turns) => ({ ...this.state, turns });
     const editor = this.makeEditor(SPEAKERS[role], (text) => withTurns(this.state.turns.with(index, { ...this.state.turns[index], text })));
-    const remove = () => {
+    const remove = ({ detail }) => {
+      if (detail > 1) return; // The second click of a double click lands on the next turn.
       const words = MODES.chat.fullText({ turns: [this.state.turns[index]] });
       this.app.change(withTurns(this.state.turns.toSpliced(index, 1)), { cause: "deleted", words });
+      this.app.setStatus("The turn is deleted. Undo brings it back.");
+      focusOn((this.editors[index] ?? this.editors.at(-1))?.input ?? find("#message"));
     };
     const actions = [button("Retry", () => this.app.generate(() => this.retry(index))), button("Delete", remove)];
     const details = make("details", {}, make("summary", {}, "Reasoning"), make("p", { dir: "auto" }));

@@ -1,9 +1,10 @@
 // Compare mode: one prompt and one seed, completed by plain sampling and with the user's settings.
 
 import { complete } from "./api.js";
-import { between, joined, toBlocks, typed } from "./blocks.js";
+import { between, joined, textOf, toBlocks, typed } from "./blocks.js";
 import { button, find, make, setText } from "./dom.js";
 import { PANE_NAMES } from "./modes.js";
+import { sharedEnds } from "./patches.js";
 import { View } from "./view.js";
 
 // The temperature and the filters are left alone, so the two differ only by look-ahead and steering.
@@ -38,7 +39,7 @@ export class Compare extends View {
     super.show(isBusy);
     const { isInstruction, asked, panes } = this.state;
     Object.assign(find("#instruct"), { checked: isInstruction, disabled: isBusy });
-    setText("#pair-seed", asked.seed === null ? "" : `Both are from seed ${asked.seed}. Retry uses it again.`);
+    setText("#pair-seed", asked.seed === null ? "" : `${isBusy ? "" : likeness(panes)} Both are from seed ${asked.seed}. Retry uses it again.`.trim());
     this.editors.forEach((editor, side) => {
       editor.show(panes[side], isBusy);
       editor.element.nextSibling.hidden = !panes[side].length;
@@ -74,4 +75,11 @@ export class Compare extends View {
       streams: async (fields, signal) => sides.map((side, at) => complete({ ...fields, ...(side === 0 && PLAIN), ...prompt }, signal, at)),
     };
   }
+}
+
+function likeness(panes) {
+  const [one, other] = panes.map(textOf);
+  if (one === other) return one ? "The two texts are the same." : "";
+  const shared = one.slice(0, sharedEnds(one, other, 0)[0]).replace(/\S*$/, "").trim();
+  return shared ? `They part after “${shared.split(/\s+/).slice(-4).join(" ")}”.` : "";
 }

@@ -9,9 +9,8 @@ export class ContextMeter {
   #latestRequest = 0;
 
   // `measure()` resolves to the current view's contextUsage(). `onChange()` is called after each update.
-  constructor(limit, measure, onChange) {
-    Object.assign(this, { limit, measure, onChange });
-    find("#context-meter").max = limit;
+  constructor(measure, onChange) {
+    Object.assign(this, { measure, onChange });
   }
 
   // Debounced, because the server has to tokenize the whole story.
@@ -27,8 +26,8 @@ export class ContextMeter {
   #show(usage) {
     find("#context-usage").hidden = !usage?.tokens;
     if (!usage?.tokens) return;
-    const [tokens, limit] = [usage.tokens, this.limit].map((number) => number.toLocaleString("en"));
-    find("#context-meter").value = usage.tokens;
+    const [tokens, limit] = [usage.tokens, usage.limit].map((number) => number.toLocaleString("en"));
+    Object.assign(find("#context-meter"), { max: usage.limit, value: usage.tokens });
     setText("#context-usage span", `${tokens} of ${limit} tokens`);
     Object.assign(find("#find-cutoff"), { hidden: !usage.reveal, onclick: usage.reveal });
     this.onChange();

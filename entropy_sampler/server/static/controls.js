@@ -9,7 +9,7 @@ const MAIN_SETTINGS = {
 };
 const LISTED_FIRST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p", "future_score", "alpha"];
 const KEPT_ACROSS_PRESETS = ["max_tokens", "seed", "context_shift"];
-const FREE_TEXT_TYPES = ["text", "list", "map"]; // Choosing a preset keeps these too.
+const FREE_TEXT_TYPES = ["text", "list", "map"]; // Choosing a preset keeps these too, unless they are empty.
 const DEFAULT_MAX_TOKENS = 120;
 
 const tidyBans = (phrases) => [...new Set(phrases.map((phrase) => phrase.replace(/^[^\S\n]+|[^\S\n]+$/g, "")).filter(Boolean))];
@@ -120,7 +120,8 @@ export class Controls {
   }
 
   #choosePreset(preset) {
-    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (FREE_TEXT_TYPES.includes(this.#declared[name]?.type) && !["samplers", "future_score"].includes(name));
+    const isFreeText = (name) => FREE_TEXT_TYPES.includes(this.#declared[name]?.type) && !["samplers", "future_score"].includes(name);
+    const isKept = (name) => KEPT_ACROSS_PRESETS.includes(name) || (isFreeText(name) && Object.keys(this.#values[name] ?? "").length > 0);
     for (const name of [...Object.keys(this.#values), ...this.#errors.keys()]) if (!isKept(name)) this.#set(name, undefined);
     this.#set("preset", preset);
   }

@@ -27,11 +27,11 @@ export class Database {
   #journal = JOURNAL + newId();
   #channel = new BroadcastChannel(PREFIX);
 
-  // `observer` has received(records), removed(story) and stored(error), whose error may be null.
+  // `observer` has received(records), removed(story, isElsewhere) and stored(error), whose error may be null.
   constructor(observer) {
     this.observer = observer;
     this.#channel.onmessage = ({ data: { records, removed } }) => {
-      if (removed) this.#erase(removed).catch((error) => this.#report(error)); // This tab may just have written to it.
+      if (removed) this.#erase(removed, true).catch((error) => this.#report(error)); // This tab may just have written to it.
       else observer.received(records);
     };
     addEventListener("beforeunload", (event) => this.hasFailed && this.#unsaved.size && event.preventDefault());
@@ -94,11 +94,11 @@ export class Database {
     return this.#erase(story);
   }
 
-  async #erase(story) {
+  async #erase(story, isElsewhere = false) {
     for (const map of [this.#unsaved, this.#unbroadcast]) {
       for (const [id, record] of map) if (record.story === story) map.delete(id);
     }
-    this.observer.removed(story);
+    this.observer.removed(story, isElsewhere);
     if (!this.#connection) return;
     await this.#write((store) => {
       store.index("story").getAllKeys(story).onsuccess = ({ target }) => target.result.forEach((id) => store.delete(id));

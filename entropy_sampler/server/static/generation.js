@@ -29,6 +29,7 @@ export class Generation {
   hasDiverged = false; // Whether another tab changed the story meanwhile.
   #abortController = new AbortController();
   #updaters = [];
+  #isStoppedByUser = false;
 
   constructor(story, plan) {
     this.story = story;
@@ -42,7 +43,7 @@ export class Generation {
 
   // The finish reasons, as sentences for the status line.
   get ending() {
-    if (this.completions.some(({ finish }) => !finish)) return "You stopped it.";
+    if (this.completions.some(({ finish }) => !finish)) return this.#isStoppedByUser ? "You stopped it." : "It was stopped, since its story was closed.";
     if (!this.ids.length && this.completions[0].finish === "end") return "The model considers the text finished. Add a few words for it to continue.";
     const causes = this.completions.map(({ finish }) => (finish === "end" && this.plan.hasSuffix ? "join" : finish));
     return [...new Set(causes)].map((cause) => `${ENDINGS[cause] ?? ENDINGS.end}.`).join(" ");
@@ -50,6 +51,11 @@ export class Generation {
 
   stop() {
     this.#abortController.abort();
+  }
+
+  stopForUser() {
+    this.#isStoppedByUser = true;
+    this.stop();
   }
 
   async run(fields, onChange) {

@@ -1,7 +1,7 @@
 // The Stories dialog: lists stories, and imports, exports and backs them up.
 
 import { toBlocks, typed } from "./blocks.js";
-import { button, count, find, formatTime, make } from "./dom.js";
+import { button, count, find, formatTime, make, showError } from "./dom.js";
 import { download, readText } from "./files.js";
 import { removeDraftOf } from "./migration.js";
 import { MODES } from "./modes.js";
@@ -34,6 +34,7 @@ export class StoryList {
   #closing(action) {
     return async (...values) => {
       find("#story-list").close();
+      showError(null);
       try {
         await action(...values);
       } catch (error) {
@@ -48,7 +49,9 @@ export class StoryList {
     input.onchange = this.#closing(async () => {
       const files = [...input.files];
       input.value = "";
-      for (const file of files) await take(file);
+      const errors = [];
+      for (const file of files) await take(file).catch((error) => errors.push(error.message));
+      if (errors.length) throw new Error(errors.join(" "));
     });
   }
 
@@ -60,6 +63,7 @@ export class StoryList {
       if (!confirm(`Delete “${title}” and all its versions? This cannot be undone.`)) return;
       removeDraftOf(id);
       this.store.remove(id).catch(this.app.fail);
+      find("#new").focus();
     };
     return make("li", {}, open, button("Delete", remove, { ariaLabel: `Delete ${title}` }));
   }
@@ -74,6 +78,7 @@ export class StoryList {
     const { fullText, download: toText = fullText } = MODES[mode];
     const name = this.store.summary(id)?.title.replace(/[.…]+$/, "") || "story";
     download(`${name}.md`, toText(state), "text/markdown");
+    if (mode === "write" && state.notes.trim()) this.app.setStatus("The file has the text, and not the notes. A backup has both.");
   }
 
   async #backUp() {

@@ -13,16 +13,17 @@ export class StoryStore {
   #arriving = new Map(); // Records received while their story is loading.
   #unstored = new Map(); // The first records of stories in which nothing has been written yet.
 
-  // `observer` has stored(error), mayFollow(story), changedElsewhere(story, hasDiverged) and removed(id).
+  // `observer` has stored(error), mayFollow(story), changedElsewhere(story, hasDiverged) and removed(id, isElsewhere, name).
   constructor(observer) {
     this.observer = observer;
     this.database = new Database({
       stored: (error) => observer.stored(error),
       received: (records) => this.#receive(records),
-      removed: (id) => {
+      removed: (id, isElsewhere) => {
+        const name = this.summary(id)?.name;
         if (this.#loaded.has(id)) this.#loaded.get(id).save = () => {};
         for (const map of [this.#loaded, this.#metadata]) map.delete(id);
-        observer.removed(id);
+        observer.removed(id, isElsewhere, name);
       },
     });
   }
@@ -60,9 +61,9 @@ export class StoryStore {
     return this.#loaded.get(id) ?? this.#createStory(withoutOrphans([...new Map([...records, ...arrived].map((each) => [each.id, each])).values()]));
   }
 
-  // Creates an empty story, which is not stored until its first change.
-  begin(mode) {
-    const records = firstRecords(mode, MODES[mode].empty);
+  // Creates a story that is not stored until its first change.
+  begin(mode, state = MODES[mode].empty, details = {}) {
+    const records = firstRecords(mode, state, details);
     this.#unstored.set(records[0].id, records);
     return this.#createStory(records);
   }
@@ -86,7 +87,7 @@ export class StoryStore {
     return JSON.stringify({ format: BACKUP_FORMAT, version: BACKUP_VERSION, settings, records });
   }
 
-  // Only adds records, so nothing is lost. Returns the number of stories in the backup.
+  // No version is lost, and the later name and current version win. Returns the number of stories in the backup.
   async restore({ format, version, records }) {
     if (format !== BACKUP_FORMAT) throw new Error("That file is not a backup of the playground.");
     if (version !== BACKUP_VERSION) {
@@ -94,7 +95,8 @@ export class StoryStore {
     }
     const count = validateAndCount(records);
     const existing = new Map((await this.database.find()).map((record) => [record.id, record]));
-    const fresh = records.filter((each) => !existing.has(each.id) || (existing.get(each.id).isOpen && isLater(each, existing.get(each.id))));
+    const mayChange = (record) => !record || record.type !== "version" || record.isOpen;
+    const fresh = records.filter((each) => mayChange(existing.get(each.id)) && isLater(each, existing.get(each.id)));
     this.database.put(fresh);
     this.#receive(fresh, false);
     return count;
@@ -124,7 +126,8 @@ export class StoryStore {
     for (const [id, own] of Map.groupBy(records, ({ story }) => story)) {
       const story = this.#loaded.get(id);
       if (!story) continue;
-      const bookmark = isFromTab && own.find(({ type }) => type === "bookmark");
+      const bookmark = own.find(({ type }) => type === "bookmark");
+      if (bookmark && !isFromTab) story.moveTo(bookmark.trail.at(-1));
       this.observer.changedElsewhere(story, bookmark && !story.syncWith(bookmark, this.observer.mayFollow(story)));
     }
   }

@@ -182,9 +182,14 @@ export class Story {
     const id = trail.at(-1);
     if (id === this.#headId || !this.versions.has(id)) return true;
     if (!mayMove || !trail.includes(this.#headId)) return false;
-    this.close();
-    this.#headId = id;
+    this.moveTo(id);
     return true;
+  }
+
+  // Moves to a version that is already stored as the current one.
+  moveTo(id) {
+    this.close();
+    if (this.versions.has(id)) this.#headId = id;
   }
 
   #put(version, state) {

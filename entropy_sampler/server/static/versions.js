@@ -36,6 +36,15 @@ export class Versions {
       find("#versions").showModal();
     };
     find("#search").oninput = find("#only-ends").onchange = () => this.#list();
+    // The list is one stop for Tab, and the arrow keys move within it.
+    find("#version-list").onkeydown = (event) => {
+      const sibling = { ArrowDown: "nextSibling", ArrowUp: "previousSibling" }[event.key];
+      const row = sibling && event.target.closest("li")?.[sibling]?.firstChild;
+      if (!row) return;
+      event.preventDefault();
+      row.click();
+      row.focus();
+    };
     find("#older").onclick = () => {
       this.#shown += PAGE;
       this.#list();
@@ -61,11 +70,18 @@ export class Versions {
       const from = Math.max(0, words.toLowerCase().indexOf(wanted) - EXCERPT / 3);
       const row = button(make("small", {}, [CAUSES[version.cause], formatTime(version.time), status].filter(Boolean).join(" · ")), () => this.#select(version.id));
       row.append(make("bdi", {}, words.slice(from, from + EXCERPT).toWellFormed()));
-      Object.assign(row, { value: version.id, ariaCurrent: version.id === this.#selected ? "true" : null });
+      row.value = version.id;
       return make("li", { className: ancestry.has(version.id) ? "" : "other-branch" }, row);
     });
     find("#version-list").replaceChildren(...rows);
     find("#older").hidden = found.length <= this.#shown;
+    this.#markSelected();
+  }
+
+  #markSelected() {
+    const rows = [...find("#version-list").querySelectorAll("button")];
+    const stop = rows.find(({ value }) => value === this.#selected) ?? rows[0];
+    for (const row of rows) Object.assign(row, { ariaCurrent: row.value === this.#selected ? "true" : null, tabIndex: row === stop ? 0 : -1 });
   }
 
   #wordsOf({ id, parent, words }) {
@@ -81,7 +97,7 @@ export class Versions {
   #select(id) {
     const { story } = this.app;
     this.#selected = id;
-    for (const row of find("#version-list").querySelectorAll("button")) row.ariaCurrent = row.value === id ? "true" : null;
+    this.#markSelected();
     find("#bring-back").disabled = id === story.head.id;
     const [before, after] = [story.versions.get(id).parent, id].map((each) => this.#textAt(each));
     const [head, tail] = sharedEnds(before, after);

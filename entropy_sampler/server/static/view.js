@@ -2,7 +2,7 @@
 //
 // A subclass provides `editors`, `actionLabel` (the main button's text), `canRetry` and show(isBusy).
 // Its start(), retry() and branch(editor, offset, piece) return plans (see generation.js).
-// contextUsage(fields) resolves to {tokens}, the story's length as a prompt, or to null.
+// contextUsage(fields) resolves to {tokens, limit}, the next prompt's length and the context's, or to null.
 
 import { find } from "./dom.js";
 import { Editor, editOf } from "./editor.js";

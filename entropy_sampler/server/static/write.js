@@ -1,7 +1,7 @@
 // Write mode: continues a story at its end or at the caret, rewrites a selection, or offers several choices.
 
 import { complete, fetchJson } from "./api.js";
-import { joined, lengthOf, splice, textOf } from "./blocks.js";
+import { between, joined, lengthOf, splice, textOf } from "./blocks.js";
 import { button, find, make } from "./dom.js";
 import { View } from "./view.js";
 
@@ -36,7 +36,15 @@ export class Write extends View {
   }
 
   get canRetry() {
-    return Boolean(this.story.head.place); // A generated version stores the range that it replaced.
+    return Boolean(this.#lastWritten.place); // A generated version stores the range that it replaced.
+  }
+
+  // The version that made the current text. Any later ones changed only the notes.
+  get #lastWritten() {
+    const { story } = this;
+    let version = story.head;
+    while (!version.place && version.parent && story.stateAt(version.parent)?.text === this.state.text) version = story.versions.get(version.parent);
+    return version;
   }
 
   show(isBusy) {
@@ -62,21 +70,27 @@ export class Write extends View {
   }
 
   retry() {
-    const { parent, place: range } = this.story.head;
-    const siblings = this.story.childrenOf(parent).filter((each) => each.place?.start === range.start);
-    return this.#planAt(parent, range, { earlier: siblings.map(({ words }) => words) });
+    const [{ story }, { parent, place: range }, { notes }] = [this, this.#lastWritten, this.state];
+    const siblings = story.childrenOf(parent).filter((each) => each.place?.start === range.start);
+    const before = story.stateAt(parent);
+    // The new notes get a version of their own, so that undoing the retry keeps them.
+    const start = before.notes === notes ? parent : story.createChild(parent, { cause: "typed" })({ ...before, notes }, { words: notes });
+    return this.#planAt(start, range, { earlier: siblings.map(({ words }) => words) });
   }
 
   branch(_, start, piece) {
-    return this.#planAt(this.story.head.id, { start, end: lengthOf(this.state.text), beginning: [piece] });
+    const later = between(this.state.text.flat(), start);
+    const count = piece.isInGap ? later.findIndex(({ isInGap }) => !isInGap) : -1;
+    const end = start + joined(count < 0 ? later : later.slice(0, count)).length;
+    return this.#planAt(this.story.head.id, { start, end, beginning: [piece] });
   }
 
   async contextUsage(fields) {
     const { notes, text } = this.state;
-    const whole = textOf(text);
-    const usage = await fetchJson("playground/story-context", { ...fields, notes, text: whole });
+    const before = textOf(text).slice(0, this.#targetRange().start);
+    const usage = await fetchJson("playground/story-context", { ...fields, notes, text: before });
     if (this.state?.text !== text) return null;
-    const cutoff = usage.kept_text === null ? 0 : Math.max(0, whole.length - usage.kept_text.length);
+    const cutoff = usage.kept_text === null ? 0 : Math.max(0, before.length - usage.kept_text.length);
     this.editor.markCutoff(cutoff);
     return { ...usage, reveal: cutoff ? () => this.editor.reveal(cutoff + 1) : null };
   }
@@ -114,6 +128,7 @@ export class Write extends View {
     const others = [replaced, ...earlier].filter(Boolean).slice(-MAX_EARLIER_TEXTS);
     if (others.length) overrides.earlier_texts = others.map((other) => other.slice(0, EARLIER_LENGTH));
     if (ways > 1 || replaced) overrides.divergence = this.app.controls.value("divergence") || DIVERGENCE;
+    const marked = (piece) => (overrides.suffix && piece.options ? { ...piece, isInGap: true } : piece);
     const cause = beginning.length ? "branched" : replaced ? "rewrote" : "wrote";
     return {
       parent,
@@ -123,7 +138,7 @@ export class Write extends View {
       hasSuffix: "suffix" in overrides,
       isBeforeWord: WORD_START.test(after),
       notice: beginning.length ? "What followed that word is kept under Versions." : ways > 1 ? "All three stay under Versions." : "",
-      stateFor: ([completion]) => ({ ...state, text: splice(state.text, start, end, completion.pieces) }),
+      stateFor: ([completion]) => ({ ...state, text: splice(state.text, start, end, completion.pieces.map(marked)) }),
       caret: ([completion]) => [this.editor, ways > 1 ? end : start + completion.text.length],
       async streams(fields, signal) {
         const notesOnly = { ...fields, notes: state.notes, text: "" };
