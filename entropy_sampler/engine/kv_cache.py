@@ -63,10 +63,13 @@ class KvCache:
 
     def _release(self, sequence: "KvSequence") -> None:
         self.leased.remove(sequence)
-        if sequence._last and self.context.can_copy_tail:
-            self._released[sequence.seq_id] = sequence._last
+        context, seq_id = self.context, sequence.seq_id
+        can_keep = context.can_copy_tail and not context.closed
+        # A failed decode can leave cells that we have not recorded.
+        if sequence._last and can_keep and context.positions(seq_id).stop == sequence.length:
+            self._released[seq_id] = sequence._last
         else:
-            self._empty(sequence.seq_id)
+            self._empty(seq_id)
 
     def _trim_released(self) -> None:
         """Takes from the released ids the cells that no leased sequence holds any more."""

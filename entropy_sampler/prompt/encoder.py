@@ -59,7 +59,7 @@ class PromptEncoder:
             tokens, layout = self._tokenize_raw(prompt, may_truncate)
             has_negative &= settings.contrast_manuscript
         elif self.chat.source is None:
-            tokens, layout = self._tokenize_after_epigraph(text, suffix, may_truncate)
+            tokens, layout = self._tokenize_after_epigraph(text, suffix, settings, may_truncate)
             has_negative &= settings.contrast_manuscript
         elif formatted := self._in_formatted_chat(text, settings.style, instruction):
             tokens, layout = self._tokenize_raw(RawPrompt([formatted]), may_truncate)
@@ -146,10 +146,14 @@ class PromptEncoder:
         layout = PromptLayout(opening=header, header=header, dropped=skipped, has_instructions=True)
         return EncodedPrompt(tokens, layout)
 
-    def _tokenize_after_epigraph(self, text: str, suffix: str, may_truncate: bool) -> EncodedPrompt:
+    def _tokenize_after_epigraph(
+        self, text: str, suffix: str, settings: Settings, may_truncate: bool
+    ) -> EncodedPrompt:
         """A base model takes no instructions, but it can be shown the suffix."""
         tokens, layout = self._tokenize_raw(RawPrompt([text]), may_truncate)
-        room = self.limit // 8 if may_truncate else min(self.limit // 8, self.limit - len(tokens))
+        room = self.limit // 8
+        if not may_truncate or settings.n_keep == -1:  # Most of what is left is for the completion.
+            room = min(room, (self.limit - len(tokens)) // 4)
         shown = self.tokenizer.tokenize(manuscript.as_epigraph(suffix))
         while len(shown) > room and suffix:
             suffix = suffix[: len(suffix) // 2]

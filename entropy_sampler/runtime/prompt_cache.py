@@ -38,6 +38,10 @@ class UnusableError(Exception):
     """Its message completes "the prompt cache ..."."""
 
 
+class DamagedError(UnusableError):
+    """No engine could use the file."""
+
+
 def check_cache_path(path: Path) -> None:
     """Raises unless `path` is a prompt cache, a truncated one, or can be created."""
     check_writable(path)
@@ -80,7 +84,6 @@ class CacheFiles:
         digest = hashlib.sha256()
         for part in parts:
             digest.update(part)
-        check_cache_path(path)
         with write_atomically(path, private=True) as file:
             file.writelines([MAGIC, digest.digest(), *parts])
 
@@ -101,7 +104,7 @@ class CacheFiles:
         logits = len(target.model.vocab) if header["has_logits"] else 0
         state = memoryview(body)[4 * (count + logits) :]
         if digest.digest() != stated or not state:
-            raise UnusableError("is damaged")
+            raise DamagedError("is damaged")
         tokens: list[int] = np.frombuffer(body, "<i4", count).tolist()
         row = np.frombuffer(body, "<f4", logits, offset=4 * count) if logits else None
         sequence = target.cache.lease()
@@ -124,9 +127,9 @@ class CacheFiles:
                     raise UnusableError(f"is from {origin}")
             count = header["tokens"]
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise UnusableError("is damaged") from None
+            raise DamagedError("is damaged") from None
         if type(count) is not int or count < 1:
-            raise UnusableError("is damaged")
+            raise DamagedError("is damaged")
         if count > self._engine.capabilities.max_length:
             raise UnusableError(f"holds {count} tokens, which is more than this context does")
         return dict(header)
@@ -152,6 +155,7 @@ class PromptCache:
     def save(self, tokens: list[int]) -> None:
         """Writes the file, if the prefix cache still has this prompt and the file does not."""
         if tokens != self._saved_tokens and (prefix := self._engine.target.prefixes.find(tokens)):
+            check_cache_path(self._path)
             self._files.write(self._path, prefix)
             self._saved_tokens = tokens
 

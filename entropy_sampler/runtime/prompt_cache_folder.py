@@ -13,7 +13,7 @@ from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import StorageError
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.files.writing import check_writable
-from entropy_sampler.runtime.prompt_cache import CacheFiles, UnusableError
+from entropy_sampler.runtime.prompt_cache import CacheFiles, DamagedError, UnusableError
 from entropy_sampler.terminal import notice, with_progress
 from llama_capi import StateError
 
@@ -44,11 +44,13 @@ class PromptCacheFolder:
     def load(self) -> None:
         """Loads the most recently used files that fit in the KV cache."""
         chosen: list[Path] = []
-        cells = self._target.cache.free_cells
-        for path in self._newest_first():
+        target = self._target
+        cells, windows = target.cache.free_cells, target.context.windows
+        count = min(target.prefixes.capacity, windows - 1) if windows else target.prefixes.capacity
+        for path in self._sizes():
             with suppress(UnusableError, OSError):
                 length = self._files.length(path)
-                if length <= cells and len(chosen) < self._target.prefixes.capacity:
+                if length <= cells and len(chosen) < count:
                     chosen.append(path)
                     cells -= length
         for path in with_progress("Reading the prompt cache", chosen[::-1], len(chosen)):
@@ -57,8 +59,9 @@ class PromptCacheFolder:
                 self._loaded.add(path)
             except (UnusableError, OSError) as reason:
                 notice(f"warning: the prompt cache {path} is not used: {reason}.")
-                with suppress(OSError):
-                    path.unlink()
+                if isinstance(reason, DamagedError):
+                    with suppress(OSError):
+                        path.unlink()
 
     def save(self) -> None:
         """A failure is only a warning."""
@@ -76,20 +79,24 @@ class PromptCacheFolder:
             elif size > self._max_bytes:
                 notice(f"warning: a prompt of {size >> 20:,} MiB exceeds --prompt-cache-size.")
         # Delete first, so that the folder is never over its limit.
-        for path in [path for path in self._newest_first() if path not in wanted]:
-            if path in self._loaded or (size := path.stat().st_size) > room:
+        for path, size in self._sizes().items():
+            if path not in wanted and (room := room - size) < 0:
                 path.unlink(missing_ok=True)
-            else:
-                room -= size
         now, order = time.time(), enumerate(wanted.items())
         for age, (path, prefix) in with_progress("Saving the prompt cache", order, len(wanted)):
             if path not in self._loaded or not path.exists():
                 self._files.write(path, prefix)
             os.utime(path, (now, now - age / 1000))
 
-    def _newest_first(self) -> list[Path]:
-        ours = (path for path in self._folder.iterdir() if _FILE_NAME.fullmatch(path.name))
-        return sorted(ours, key=lambda path: path.stat().st_mtime, reverse=True)
+    def _sizes(self) -> dict[Path, int]:
+        """Those of our files, the most recently used first."""
+        found = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):  # Another server may share the folder.
+                if _FILE_NAME.fullmatch(path.name):
+                    found.append((path.stat(), path))
+        found.sort(key=lambda pair: pair[0].st_mtime, reverse=True)
+        return {path: status.st_size for status, path in found}
 
     def _path(self, prefix: Prefix) -> Path:
         digest = hashlib.sha256(self._files.header(prefix) + prefix.tokens.tobytes())

@@ -38,6 +38,17 @@ def test_any_order_of_forks_and_releases_gives_a_fresh_prefills_logits(tiny, see
             assert all(len(context.positions(seq_id)) <= longest for seq_id in cache.free_ids)
 
 
+def test_cells_that_a_failed_decode_left_are_not_kept(tiny):
+    with Context(tiny, n_ctx=256, n_seq_max=2, n_threads=1) as context:
+        prefix = KvCache(context).lease()
+        feed(context, PROMPT[:1], sequence=prefix.seq_id)
+        prefix.append(PROMPT[0])
+        failed = prefix.fork()
+        feed(context, PROMPT, sequence=failed.seq_id)
+        failed.release()
+        assert context.positions(prefix.fork().seq_id) == range(1)
+
+
 def whole_copies(engine, monkeypatch, tokens):
     starts, copy = [], engine.context.copy_sequence
     monkeypatch.setattr(

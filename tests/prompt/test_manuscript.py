@@ -95,7 +95,9 @@ def test_a_base_model_sees_what_follows_as_an_epigraph(tiny, monkeypatch):
     assert text(" dark. Nobody came.") == f"“dark. Nobody came.”\n\n{STORY}"
     assert text("\n", style="Plain.") == STORY
     assert text("x" * 400, 256) == f"“{'x' * 12}”\n\n{STORY}"
-    assert text(" dark.", len(tiny.vocab.tokenize(STORY))) == STORY
+    nearly_full = len(tiny.vocab.tokenize(STORY)) + 20
+    assert text(" dark.", nearly_full) == STORY
+    assert text(" dark.", nearly_full, context_shift=True, n_keep=-1) == STORY
     cut = text(" dark.", 256, STORY * 9, context_shift=True)
     assert (cut.startswith("“dark.”\n\n"), cut.endswith(ENDING)) == (True, True)
 

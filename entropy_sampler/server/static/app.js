@@ -327,7 +327,7 @@ export class App {
     find("#redo").disabled = isBusy || !story.redoTarget;
     find("#actions").hidden = isBlank;
     find("#deleted").hidden = Boolean(summary) || isBlank; // Only a deleted story has text and is not stored.
-    if (focused.disabled) find("#go").focus();
+    if (isBusy && focused.disabled) find("#go").focus();
     find("#name").placeholder = summary?.title ?? `Untitled ${MODES[story.mode].noun}`;
     if (document.activeElement !== find("#name")) find("#name").value = summary?.name ?? "";
     find("#show-notes").classList.toggle("edited", Boolean(story.state.notes));

@@ -9,7 +9,7 @@
 //   plain      the index of the token that plain sampling would have drawn
 //   h, alpha   its future entropy, and the alpha at that step
 //   isPicked   true if the user picked it from the candidates
-//   isInGap    true if it was written before existing text
+// The pieces that were written into one gap, before existing text, have the same id as `gap`.
 
 const texts = new WeakMap();
 
@@ -28,7 +28,7 @@ export function toBlocks(pieces) {
   const add = (piece) => {
     if (blocks.at(-1)?.at(-1).text.endsWith("\n") ?? true) return blocks.push([piece]);
     const block = blocks.at(-1);
-    block.push(piece.options || block.at(-1).options ? piece : { text: block.pop().text + piece.text });
+    block.push([piece, block.at(-1)].some(({ options, gap }) => options || gap) ? piece : { text: block.pop().text + piece.text });
   };
   for (const piece of pieces.filter(({ text }) => text)) {
     const lines = piece.options ? [] : piece.text.split(/(?<=\n)/);

@@ -3,6 +3,7 @@
 import { complete, fetchJson } from "./api.js";
 import { between, joined, lengthOf, splice, textOf } from "./blocks.js";
 import { button, find, make } from "./dom.js";
+import { newId } from "./story.js";
 import { View } from "./view.js";
 
 const WAYS = 3;
@@ -43,7 +44,8 @@ export class Write extends View {
   get #lastWritten() {
     const { story } = this;
     let version = story.head;
-    while (!version.place && version.parent && story.stateAt(version.parent)?.text === this.state.text) version = story.versions.get(version.parent);
+    const hasThisText = ({ text } = {}) => text && lengthOf(text) === lengthOf(this.state.text) && textOf(text) === textOf(this.state.text);
+    while (!version.place && version.parent && hasThisText(story.stateAt(version.parent))) version = story.versions.get(version.parent);
     return version;
   }
 
@@ -80,8 +82,7 @@ export class Write extends View {
 
   branch(_, start, piece) {
     const later = between(this.state.text.flat(), start);
-    const count = piece.isInGap ? later.findIndex(({ isInGap }) => !isInGap) : -1;
-    const end = start + joined(count < 0 ? later : later.slice(0, count)).length;
+    const end = start + joined(later.slice(0, later.findLastIndex(({ gap }) => !piece.gap || gap === piece.gap) + 1)).length;
     return this.#planAt(this.story.head.id, { start, end, beginning: [piece] });
   }
 
@@ -128,7 +129,8 @@ export class Write extends View {
     const others = [replaced, ...earlier].filter(Boolean).slice(-MAX_EARLIER_TEXTS);
     if (others.length) overrides.earlier_texts = others.map((other) => other.slice(0, EARLIER_LENGTH));
     if (ways > 1 || replaced) overrides.divergence = this.app.controls.value("divergence") || DIVERGENCE;
-    const marked = (piece) => (overrides.suffix && piece.options ? { ...piece, isInGap: true } : piece);
+    const gap = overrides.suffix && (beginning[0]?.gap ?? newId());
+    const marked = (piece) => (gap ? { ...piece, gap } : piece);
     const cause = beginning.length ? "branched" : replaced ? "rewrote" : "wrote";
     return {
       parent,
