@@ -17,6 +17,7 @@ from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
 from entropy_sampler.events import Event, Finished, Result, Token
+from entropy_sampler.files.lorebooks import read_notes
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
 from entropy_sampler.runtime.loader import Runtime
@@ -70,6 +71,7 @@ class EntropySampler:
         self._last_prompt: list[int] = []
         self._warn_once = cache(notice)
         self._cache: PromptCache | None = None
+        _read_notes(settings)
         self._runtime = runtime = Runtime(
             LoadOptions().updated(loading),
             Capacity(_PARALLEL, _CACHED_PREFIXES if prompt_cache else 0),
@@ -230,6 +232,7 @@ class EntropySampler:
             if changes.get("max_tokens") is not None:
                 raise SettingsError("max_new_tokens and max_tokens are one setting. Give one.")
             changes["max_tokens"] = max_new_tokens
+        _read_notes(changes)
         settings = build_settings(preset, changes, self.settings)
         if callable(future_score) and isinstance(settings.alpha, UnsetAlpha):  # Even if greedy.
             return replace(settings, alpha=DEFAULT_ALPHA)
@@ -314,6 +317,11 @@ class EntropySampler:
             while self._abandoned:
                 self._engine.cancel(self._abandoned.popleft())
             self._engine.step()
+
+
+def _read_notes(settings: dict[str, Any]) -> None:
+    if isinstance(notes := settings.get("notes"), os.PathLike):
+        settings["notes"] = read_notes(user_path(notes))
 
 
 def _as_text(name: str, path: object) -> str:

@@ -12,7 +12,8 @@ from typing import Any
 from entropy_sampler.config.declared import flag_names
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
-from entropy_sampler.prompt.encoder import EncodedPrompt, PromptEncoder
+from entropy_sampler.prompt.builder import EncodedPrompt
+from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.provision import machine
 from entropy_sampler.provision.models import resolve_model
 from entropy_sampler.runtime.models import thread_count

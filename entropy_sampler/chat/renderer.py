@@ -59,7 +59,7 @@ class ChatRenderer:
         self, messages: Sequence[Message], options: ChatOptions, style: str = ""
     ) -> Rendered:
         """`style` is added to the system prompt. Control tokens in the messages stay escaped."""
-        _check_messages(messages)
+        check_messages(messages)
         if self._reasoning != "auto":
             thinks = self._reasoning == "on"
             options = replace(options, variables={"enable_thinking": thinks, **options.variables})
@@ -99,7 +99,7 @@ class ChatRenderer:
         return ChatFormatter(template, reasoning_format_of(source, is_token), self._escape)
 
 
-def _check_messages(messages: Sequence[Message]) -> None:
+def check_messages(messages: Sequence[Message]) -> None:
     if not messages:
         raise PromptError("there are no messages. Give at least one.")
     if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):

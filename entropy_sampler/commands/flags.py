@@ -138,6 +138,10 @@ def _optional(name: str, annotation: Any) -> inspect.Parameter:
 def _from_file(field: "dataclasses.Field[Any]", given: Given, path: Path) -> Given:
     if field.type is not str:
         return _with_bans(given, path)
+    if field.name == "notes":
+        from entropy_sampler.files.lorebooks import read_notes
+
+        return {"notes": f"{given.get('notes', '')}\n\n{read_notes(path)}".lstrip()}
     if field.name in given:
         raise SettingsError(f"{flag_names(field)[0]} is given twice. Give one of them.")
     if not (text := read_text_file(path)).strip():

@@ -16,8 +16,15 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
 from entropy_sampler.events import Finished, Step, Token
+from entropy_sampler.files.manuscripts import (
+    Appender,
+    files_of,
+    join_chapters,
+    read_manuscript,
+    without_final_newline,
+)
 from entropy_sampler.files.prompts import read_prompt_file
-from entropy_sampler.files.reading import read_text, read_text_file
+from entropy_sampler.files.reading import read_text
 from entropy_sampler.terminal import notice
 
 
@@ -34,9 +41,13 @@ def generate(
             "--prompt-file",
             "-f",
             metavar="FILE",
-            help="Read the prompt from a file. Several are joined by blank lines.",
+            help="Read the prompt from a text file, a .docx or a folder of chapters. Several are "
+            "joined by blank lines.",
         ),
     ] = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="Add the text to the last -f file. Implies --raw.")
+    ] = False,
     prompts: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Complete each prompt in a text, CSV or JSONL file."),
@@ -70,17 +81,21 @@ def generate(
     \b
     entropy-sampler generate "Write the opening of a ghost story."
     entropy-sampler generate --raw --alpha 0.5 -n 200 < chapter.txt
-    entropy-sampler generate --raw -f novel.txt --context-shift -n 3000
+    entropy-sampler generate -f chapters/ --append --recall -n 300
     entropy-sampler generate -f before.txt --suffix-file after.txt
     entropy-sampler generate --prompts prompts.csv --json > stories.jsonl
     """
+    if append and (not prompt_file or str(prompt_file[-1]) == "-" or suffix or suffix_file):
+        raise PromptError("--append continues the end of a file. Give -f FILE, and no suffix.")
+    appender = Appender(files_of(prompt_file[-1])[-1]) if append and prompt_file else None
+    raw |= append
     if raw and (system is not None or chat_template is not None):
         raise PromptError("--raw uses no template. Drop it, or --system and --chat-template.")
     if suffix is not None and suffix_file is not None:
         raise PromptError("--suffix and --suffix-file conflict. Give one of them.")
     if prompts and (prompt is not None or prompt_file or trace or trace_steps):
         raise PromptError("--prompts takes no other prompt and no trace. Drop one of them.")
-    suffix = "\n\n".join(map(read_text_file, suffix_file)) if suffix_file else suffix
+    suffix = join_chapters(map(read_manuscript, suffix_file)) if suffix_file else suffix
     listed = [p for path in prompts or () for p in read_prompt_file(path, raw=raw).values()]
     text = "" if listed else _read_prompt(prompt, prompt_file or [])
     if not (text or listed) and (raw or prompt is None):
@@ -122,6 +137,8 @@ def generate(
         report = {**dataclasses.asdict(event.result), "steps": steps}
         print(json.dumps(report, default=dataclasses.asdict), flush=True)
     display.report_ending(event.result)
+    if appender and event.result.text:
+        appender.append(event.result.text)
 
 
 def _read_prompt(prompt: str | None, files: list[Path]) -> str:
@@ -133,14 +150,10 @@ def _read_prompt(prompt: str | None, files: list[Path]) -> str:
         return prompt
     if prompt is None and not files and sys.stdin and sys.stdin.isatty():
         return ""
-    *earlier, last = [_read_file(file) for file in files or [Path("-")]]
-    # Editors and `echo` add a trailing newline, which would make the model start a new line.
-    # Two newlines are deliberate.
-    last = last if last.endswith("\n\n") else last.removesuffix("\n")
-    return "\n\n".join([*(text.rstrip("\n") for text in earlier), last])
+    return without_final_newline(join_chapters(map(_read_file, files or [Path("-")])))
 
 
 def _read_file(file: Path) -> str:
     if str(file) != "-":
-        return read_text_file(file)
+        return read_manuscript(file)
     return read_text(sys.stdin.buffer, "stdin") if sys.stdin else ""

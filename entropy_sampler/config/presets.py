@@ -81,7 +81,7 @@ BUILT_IN: Mapping[str, Preset] = {
 }
 PER_RUN_SETTINGS = (
     "seed", "max_tokens", "fork_width", "context_shift", "n_keep", "n_cache_reuse",
-    "earlier_texts", "reasoning_budget", "direction",
+    "earlier_texts", "reasoning_budget", "direction", "rewrite", "notes", "recall",
 )  # fmt: skip
 
 # The GGUF keys under `general.sampling.` whose names differ from ours.

@@ -126,6 +126,24 @@ class _MethodSettings(Declared):
         "show it.",
         max_characters=_MAX_TEXT_LENGTH,
     )
+    rewrite: str = declare(
+        "",
+        "A passage that the completion replaces. The model reads it, and `direction` says how to "
+        "change it.",
+        max_characters=_MAX_TEXT_LENGTH,
+    )
+    notes: str = declare(
+        "",
+        "Notes for the model. Those under a line such as `Keys: Marta, the pilot` enter the prompt "
+        "when the text names a key. A file may be a SillyTavern lorebook or character card.",
+        max_characters=2_000_000,
+        from_file=True,
+    )
+    recall: bool = declare(
+        False,
+        "Drop the oldest text if the prompt is too long, and show the model the passages of it "
+        "that bear on the present scene.",
+    )
     divergence: float = declare(
         0.0,
         "How strongly completions of the same prompt are steered apart; 0 is off, 2 is a good "

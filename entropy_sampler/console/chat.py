@@ -118,6 +118,7 @@ class Chat:
             prompt,
             candidates=bool(trace),
             seed=seed,
+            context_shift=True if settings.notes else None,
             earlier_texts=earlier_texts if self._replaced else None,
         )
         with closing(stream), _catching_interrupts() as interrupted:
@@ -145,6 +146,8 @@ class Chat:
         def length_from(first: int) -> int:
             return len(self._sampler.encode(messages(first)))
 
+        if settings.recall or settings.notes:  # Only the prompt layer knows what room those take.
+            return messages(0)
         last = len(conversation.turns) - 1
         kept = min(self._first_turn, last)
         first = first_turn_to_keep(

@@ -38,11 +38,20 @@ def unused_settings(request: Request) -> list[str]:
     for name in ("style", "direction"):
         reason = "it needs a chat template, and a prompt that is text and is not scored or infilled"
         unused(name, not (layout.is_chat or layout.has_instructions), reason)
+    for name in ("notes", "recall"):
+        unused(name, layout.window_start is None, "the prompt is token ids, or is scored")
+    is_shown = layout.is_chat or layout.has_instructions or layout.header
+    unused("rewrite", not is_shown, "the prompt is not text, or is scored or infilled")
     unused("reasoning_budget", not layout.is_chat, "a raw prompt has no reasoning")
 
     warnings = [f"{name} is not used, since {reason}." for name, reason in reasons.items()]
     if settings.looks_ahead and settings.top_k > MAX_CANDIDATES:
         warnings.append(f"top_k is {MAX_CANDIDATES}, which is the most that look-ahead takes.")
+    if layout.notes_left_out:
+        warnings.append(
+            f"{layout.notes_left_out} of the notes that the text names found no room, since such "
+            "notes may take a quarter of the context."
+        )
     if settings.token_healing == "any" and settings.has_grammar:
         warnings.append("token_healing covers only whitespace, since there is a grammar.")
     return warnings

@@ -1,4 +1,4 @@
-"""User-supplied paths, and the folder for the user's presets and profiles."""
+"""User-supplied paths, and the folders for the user's presets, profiles and stories."""
 
 import os
 from pathlib import Path
@@ -17,3 +17,12 @@ def config_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_config_path("entropy-sampler", appauthor=False)
+
+
+def data_folder() -> Path:
+    """Not the platform's config folder, since people publish that with their dotfiles."""
+    if folder := os.environ.get(CONFIG_VARIABLE):
+        return user_path(folder)
+    import platformdirs
+
+    return platformdirs.user_data_path("entropy-sampler", appauthor=False)

@@ -20,9 +20,13 @@ _DOCUMENTS = {
 
 
 def read_text_file(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return _decode(read_bytes(path, max_bytes), str(path))
+
+
+def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            return read_text(file, str(path), max_bytes)
+            return _read_up_to(file, str(path), max_bytes)
     except OSError as error:
         raise PromptError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
@@ -49,11 +53,19 @@ def explain_odd_character(character: str) -> str | None:
 
 def read_text(file: BinaryIO, name: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32, and normalises line endings."""
+    return _decode(_read_up_to(file, name, max_bytes), name)
+
+
+def _read_up_to(file: BinaryIO, name: str, max_bytes: int) -> bytes:
     data = bytearray()
     while len(data) <= max_bytes and (block := file.read(MAX_TEXT_BYTES + 1)):
         data += block
     if len(data) > max_bytes:
         raise PromptError(f"{name} is larger than the limit of {max_bytes >> 20:,} MiB.")
+    return bytes(data)
+
+
+def _decode(data: bytes, name: str) -> str:
     for signature, document in _DOCUMENTS.items():
         if data.startswith(signature):
             raise PromptError(f"{name} is {document}. Save it as plain text, or a table as CSV.")

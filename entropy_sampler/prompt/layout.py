@@ -26,6 +26,9 @@ class PromptLayout:
     """How many tokens we put before a raw prompt. `n_keep` does not count them."""
     min_tokens: int = 0
     """The model is kept from ending the completion before this length."""
+    window_start: int | None = None
+    """The first character, or message, in the window of `notes` and `recall`, if they apply."""
+    notes_left_out: int = 0
     is_infill: bool = False
     """Whether the model sees the suffix, between its fill-in-the-middle tokens."""
     suffix: str = ""

@@ -12,29 +12,46 @@ import regex
 from entropy_sampler.chat.repair import Message
 from entropy_sampler.chat.variables import ChatOptions
 from entropy_sampler.prompt.inputs import ChatPrompt
-from entropy_sampler.text.sentences import SENTENCE_END, unclosed_quote
+from entropy_sampler.text.sentences import BETWEEN_SENTENCES, unclosed_quote
 
 # Asked for less, a model soon ends its reply, or adds a note about the passage.
 _REQUEST = "Write a whole chapter of a book, at least 5,000 words long. Write only its text."
 _GO_ON = "Go on from exactly there, in the same voice."
 _NO_REASONING = ChatOptions({"enable_thinking": False})
 _ENDING_CHARACTERS = range(30, 1000)
-_BETWEEN_SENTENCES = regex.compile(rf"(?V1)(?:(?>{SENTENCE_END})\s|\n)\s*+")
 _FIRST_WORDS = regex.compile(r".{20,40}?\b")
 _ROLE_HEADER = regex.compile(r"\s*(?:system|user|assistant|model)?\s*")
 
 
-def instruction_for(direction: str, suffix: str) -> str:
+def instruction_for(direction: str, suffix: str, rewrite: str = "") -> str:
     """What to tell the model about the next passage. Empty if there is nothing."""
     parts = []
-    if direction:
+    if rewrite:
+        change = f"Change it like this: {direction}" if direction else "Say it in other words."
+        parts.append(
+            f"This is a draft of the next passage:\n\n{rewrite}\n\nRewrite that passage. {change}"
+            "\nWrite only the new passage."
+        )
+    elif direction:
         parts.append(f"In the next two or three sentences, this must happen: {direction}")
-    if suffix.strip():
+    if suffix.strip() and not rewrite:
         parts.append(
             "Write only the few sentences that are missing before the text goes on like this:\n\n"
             + suffix.strip()
         )
     return "\n\n".join(parts)
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def with_reminder(text: str, reminder: str) -> str:
+    """For a model that takes no instructions: in brackets, before the last sentences."""
+    if not reminder:
+        return text
+    earlier, ending = _split_ending(text, _ENDING_CHARACTERS)
+    return f"{earlier}\n\n[{reminder}]\n\n{ending}".lstrip()
 
 
 def as_epigraph(suffix: str) -> str:
@@ -48,24 +65,27 @@ def first_words(suffix: str) -> tuple[str, ...]:
     return (opening[0],) if opening else ()
 
 
-def as_chat(text: str, instruction: str, suffix: str = "") -> ChatPrompt:
-    earlier, ending = _split_ending(text) if instruction else ("", text)
-    turns = [f"{_REQUEST} {instruction}".strip(), ending]
-    if earlier:
-        turns = [_REQUEST, earlier, f"{_GO_ON} {instruction}", ending]
+def as_chat(text: str, instruction: str, reminder: str = "", rewrites: bool = False) -> ChatPrompt:
+    """A rewritten passage is a reply of its own, so that the model ends it."""
+    lengths = range(_ENDING_CHARACTERS.stop) if rewrites else _ENDING_CHARACTERS
+    earlier, ending = _split_ending(text, lengths) if instruction or reminder else ("", text)
+    request = _GO_ON if earlier else _REQUEST
+    request = instruction if rewrites else f"{request} {instruction}".strip()
+    turns = [*([_REQUEST, earlier] if earlier else []), paragraphs(reminder, request), ending]
     roles = ("user", "assistant") * 2
-    messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
-    return ChatPrompt(messages, _NO_REASONING, suffix)
+    pairs = zip(roles, filter(None, turns), strict=False)
+    return ChatPrompt([{"role": role, "content": turn} for role, turn in pairs], _NO_REASONING)
 
 
-def with_instruction(prompt: ChatPrompt, instruction: str) -> ChatPrompt:
+def with_instruction(prompt: ChatPrompt, instruction: str, reminder: str = "") -> ChatPrompt:
     """Adds it to the last user message, or else to the first message."""
     messages: list[Message] = list(prompt.messages)
-    if not (instruction and messages):
+    if not ((instruction or reminder) and messages):
         return prompt
     index = max((i for i, each in enumerate(messages) if each.get("role") == "user"), default=0)
     if isinstance(content := messages[index].get("content"), str):
-        messages[index] = {**messages[index], "content": f"{content}\n\n{instruction}"}
+        content = paragraphs(reminder and f"[{reminder}]", content, instruction)
+        messages[index] = {**messages[index], "content": content}
     return replace(prompt, messages=messages)
 
 
@@ -86,12 +106,12 @@ def in_formatted_chat(parts: Sequence[str], style: str, instruction: str) -> str
     return "".join(changed)
 
 
-def _split_ending(text: str) -> tuple[str, str]:
+def _split_ending(text: str, lengths: range) -> tuple[str, str]:
     """Cuts off the last sentence or two, outside any quotation."""
-    start = max(0, len(text) - _ENDING_CHARACTERS.stop)
-    for found in reversed(list(_BETWEEN_SENTENCES.finditer(text, start))):
+    start = max(0, len(text) - lengths.stop)
+    for found in reversed(list(BETWEEN_SENTENCES.finditer(text, start))):
         earlier, ending = text[: found.end()], text[found.end() :]
-        if len(ending) in _ENDING_CHARACTERS and not unclosed_quote(earlier.rpartition("\n")[2]):
+        if len(ending) in lengths and not unclosed_quote(earlier.rpartition("\n")[2]):
             return earlier.rstrip(), ending
     # There is no sentence break, and the instruction must still be near the end.
     cut = text.find(" ", start) + 1 or start if start else 0

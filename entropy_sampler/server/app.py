@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from entropy_sampler.errors import EntropySamplerError
-from entropy_sampler.server import guards, info, playground
+from entropy_sampler.server import guards, info, playground, story_routes
 from entropy_sampler.server.apis import chat, completions, llama
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.errors import ApiError, as_api_error
@@ -34,7 +34,13 @@ def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend = backend
-    for routes in (chat, completions, llama, info, *([playground] if options.ui else [])):
+    for routes in (
+        chat,
+        completions,
+        llama,
+        info,
+        *([playground, story_routes] if options.ui else []),
+    ):
         app.include_router(routes.router)
     for kind in (ApiError, HTTPException, EntropySamplerError, Exception):
         app.add_exception_handler(kind, _error_response)

@@ -23,22 +23,23 @@ T = TypeVar("T")
 _SLICE_BYTES = 1 << 18
 
 
-async def read_body(request: Request, model: type[B]) -> B:
+async def read_body(request: Request, model: type[B], limit_factor: int = 1) -> B:
     """Ignores Content-Type, because `curl -d` and some clients send JSON under other types."""
-    too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    max_bytes, max_items = limit_factor * MAX_BODY_BYTES, limit_factor * MAX_JSON_ITEMS
+    too_large = ApiError(413, f"the body is larger than the limit of {max_bytes >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     data = bytearray()
     try:
         async for chunk in request.stream():
             data += chunk
-            if len(data) > MAX_BODY_BYTES:
+            if len(data) > max_bytes:
                 raise too_large
     except ClientDisconnect:
         raise ApiError(400, "the body ended early.") from None
     request.state.size, request.state.arrived = len(data), time.monotonic()
     # Each step holds the GIL throughout, so they are separate to let other work run in between.
-    value = await run_in_thread(request, lambda: _parse(bytes(data)))
+    value = await run_in_thread(request, lambda: _parse(bytes(data), max_items))
     return await run_in_thread(request, lambda: _validate(value, model))
 
 
@@ -81,11 +82,11 @@ def count_items(data: bytes) -> int:
     return quotes // 2 + brackets
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_JSON_ITEMS and count_items(data) > MAX_JSON_ITEMS:
+def _parse(data: bytes, max_items: int) -> dict[str, Any]:
+    if len(data) > max_items and count_items(data) > max_items:
         raise ApiError(
             400,
-            f"the JSON is past the limit of {MAX_JSON_ITEMS:,} strings, arrays and objects, "
+            f"the JSON is past the limit of {max_items:,} strings, arrays and objects, "
             "nested ones included.",
         )
     try:

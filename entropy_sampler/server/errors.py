@@ -11,6 +11,7 @@ from entropy_sampler.errors import (
     PromptError,
     PromptTooLongError,
     SettingsError,
+    StorageError,
 )
 
 CLIENT_LEFT = 499  # As nginx logs it.
@@ -70,6 +71,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, message, code="context_length_exceeded")
         case PromptError() | SettingsError() | ConstraintError():
             return ApiError(400, str(error))
+        case StorageError():
+            return ApiError(507, str(error))
         case GenerationError():
             return ApiError(503 if isinstance(error, ShuttingDownError) else 500, str(error))
     return ApiError(500, "the server failed. Its log has the cause.")

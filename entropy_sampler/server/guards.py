@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 import socket
 from collections.abc import Callable, Collection
 from itertools import product
@@ -19,6 +20,7 @@ Check = Callable[[str, Headers], ApiError | None]
 
 # These names are not in public DNS, so they are safe from DNS rebinding.
 _LOCAL_NAMES = {"localhost", "host.docker.internal", "host.containers.internal"}
+_PROXY_HEADER = re.compile(r"forwarded|x-forwarded-|x-real-ip|via$|cf-connecting-ip")
 
 
 class Guard:
@@ -85,6 +87,28 @@ def client_id(request: Request) -> str:
     # A proxy appends the address that it saw. A forged one cannot reach another peer's cache.
     forwarded = ",".join(headers.getlist("x-forwarded-for")).rpartition(",")[2].strip()
     return f"{peer} {forwarded}"
+
+
+def story_owner(request: Request) -> str:
+    """The subfolder of the client's stories. No other site reaches them, whatever CORS allows."""
+    headers, host = request.headers, request.headers.get("host", "").lower()
+    is_own_page = headers.get("sec-fetch-site") == "same-origin"
+    own_origins = ("", f"http://{host}", f"https://{host}")
+    if not (is_own_page or headers.get("origin", "").lower() in own_origins):
+        raise ApiError(403, "stories are served only to the playground's own page.")
+    if request.app.state.backend.options.api_key:
+        return f"key-{client_id(request)[:16]}"
+    # nginx adds no header unless it is told to, but it speaks HTTP/1.0, which no browser does.
+    is_proxied = request.scope["http_version"] == "1.0" or any(map(_PROXY_HEADER.match, headers))
+    peer = request.client.host if request.client else ""
+    if is_proxied or not (_is_loopback(peer) and _is_loopback(_host_name(host))):
+        message = "the server keeps stories for another machine, or behind a proxy, only"
+        raise ApiError(403, f"{message} if it has an API key. Serve with --api-key.")
+    return ""
+
+
+def _is_loopback(name: str) -> bool:
+    return name == "localhost" or (_is_address(name) and ipaddress.ip_address(name).is_loopback)
 
 
 def _offered_keys(headers: Headers) -> list[bytes]:

@@ -14,6 +14,7 @@ from entropy_sampler.server.errors import CLIENT_LEFT
 
 _logger = logging.getLogger(__name__)
 _PREFIX = "entropy_sampler_"
+_POLLED = ("/health", "/v1/health", "/metrics", "/playground/stories")
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
@@ -94,7 +95,7 @@ class MetricsMiddleware:
             raise
         finally:
             route = getattr(scope.get("route"), "path", "other")
-            if scope["type"] == "http" and route not in ("/health", "/v1/health", "/metrics"):
+            if scope["type"] == "http" and route not in _POLLED:
                 seconds = time.perf_counter() - started
                 self._metrics.requests.labels(route, status).inc()
                 self._metrics.request_seconds.labels(route).observe(seconds)

@@ -1,8 +1,10 @@
 """The server's own options and limits."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from entropy_sampler.config.declared import Declared, declare
+from entropy_sampler.files.paths import data_folder, user_path
 
 API_KEY_VARIABLE = "ENTROPY_SAMPLER_API_KEY"
 
@@ -57,6 +59,9 @@ class ServerOptions(Declared):
     )
     slots: bool = declare(True, "Serve /slots, which tells how busy the server is.")
     ui: bool = declare(True, "Serve the playground.")
+    stories: str | None = declare(
+        None, "The folder of the playground's stories. Default: one in your user data folder."
+    )
     api_key: tuple[str, ...] = declare(
         (),
         "An API key to accept. Only clients with the same key share cached prompts. "
@@ -68,3 +73,7 @@ class ServerOptions(Declared):
     allow_host: tuple[str, ...] = declare(
         (), "A host name by which clients reach the server; * is any."
     )
+
+    @property
+    def stories_folder(self) -> Path:
+        return user_path(self.stories) if self.stories else data_folder() / "stories"

@@ -8,11 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from entropy_sampler.config.presets import dump_preset
 from entropy_sampler.config.settings import Settings
-from entropy_sampler.server import context_usage
+from entropy_sampler.server.apis import chat, completions
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.encoding import Json
 from entropy_sampler.server.fields import GenerationFields
+from entropy_sampler.server.request import CompletionRequest
 from entropy_sampler.server.responses import backend_of, handle
+from entropy_sampler.server.story_store import utf16_length
 
 router = APIRouter(include_in_schema=False)
 
@@ -84,12 +86,30 @@ async def profile(request: Request) -> list[str]:
 
 @router.post("/playground/story-context")
 async def story_context(request: Request) -> Json:
-    return await handle(request, context_usage.StoryUsageFields, context_usage.story_usage)
+    def measure(backend: Backend, fields: completions.CompletionFields) -> Json:
+        usage = _context_usage(backend, completions.parse(fields, backend))
+        return usage | {"start": utf16_length(str(fields.prompt)[: usage["start"]])}
+
+    return await handle(request, completions.CompletionFields, measure)
 
 
 @router.post("/playground/chat-context")
 async def chat_context(request: Request) -> Json:
-    return await handle(request, context_usage.ChatUsageFields, context_usage.chat_usage)
+    def measure(backend: Backend, fields: chat.ChatFields) -> Json:
+        return _context_usage(backend, chat.parse(fields, backend))
+
+    return await handle(request, chat.ChatFields, measure)
+
+
+def _context_usage(backend: Backend, parsed: CompletionRequest) -> Json:
+    """What the model is given for a request. `start` is the window's first character or message."""
+    tokens, layout = backend.encoder.encode(parsed.prompts[0], backend.settings_for(parsed.fields))
+    return {
+        "tokens": len(tokens),
+        "limit": backend.encoder.limit,
+        "start": layout.window_start or 0,
+        "prompt": backend.tokenizer.decode(tokens) + layout.healing.text.decode(),
+    }
 
 
 def _declaration(field: "dataclasses.Field[Any]") -> Json:

@@ -115,7 +115,10 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        hint = " (open it for the playground)" if self._backend.options.ui else ""
+        options = self._backend.options
+        if options.ui:
+            notice(f"The playground keeps its stories in {options.stories_folder}")
+        hint = " (open it for the playground)" if options.ui else ""
         notice(f"Serving {self._backend.model_name} at {self._url}{hint}")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -10,6 +10,9 @@ SENTENCE_END = (
     r"[\p{Sentence_Break=STerm}\p{Sentence_Break=ATerm}\u2026]"
     r"(?:[[\p{Sentence_Break=Close}*_]--\p{Ps}]|\p{Zs}[\u00bb\u203a](?!\w))*"
 )
+BETWEEN_SENTENCES = regex.compile(
+    rf"(?V1)(?:(?>{SENTENCE_END})(?:\s|(?=\p{{East_Asian_Width=Wide}}))|\n)\s*+"
+)
 _ENDS_SENTENCE = regex.compile(rf"(?V1){SENTENCE_END}\Z")
 # Single quotation marks cannot be told from apostrophes.
 _QUOTATION_MARK = regex.compile(r"(?V1)[\p{Quotation_Mark}--['\u2018-\u201b\uff07]]")

@@ -2,12 +2,13 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, cycle
 from pathlib import Path
 from xml.etree import ElementTree
 
 from entropy_sampler.errors import PromptError
+from entropy_sampler.files.manuscripts import natural_order
 from entropy_sampler.files.reading import read_text_file
 
 _XHTML = "{http://www.w3.org/1999/xhtml}"
@@ -23,7 +24,7 @@ def passages(folder: Path, lengths: Sequence[int]) -> list[str]:
     if not folder.is_dir():
         raise PromptError(f"{folder} is not a folder. Give --books a folder of novels.")
     entries = (entry for entry in sorted(folder.iterdir()) if not entry.name.startswith("."))
-    books = [(entry, chapters) for entry in entries if (chapters := _read_book(entry))]
+    books = [(entry, chapters) for entry in entries if (chapters := read_book(entry))]
     if not books:
         raise PromptError(f"{folder} holds no novel as .txt or .md, or from Standard Ebooks.")
     chance, found = random.Random(0), list[str]()
@@ -47,16 +48,20 @@ def _passage(chance: random.Random, chapters: list[_Chapter], length: int) -> st
     return None
 
 
-def _read_book(path: Path) -> list[_Chapter]:
+def read_book(path: Path) -> list[_Chapter]:
     """A text file, a folder of them, or a checkout from Standard Ebooks."""
-    if path.is_dir() and (files := sorted(path.rglob("chapter*.xhtml"))):
+    if path.is_dir() and (files := _in_order(path.rglob("chapter*.xhtml"))):
         chapters = [_xhtml_paragraphs(file) for file in files]
     else:
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        files = _in_order(path.rglob("*")) if path.is_dir() else [path]
         texts = (file for file in files if file.suffix.lower() in (".txt", ".md"))
         chapters = [_text_paragraphs(read_text_file(file)) for file in texts]
     tidied = ([" ".join(each.split()) for each in chapter if each.strip()] for chapter in chapters)
     return [chapter for chapter in tidied if len(chapter) > _MIN_PARAGRAPHS]
+
+
+def _in_order(files: Iterable[Path]) -> list[Path]:
+    return sorted(files, key=lambda file: natural_order(file.as_posix()))
 
 
 def _text_paragraphs(text: str) -> _Chapter:

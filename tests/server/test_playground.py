@@ -153,11 +153,14 @@ def test_a_gap_that_is_stopped_ends_in_a_space(tab):
     tab.editor.fill("One.\nBy morning")
     tab.select(5)
     tab.page.evaluate(
-        """event => { window.fetch = async (_, {signal}) => new Response(new ReadableStream({
-            start(stream) {
-                stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify(event)}\\n\\n`));
-                signal?.addEventListener("abort", () => stream.error(new Error("aborted")));
-            }})) }""",
+        """event => {
+          const real = fetch;
+          window.fetch = async (path, options) => !path.startsWith("v1/") ? real(path, options) :
+            new Response(new ReadableStream({start(stream) {
+              stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify(event)}\\n\\n`));
+              options.signal.addEventListener("abort", () => stream.error(new Error("aborted")));
+            }}));
+        }""",
         {"choices": [{"text": "the depths of"}]},
     )
     tab.page.click("#go")
@@ -193,7 +196,7 @@ def test_writing_at_the_caret_and_rewriting(tab, server):
     tab.press("#go")
     (body,) = tab.page.evaluate("sent")
     asked = (body["prompt"], body["suffix"], body["earlier_texts"], body["divergence"] > 0)
-    assert asked == ("one ", " four", ["two three"], True)
+    assert (*asked, body["rewrite"]) == ("one ", " four", ["two three"], True, "two three")
     (rewrite,) = server.post("/v1/completions", **body | {"stream": False})["choices"]
     assert tab.text == f"one {rewrite['text']} four"
 
@@ -229,19 +232,24 @@ def test_a_long_story_goes_on_with_its_notes(tab, server):
     assert len(tab.text) == len(text) + 30
     (body,) = page.evaluate("sent")
     read = server.post("/completion", **body | {"stream": False})["prompt"]
-    assert read.startswith(f"Mara is a cook.\n\n{first_seen}")
+    assert "Mara is a cook." in read.partition(first_seen)[0]
+    assert f"\n{first_seen}" in read
+    assert f"Line {int(first_seen.split()[1]) - 1} is" not in read
     assert read.endswith("Line 299 is here.\n")
+    page.click("#show-prompt")
+    expect(page.locator("#prompt p")).to_have_text(read)
+    page.keyboard.press("Escape")
 
     page.fill("#notes", "n" * CONTEXT)
     tab.press("#go")
-    expect(tab.error).to_contain_text("notes come to")
+    expect(tab.error).to_contain_text("notes that always apply come to")
 
 
 def test_the_context_routes_refuse_what_they_cannot_measure(server):
     assert_error(server.send("/playground/chat-context", {"messages": []}), 400, "messages")
-    assert_error(server.send("/playground/story-context", {"text": "\ud800"}), 400, "surrogate")
-    only_system = {"messages": [{"role": "system", "content": "S"}], "first": 9}
-    assert server.post("/playground/chat-context", **only_system)["first"] == 0
+    assert_error(server.send("/playground/story-context", {"prompt": "\ud800"}), 400, "surrogate")
+    only_system = {"messages": [{"role": "system", "content": "S"}], "recall": True}
+    assert server.post("/playground/chat-context", **only_system)["start"] == 0
 
 
 def test_bans_by_selection_and_with_spaces_survive_a_preset(tab):
@@ -312,10 +320,8 @@ def test_a_full_chat_drops_its_oldest_turns_with_a_notice(tab):
     for letter in "ABC":
         tab.send(letter * 120)
     expect(tab.status).to_contain_text("no longer sees the oldest 4 messages")
-    assert [m["content"] for m in tab.page.evaluate("sent.at(-1).messages")] == [
-        "Be brief.",
-        "C" * 120,
-    ]
+    read = tab.server.post("/playground/chat-context", **tab.page.evaluate("sent.at(-1)"))["prompt"]
+    assert [text in read for text in ("Be brief.", "B" * 120, "C" * 120)] == [True, False, True]
     assert len(tab.turns()) == 6
     expect(tab.page.locator("#messages .truncated")).to_have_count(4)
     for _ in range(3):
@@ -363,6 +369,7 @@ def test_a_comparison_keeps_its_seed(tab, server):
 
 def test_every_setting_has_a_control_and_exports(tab, tmp_path):
     page, names = tab.page, {f"set-{field.name}" for field in dataclasses.fields(Settings)}
+    names -= {"set-notes", "set-direction", "set-rewrite"}  # These have places in the page itself.
     assert set(page.locator("[id^=set-]").evaluate_all("all => all.map(e => e.id)")) == names
     page.select_option("#preset", "article")
     expect(page.locator("#set-min_p")).to_have_value("0")
@@ -376,6 +383,7 @@ def test_every_setting_has_a_control_and_exports(tab, tmp_path):
 def test_errors_show_in_the_page_and_cost_no_text(tab):
     tab.page.click("#show-settings")
     tab.page.uncheck("#set-context_shift")
+    tab.page.uncheck("#set-recall")
     tab.page.keyboard.press("Escape")
     assert tab.write("word " * 500) == "word " * 500
     expect(tab.error).to_contain_text("the context holds")

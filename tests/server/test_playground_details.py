@@ -54,18 +54,19 @@ def test_a_bad_file_does_not_stop_the_others(tab, tmp_path):
 
 def test_a_story_deleted_in_another_tab_is_offered_back(tab):
     tab.editor.fill("Precious")
+    tab.settle()
     other = tab.new_tab()
     expect(other.editor).to_have_value("Precious")
     tab.intercept("hold")
     tab.page.click("#go")
-    other.page.evaluate("() => { window.confirm = () => true; }")
     other.page.click("#show-stories")
     other.page.get_by_label("Delete Precious").click()
     expect(other.page.locator("#deleted")).to_be_hidden()
     expect(tab.page.locator("#deleted")).to_be_visible()
-    expect(tab.status).to_contain_text("its story was closed")
+    tab.page.keyboard.press("Escape")
     tab.page.click("#deleted button")
     expect(tab.page.locator("#deleted")).to_be_hidden()
+    expect(other.page.get_by_label("Delete Precious")).to_be_visible()
     tab.reload()
     assert tab.text == "Precious"
 
@@ -98,12 +99,36 @@ def test_a_retry_uses_new_notes_and_a_download_says_that_it_lacks_them(tab):
     tab.page.fill("#notes", "Mara cooks.")
     tab.intercept("pass")
     tab.press("#retry")
-    assert tab.page.evaluate("sent[0].prompt") == "Mara cooks.\n\nOnce"
+    assert tab.page.evaluate("[sent[0].notes, sent[0].prompt]") == ["Mara cooks.", "Once"]
     tab.page.click("#undo")
     assert (tab.text, tab.page.input_value("#notes")) == ("Once", "Mara cooks.")
     tab.page.click("#show-stories")
-    tab.download("#download")
+    tab.download("#download-md")
     expect(tab.status).to_contain_text("not the notes")
+
+
+def test_a_direction_is_used_once_and_by_its_retry(tab):
+    tab.editor.fill("Once")
+    tab.page.fill("#direction", "she refuses")
+    tab.reload()
+    tab.intercept("pass")
+    tab.page.locator("#direction").press("Enter")
+    tab.finish()
+    expect(tab.page.locator("#direction")).to_have_value("")
+    tab.press("#retry")
+    tab.press("#go")
+    assert tab.page.evaluate("sent.map(body => body.direction ?? '')") == ["she refuses"] * 2 + [""]
+
+
+def test_the_first_sentence_is_rewritten_whole_by_an_instruction(tab):
+    tab.editor.fill("FIRST ONE. Then more.")
+    tab.select(0, 10)
+    tab.page.fill("#direction", "shorter")
+    tab.press("#go")
+    assert ("FIRST" in tab.text, tab.text[-11:]) == (False, " Then more.")
+    tab.page.click("#show-prompt")
+    for words in ("FIRST ONE.", "shorter"):
+        expect(tab.page.locator("#prompt p")).to_contain_text(words)
 
 
 def test_the_focus_stays_near_and_a_double_click_deletes_one_turn(tab):
@@ -133,9 +158,12 @@ def test_the_gauge_shows_what_the_model_will_read(tab):
     tab.editor.fill("Line is here.\n" * 100)
     expect(tab.page.locator("#find-cutoff")).to_be_visible()
     tab.select(13)
-    tokens = len(tab.server.post("/tokenize", content="Line is here.")["tokens"])
-    expect(tab.page.locator("#context-usage span")).to_have_text(f"{tokens} of 512 tokens")
     expect(tab.page.locator("#find-cutoff")).to_be_hidden()
+    shown = tab.page.inner_text("#context-usage span")
+    tab.intercept("pass")
+    tab.press("#go")
+    usage = tab.server.post("/v1/completions", **tab.page.evaluate("sent[0]") | {"stream": False})
+    assert shown == f"{usage['usage']['prompt_tokens']} of 512 tokens"
     tab.mode("chat")
     for letter in "ABC":
         tab.send(letter * 130)

@@ -2,10 +2,14 @@
 
 import json
 import random
+from operator import itemgetter
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 from support.playground import DRAFT, fresh_tab, letter_server
+
+from entropy_sampler.files.word import read_docx, write_docx
 
 TOKEN = {"text": " b", "alpha": 0, "h": 0.9, "chosen": 0, "plain": 0, "options": [[" b", 1, 0.9]]}
 
@@ -27,11 +31,6 @@ def stories(tab):
     names = tab.page.locator("#stories bdi").all_text_contents()
     tab.page.keyboard.press("Escape")
     return names
-
-
-def settle(tab):
-    """Waits until the tab has stored its changes and told the others of them."""
-    tab.page.wait_for_timeout(500)
 
 
 def test_a_sentence_that_was_undone_can_be_found_and_brought_back(tab):
@@ -92,13 +91,13 @@ def test_closing_the_tab_in_a_retry_keeps_the_reply_and_the_message_box(tab):
 
 def test_a_tab_follows_another_and_keeps_its_own_where_they_diverge(tab):
     tab.editor.fill("Once")
-    settle(tab)
+    tab.settle()
     other = tab.new_tab()
     expect(other.editor).to_have_value("Once")
     tab.intercept("hold")
     tab.page.click("#go")
     other.editor.press_sequentially(" MINE")
-    settle(other)
+    other.settle()
     tab.page.evaluate("release()")
     tab.finish()
     for each in (tab, other):
@@ -141,26 +140,25 @@ def test_what_is_typed_over_while_the_model_replies_is_kept(tab):
     assert any("my draft" in text for text in tab.versions())
 
 
-def test_a_story_that_is_deleted_in_mid_word_leaves_nothing(tab):
+def test_a_deleted_story_is_restored_and_an_erased_one_leaves_nothing(tab, server):
     tab.page.evaluate("() => { window.confirm = () => true; }")
     tab.page.keyboard.type("Secret")
     tab.page.click("#show-stories")
     tab.page.get_by_label("Delete Secret").click()
-    settle(tab)
-    left = tab.page.evaluate("""async () => {
-      const {Database} = await import("./static/database.js");
-      const database = new Database({});
-      await database.open();
-      return database.find();
-    }""")
-    assert left == []
+    tab.page.click("#deleted-stories summary")
+    for button, texts in (("Restore", ["Secret"]), ("Delete", []), ("Erase", [])):
+        tab.page.get_by_label(f"{button} Secret").click()
+        tab.settle()
+        assert [file.read_text() for file in server.stories.glob("*.md")] == texts
+    expect(tab.page.locator("#deleted-stories")).to_be_hidden()
+    assert not any(b"ecret" in file.read_bytes() for file in server.stories.iterdir())
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_everything_typed_can_be_reached_after_random_use(tab, seed):
     chance, seen = random.Random(seed), set()
     tab.editor.fill("Once")
-    settle(tab)
+    tab.settle()
     tabs = [tab, tab.new_tab()]
 
     def type_a_word(each):
@@ -222,21 +220,107 @@ def test_a_child_of_a_version_that_another_tab_goes_on_changing_stays_whole(tab)
     assert sorted(texts) == ["", "middle end", "start middle"]
 
 
-def test_full_storage_is_reported_at_once_with_a_download(tab):
-    tab.editor.fill("Saved")
-    settle(tab)
-    tab.page.evaluate("""() => {
-      window.put = IDBObjectStore.prototype.put;
-      IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };
-    }""")
-    tab.page.keyboard.type(" and not")
-    expect(tab.page.locator("#unsaved")).to_be_visible()
-    assert "and not" in tab.download("#rescue")[1]
-    tab.page.evaluate("() => { IDBObjectStore.prototype.put = put; }")
-    tab.editor.press_sequentially(" yet")
-    expect(tab.page.locator("#unsaved")).to_be_hidden()
+def test_what_is_typed_while_the_server_is_down_is_saved_when_it_returns(
+    each_browser, tiny, tmp_path
+):
+    folder = tmp_path / "stories"
+    with letter_server(tiny, stories=folder) as first, fresh_tab(each_browser, first) as tab:
+        tab.open().editor.fill("Saved")
+        tab.settle()
+        first.process.kill()
+        tab.page.keyboard.type(" and not")
+        expect(tab.page.locator("#unsaved")).to_contain_text("kept in this browser")
+        assert "and not" in tab.download("#rescue")[1]
+        tab.page.goto("about:blank")
+        with letter_server(tiny, "--port", first.port, stories=folder):
+            assert tab.open().text == "Saved and not"
+            tab.settle()
+    assert [file.read_text() for file in folder.glob("*.md")] == ["Saved and not"]
+
+
+def test_another_browser_and_another_editor_share_the_story(tab, each_browser, server):
+    written = tab.write("😀 One.\nTwo")
+    tab.settle()
+    (file,) = server.stories.glob("*.md")
+    assert file.read_text() == written
+    with fresh_tab(each_browser, server, keeps_stories=True) as other:
+        assert other.open().text == written
+        edited = written.replace("One.", "Één,\n\nand")
+        file.write_bytes(edited.replace("\n", "\r\n").encode("utf-8-sig"))
+        for each in (tab, other):
+            expect(each.editor).to_have_value(edited)
+    expect(tab.page.locator("#write .token")).to_have_count(8)
+    tab.page.click("#undo")
+    tab.settle()
+    assert (tab.text, file.read_text()) == (written, written)
+    assert edited in tab.versions()
+
+
+def test_without_a_store_the_page_says_why_and_keeps_the_text(each_browser, tiny, tmp_path):
+    (tmp_path / "file").touch()
+    with (
+        letter_server(tiny, stories=tmp_path / "file/stories") as server,
+        fresh_tab(each_browser, server) as tab,
+    ):
+        text = tab.open().write()
+        expect(tab.page.locator("#unsaved")).to_contain_text("folder of stories")
+        tab.reload()
+        assert tab.text == text
+        (tmp_path / "file").unlink()
+        expect(tab.page.locator("#unsaved")).to_be_hidden()
+        tab.settle()
+        assert [file.read_text() for file in server.stories.glob("*.md")] == [text]
+
+
+def test_what_format_2_left_in_the_browser_is_moved_whole_and_once(tab, server):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures/playground-2.json").read_text())
+    tab.page.goto(f"{server.url}/static/icon.svg")
+    tab.page.evaluate(
+        """records => new Promise(resolve => {
+          sessionStorage.clear();
+          const [last] = records.splice(records.findLastIndex(({type}) => type == "version"), 1);
+          localStorage["entropy-sampler.desk.2.unsaved.tab"] = JSON.stringify([last]);
+          const request = indexedDB.open("entropy-sampler.desk.2");
+          request.onupgradeneeded = () => {
+            const store = request.result.createObjectStore("records", {keyPath: "id"});
+            for (const index of ["type", "story"]) store.createIndex(index, index);
+            records.forEach(record => store.put(record));
+          };
+          request.onsuccess = () => resolve(request.result.close());
+        })""",
+        stored["records"],
+    )
+    tab.open().page.click("#show-stories")
+    moved = json.loads(tab.download("#back-up")[1])["records"]
+    assert sorted(moved, key=itemgetter("id")) == sorted(stored["records"], key=itemgetter("id"))
+    assert [file.read_text() for file in server.stories.glob("Ferry-*.md")] == [tab.text]
+    tab.editor.fill("Changed")
     tab.reload()
-    assert tab.text == "Saved and not yet"
+    assert (tab.text, len(stories(tab))) == ("Changed", 2)
+
+
+def test_a_folder_a_docx_and_a_lorebook_are_opened(tab, tmp_path):
+    (folder := tmp_path / "Novel").mkdir()
+    (folder / "Chapter 10.docx").write_bytes(write_docx("# Ten\n\nThe *end*."))
+    (folder / "chapter 2.txt").write_bytes("Één\r\n".encode("utf-16"))
+    (folder / "cover.jpg").write_bytes(b"\0")
+    tab.upload("#open-file", folder / "Chapter 10.docx")
+    expect(tab.editor).to_have_value("# Ten\n\nThe *end*.")
+    tab.page.click("#show-stories")
+    assert tab.download("#download-docx")[0] == "Chapter 10.docx"
+    data = bytes(tab.page.evaluate("async () => [...new Uint8Array(await offered.arrayBuffer())]"))
+    assert read_docx(data, "") == tab.text
+    book = {"entries": {"0": {"key": ["end"], "content": "It is near."}}}
+    (tmp_path / "lore.json").write_text(json.dumps(book))
+    tab.page.set_input_files("#open-notes", tmp_path / "lore.json")
+    expect(tab.page.locator("#notes")).to_have_value("Keys: end\nIt is near.")
+    tab.page.click("#show-prompt")
+    expect(tab.page.locator("#prompt p")).to_contain_text("It is near.")
+    tab.page.keyboard.press("Escape")
+    if tab.page.context.browser.browser_type.name == "chromium":  # Firefox's driver takes none.
+        tab.upload("#open-folder", folder)
+        expect(tab.editor).to_have_value("Één\n\n# Ten\n\nThe *end*.")
+        expect(tab.page.locator("#name")).to_have_value("Novel")
 
 
 def test_stories_are_named_opened_downloaded_and_deleted(tab, tmp_path):
@@ -247,7 +331,7 @@ def test_stories_are_named_opened_downloaded_and_deleted(tab, tmp_path):
     expect(tab.editor).to_have_value("# Één\n\nTwo\n")
     page.fill("#name", "A/B")
     page.click("#show-stories")
-    assert tab.download("#download") == ("A B.md", "# Één\n\nTwo\n")
+    assert tab.download("#download-md") == ("A B.md", "# Één\n\nTwo\n")
     page.click("#show-stories")
     page.click("#new")
     expect(tab.editor).to_have_value("")
@@ -255,7 +339,6 @@ def test_stories_are_named_opened_downloaded_and_deleted(tab, tmp_path):
     assert stories(tab) == ["A/B", "First words"]
 
     page.click("#show-stories")
-    page.evaluate("() => { window.confirm = () => true; }")
     page.get_by_label("Delete A/B").click()
     page.locator("#stories button", has_text="First words").click()
     expect(tab.editor).to_have_value("First words")
@@ -266,13 +349,13 @@ def test_stories_are_named_opened_downloaded_and_deleted(tab, tmp_path):
 @pytest.mark.parametrize(
     ("field", "content", "cause"),
     [
-        ("#open-file", "Één".encode("utf-16"), "UTF-8"),
+        ("#open-file", b"PK\3\4word/document.xml", "damaged .docx"),
         ("#open-file", "Één".encode("cp1252"), "UTF-8"),
-        ("#open-file", b"PK\3\4\0\0", "UTF-8"),
+        ("#open-file", b"PK\3\4\0\0", "ZIP-based"),
         ("#open-file", b"a" * 5_000_001, "5 MB"),
         ("#restore", b'{"format": "entropy-sampler desk", "vers', "not a whole backup"),
         ("#restore", b"[1]", "not a backup"),
-        ("#restore", b'{"format": "entropy-sampler desk", "version": 3}', "version 3"),
+        ("#restore", b'{"format": "entropy-sampler desk", "version": 4}', "version 4"),
         (
             "#restore",
             b'{"format": "entropy-sampler desk", "version": 2, "records": [{}]}',
@@ -297,7 +380,7 @@ def test_a_backup_restores_everything_beside_what_is_there(tab, each_browser, se
     tab.send("Hello")
     tab.page.click("#show-stories")
     name, backup = tab.download("#back-up")
-    assert json.loads(backup)["version"] == 2
+    assert json.loads(backup)["version"] == 3
     (tmp_path / name).write_text(backup)
     with fresh_tab(each_browser, server) as other:
         other.open().editor.fill("Mine")

@@ -1,7 +1,10 @@
 """The playground in a browser, as its tests use it."""
 
 import json
+import secrets
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from playwright.sync_api import expect
 
@@ -42,9 +45,15 @@ _EVERY_VERSION = """() => {
 expect.set_options(timeout=20_000)
 
 
-def letter_server(model, *flags):
+@contextmanager
+def letter_server(model, *flags, stories=None):
     biases = [word for token in _BANS for word in ("--logit-bias", f"{token}=-100")]
-    return serving(model.path, "-n", 30, "--seed", 1, "-t", 1, *biases, *flags)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        stories = stories or Path(folder, "stories")
+        usual = ("-n", 30, "--seed", 1, "-t", 1, "--stories", stories)
+        with serving(model.path, *usual, *biases, *flags) as server:
+            server.stories = stories
+            yield server
 
 
 class Tab:
@@ -154,14 +163,36 @@ class Tab:
             self.page.wait_for_timeout(50)
         raise AssertionError("no file was offered")
 
+    def settle(self):
+        """Waits until the server has the tab's changes, and the tab those from elsewhere."""
+        self.page.evaluate("""async () => {
+          const real = window.fetch;
+          let idle = 0;
+          await new Promise(resolve => {
+            window.fetch = async (path, options) => {
+              const response = await real(path, options);
+              if (path.endsWith("stories")) {
+                const {records, text} = JSON.parse(options.body);
+                if (!records.length && !text && ++idle == 2) resolve();
+                else dispatchEvent(new Event("focus"));
+              }
+              return response;
+            };
+            dispatchEvent(new Event("focus"));
+          });
+          window.fetch = real;
+        }""")
+
     def upload(self, field, path):
         self.page.click("#show-stories")
         self.page.set_input_files(field, path)
 
 
 @contextmanager
-def fresh_tab(browser, server):
+def fresh_tab(browser, server, *, keeps_stories=False):
     """A tab with empty storage. Fails on script errors, CSP violations and requests elsewhere."""
+    if server.stories.exists() and not keeps_stories:
+        server.stories.rename(server.stories.with_name(secrets.token_hex(4)))
     context, faults = browser.new_context(viewport={"width": 1280, "height": 800}), []
     try:
         yield Tab(context.new_page(), server, faults)

@@ -1,8 +1,9 @@
 // The HTTP client. Paths are relative, so the page also works behind a proxy's prefix.
 
-import { attempt } from "./database.js";
+import { attempt } from "./preferences.js";
 
 const KEY = "entropy-sampler.key";
+const MAX_KEEPALIVE_BYTES = 60_000;
 let apiKey = attempt(() => sessionStorage.getItem(KEY)) ?? "";
 
 export class KeyError extends Error {}
@@ -18,11 +19,13 @@ export function setKey(key) {
   attempt(() => sessionStorage.setItem(KEY, apiKey));
 }
 
-export async function request(path, body, signal) {
+// A small request that `outlivesPage` goes on after the page has closed.
+export async function request(path, body, signal, outlivesPage = false) {
   const headers = { "Content-Type": "application/json" };
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
   const options = body ? { method: "POST", body: JSON.stringify(body, wellFormed) } : {};
-  const response = await fetch(path, { ...options, headers, signal }).catch((error) => {
+  const keepalive = outlivesPage && new Blob([options.body]).size < MAX_KEEPALIVE_BYTES;
+  const response = await fetch(path, { ...options, headers, signal, keepalive }).catch((error) => {
     throw signal?.aborted ? error : new Error("The server cannot be reached. Is it running?");
   });
   if (response.status === 401) throw new KeyError("The server did not accept that API key.");
@@ -50,7 +53,7 @@ async function* events(path, body, signal) {
   }
 }
 
-export const fetchJson = async (path, body, signal) => (await request(path, body, signal)).json();
+export const fetchJson = async (...details) => (await request(...details)).json();
 
 // Yields {index, text, reasoning, step, finish}. `body` has a prompt or messages, and may have `n`.
 // `first` is added to each index.
@@ -62,3 +65,6 @@ export async function* complete(body, signal, first = 0) {
     if (finish && --unfinished === 0) return;
   }
 }
+
+// What the model is given for that body, as {tokens, limit, start, prompt}.
+export const measure = (body, signal) => fetchJson(`playground/${body.messages ? "chat" : "story"}-context`, body, signal);

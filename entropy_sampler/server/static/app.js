@@ -11,7 +11,7 @@ import { count, find, focusOn, make, setText, showError } from "./dom.js";
 import { download } from "./files.js";
 import { Generation } from "./generation.js";
 import { inspect } from "./inspector.js";
-import { migrateDrafts } from "./migration.js";
+import { migrateDrafts, migrateRecords } from "./migration.js";
 import { MODES } from "./modes.js";
 import { bindPanels } from "./panels.js";
 import { plot } from "./plot.js";
@@ -23,10 +23,10 @@ import { TabState } from "./tab-state.js";
 import { Versions } from "./versions.js";
 import { Write } from "./write.js";
 
-const DIVERGED_NOTICE = "Another tab is at a different version of this. It is under Versions.";
+const DIVERGED_NOTICE = "Another tab or editor is at a different version of this. It is under Versions.";
 const MAX_BAN_LENGTH = 200;
 const SELECTION_DELAY_MS = 250;
-const LOCKED_WHILE_BUSY = "nav button, #show-stories, #show-versions, #clear, #ways, #panes button, #offered button, #messages button";
+const LOCKED_WHILE_BUSY = "nav button, #show-stories, #show-versions, #add-notes, #clear, #ways, #panes button, #offered button, #messages button";
 
 export class App {
   view = null;
@@ -50,18 +50,23 @@ export class App {
   async #prepare() {
     const settings = new Preferences("localStorage", "setting");
     this.store = new StoryStore({
-      stored: (error) => (find("#unsaved").hidden = !error),
+      reported: (message) => {
+        setText("#unsaved p", message);
+        find("#unsaved").hidden = !message;
+      },
+      shown: () => this.view?.story,
       mayFollow: (story) => !(this.#generation && story === this.story),
-      changedElsewhere: (story, hasDiverged) => this.#onChangeInOtherTab(story, hasDiverged),
-      removed: (...details) => this.#onRemoval(...details),
+      changedElsewhere: (...details) => this.#onChangeElsewhere(...details),
+      listChanged: () => this.view && [this.storyList.refresh(), this.#refreshButtons()],
     });
-    await this.store.open();
+    await this.store.sync.open().catch(showError);
+    if (this.store.sync.store) await migrateRecords(this.store).catch(showError);
     const migrationError = migrateDrafts(this.store, settings, this.#display);
     if (migrationError) showError(migrationError);
     setCliches(await fetchJson("playground/profile").catch((error) => showError(error) ?? []));
     this.controls = new Controls(this.setup, settings);
     this.views = { write: new Write(this), chat: new Chat(this), compare: new Compare(this) };
-    this.contextMeter = new ContextMeter(async () => this.view.contextUsage(this.controls.fields()), () => this.#paint());
+    this.contextMeter = new ContextMeter(this, () => this.#paint());
     this.storyList = new StoryList(this);
     new Versions(this);
     const mode = this.#tabState.mode ?? this.#display.get("kind");
@@ -205,25 +210,17 @@ export class App {
 
   async #showMode(mode) {
     const { id, version } = this.#tabState.storyOf(mode);
-    const summary = this.store.summary(id) ?? (id ? null : this.store.list().find((each) => each.mode === mode));
+    const summary = this.store.list().find((each) => (id ? each.id === id : each.mode === mode));
     const story = summary ? await this.store.load(summary.id) : this.store.begin(mode);
     if (!this.views[mode].story) story.resume(version);
     this.open(story);
   }
 
-  #onChangeInOtherTab(story, hasDiverged) {
+  #onChangeElsewhere(story, hasDiverged, isInFile) {
     if (story !== this.view?.story) return;
     if (this.#generation) return void (this.#generation.hasDiverged ||= hasDiverged);
-    if (hasDiverged) this.setStatus(DIVERGED_NOTICE);
+    if (hasDiverged || isInFile) this.setStatus(hasDiverged ? DIVERGED_NOTICE : "Its file was changed. Undo brings back the text from before.");
     this.#show();
-  }
-
-  #onRemoval(id, isElsewhere, name) {
-    if (id === this.view?.story.id) {
-      const { mode, state } = this.story;
-      this.open(isElsewhere ? this.store.begin(mode, state, { name, cause: "opened" }) : this.store.begin(mode));
-    }
-    this.storyList.refresh();
   }
 
   #listen() {
@@ -238,7 +235,7 @@ export class App {
     find("#redo").onclick = () => this.redo();
     find("#clear").onclick = () => this.#clear();
     find("#ban").onclick = () => this.#ban();
-    find("#name").oninput = ({ target }) => this.store.rename(this.story, target.value.trim());
+    find("#name").oninput = ({ target }) => this.store.update(this.story, { name: target.value.trim() });
     find("#close-inspector").onclick = () => this.escape();
     find("#export").onclick = () => this.#export().catch(this.fail).finally(() => find("#settings").close());
     bindPanels(this.#display, () => this.#paint());
@@ -247,7 +244,8 @@ export class App {
     new ResizeObserver(() => this.#paint()).observe(find("main"));
     addEventListener("focus", () => this.#generation || this.contextMeter.refresh(0)); // The server may have restarted.
     addEventListener("pagehide", () => this.#leave());
-    document.addEventListener("visibilitychange", () => document.hidden && this.store.database.leave());
+    document.addEventListener("visibilitychange", () => document.hidden && this.store.sync.leave());
+    addEventListener("blur", () => this.#generation || this.story.close()); // The writer may be going to its file.
     bindShortcuts(this);
   }
 
@@ -257,7 +255,7 @@ export class App {
     this.view.show(false);
     this.#tabState.remember(this.story);
     this.#tabState.leave();
-    this.store.database.leave();
+    this.store.sync.leave();
   }
 
   #clear() {
@@ -310,7 +308,9 @@ export class App {
   }
 
   #refreshSelection() {
-    setText("#go", this.#generation ? "Stop" : this.view.actionLabel);
+    const label = this.view.actionLabel;
+    setText("#go", this.#generation ? "Stop" : label);
+    find("#direction").placeholder = label === "Rewrite" ? "How to rewrite it, such as “shorter” (optional)" : "What happens next (optional)";
     find("#ban").hidden = this.#generation !== null || !this.#selectedPhrase;
   }
 
@@ -326,7 +326,7 @@ export class App {
     find("#undo").disabled = isBusy || !story.head.parent;
     find("#redo").disabled = isBusy || !story.redoTarget;
     find("#actions").hidden = isBlank;
-    find("#deleted").hidden = Boolean(summary) || isBlank; // Only a deleted story has text and is not stored.
+    find("#deleted").hidden = summary ? !summary.isDeleted : !this.store.has(story.id);
     if (isBusy && focused.disabled) find("#go").focus();
     find("#name").placeholder = summary?.title ?? `Untitled ${MODES[story.mode].noun}`;
     if (document.activeElement !== find("#name")) find("#name").value = summary?.name ?? "";

@@ -1,6 +1,6 @@
 // A conversation, in which any turn can be edited, retried or deleted.
 
-import { complete, fetchJson } from "./api.js";
+import { measure } from "./api.js";
 import { between, textOf, toBlocks, typed } from "./blocks.js";
 import { button, count, find, focusOn, make } from "./dom.js";
 import { MODES, SPEAKERS } from "./modes.js";
@@ -40,11 +40,6 @@ export class Chat extends View {
     return this.state.turns.at(-1)?.role === "assistant";
   }
 
-  open(story) {
-    if (story !== this.story) this.#firstKept = 0;
-    super.open(story);
-  }
-
   show(isBusy) {
     if (this.#isBusy && !isBusy) this.commitField(find("#message"), "message");
     if (!this.#isBusy && find("#message").value !== this.state.message) find("#message").value = this.state.message;
@@ -52,7 +47,6 @@ export class Chat extends View {
     if (!isBusy) this.#pending = null;
     super.show(isBusy);
     const { turns } = this.state;
-    if (!isBusy && turns.length < this.#rows.length) this.#firstKept = 0; // There may be room again.
     const kept = this.#rows.findIndex(({ role }, index) => role !== turns[index]?.role);
     for (const { element } of kept < 0 ? [] : this.#rows.splice(kept)) element.remove();
     turns.forEach(({ role, reasoning, text }, index) => {
@@ -61,7 +55,7 @@ export class Chat extends View {
       details.hidden = !reasoning;
       if (details.lastChild.textContent !== reasoning) details.lastChild.textContent = reasoning;
     });
-    if (isBusy) this.#markTruncated(this.#firstKept);
+    if (isBusy) this.markWindow(this.#firstKept);
   }
 
   // With no new message, this continues the last reply.
@@ -86,15 +80,14 @@ export class Chat extends View {
     return this.#planAt(index, this.state.turns[index].reasoning, [...between(editor.blocks.flat(), 0, offset), piece]);
   }
 
-  async contextUsage(fields) {
-    const { notes, turns } = this.state;
-    if (!turns.length) return { tokens: 0 };
-    const usage = await this.#truncate(fields, notes, turns.map(asMessage), this.#firstKept);
-    if (this.state.turns === turns) this.#markTruncated(usage.first);
-    return usage;
+  nextRequest(fields) {
+    const { turns, message } = this.state;
+    const messages = [...turns.map(asMessage), ...(message.trim() ? [{ role: "user", content: message.trim() }] : [])];
+    return messages.length ? { ...fields, notes: this.notesOf(this.state), messages } : null;
   }
 
-  #markTruncated(first) {
+  markWindow(first) {
+    this.#firstKept = first;
     this.#rows.forEach(({ element }, index) => element.classList.toggle("truncated", index < first));
   }
 
@@ -107,10 +100,6 @@ export class Chat extends View {
     this.#pending.update({ ...this.#pending.state, message }, { words: message });
   }
 
-  #truncate(fields, notes, messages, first, signal) {
-    return fetchJson("playground/chat-context", { ...fields, first, messages: withSystem(notes, messages) }, signal);
-  }
-
   // Plans a reply that replaces the turn at `index` and all later turns.
   #planAt(index, reasoning = "", beginning = []) {
     const { state } = this;
@@ -120,7 +109,6 @@ export class Chat extends View {
     const messages = [...earlier.map(asMessage), ...(reasoning || beginning.length ? [prefill] : [])];
     const replaced = state.turns[index] && !beginning.length && !reasoning ? textOf(state.turns[index].text) : "";
     const overrides = { continue_final_message: messages.length > index, ...(replaced && { earlier_texts: [replaced.slice(0, 4000)] }) };
-    if (index < state.turns.length - 1) this.#firstKept = 0;
     const plan = {
       parent: this.story.head.id,
       metadata: { cause: "wrote" },
@@ -132,12 +120,11 @@ export class Chat extends View {
       },
       caret: ([completion]) => [this.editors.at(-1), completion.text.length],
       streams: async (fields, signal) => {
-        const { first } = await this.#truncate({ ...fields, ...overrides }, state.notes, messages, this.#firstKept, signal);
-        if (first > this.#firstKept) {
-          plan.notice += ` The context is full, so the model no longer sees the oldest ${count(first, "message")}.`;
-        }
-        this.#firstKept = first;
-        return [complete({ ...fields, ...overrides, messages: withSystem(state.notes, messages.slice(first)) }, signal)];
+        const body = { ...fields, ...overrides, notes: this.notesOf(state), messages };
+        this.#firstKept = (await measure(body, signal)).start;
+        const rest = fields.recall ? ", except for passages that it recalls" : "";
+        if (this.#firstKept) plan.notice += ` The context is full, so the model no longer sees the oldest ${count(this.#firstKept, "message")}${rest}.`;
+        return [this.send(body, signal)];
       },
     };
     return plan;
@@ -163,4 +150,3 @@ export class Chat extends View {
 }
 
 const asMessage = ({ role, text }) => ({ role, content: textOf(text) });
-const withSystem = (notes, messages) => [...(notes.trim() ? [{ role: "system", content: notes.trim() }] : []), ...messages];

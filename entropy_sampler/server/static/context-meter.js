@@ -1,5 +1,6 @@
-// Shows how full the context is, with a link to where a long story is truncated.
+// Shows how full the context is, where a long story's window starts, and the whole prompt.
 
+import { measure } from "./api.js";
 import { find, setText } from "./dom.js";
 
 const DELAY_MS = 1000;
@@ -8,19 +9,38 @@ export class ContextMeter {
   #timer = null;
   #latestRequest = 0;
 
-  // `measure()` resolves to the current view's contextUsage(). `onChange()` is called after each update.
-  constructor(measure, onChange) {
-    Object.assign(this, { measure, onChange });
+  // `onChange()` is called after each update.
+  constructor(app, onChange) {
+    Object.assign(this, { app, onChange });
+    find("#last-prompt").onchange = () => this.#showPrompt();
+    find("#show-prompt").onclick = () => {
+      Object.assign(find("#last-prompt"), { checked: Boolean(app.view.lastRequest), disabled: !app.view.lastRequest });
+      find("#prompt").showModal();
+      this.#showPrompt();
+    };
   }
 
-  // Debounced, because the server has to tokenize the whole story.
+  // Debounced, because the server has to read the whole story.
   refresh(delay = DELAY_MS) {
     clearTimeout(this.#timer);
     const request = ++this.#latestRequest;
     this.#timer = setTimeout(async () => {
-      const usage = await this.measure().catch(() => null); // The next generation reports the error.
-      if (request === this.#latestRequest) this.#show(usage);
+      const usage = await this.#measure().catch(() => null); // The next generation reports the error.
+      if (request === this.#latestRequest) this.#show({ ...usage, reveal: this.app.view.markWindow?.(usage?.start ?? 0) });
     }, delay);
+  }
+
+  async #measure(body) {
+    body ??= this.app.view.nextRequest(this.app.controls.fields());
+    return body && measure(body);
+  }
+
+  async #showPrompt() {
+    const text = find("#prompt p");
+    text.textContent = "";
+    const usage = this.#measure(find("#last-prompt").checked ? this.app.view.lastRequest : undefined);
+    text.textContent = await usage.then((found) => found?.prompt ?? "", ({ message }) => message);
+    text.scrollTop = text.scrollHeight;
   }
 
   #show(usage) {

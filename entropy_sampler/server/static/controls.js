@@ -7,8 +7,9 @@ const MAIN_SETTINGS = {
   max_tokens: ["Length", [20, 600, 20]],
   temperature: ["Randomness", [0, 2, 0.05]],
 };
-const LISTED_FIRST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "min_p", "future_score", "alpha"];
-const KEPT_ACROSS_PRESETS = ["max_tokens", "seed", "context_shift"];
+const LISTED_FIRST = ["banned_strings", "stop", "seed", "style", "negative_prompt", "profile_strength", "recall", "min_p", "future_score", "alpha"];
+const KEPT_ACROSS_PRESETS = ["max_tokens", "seed", "context_shift", "recall"];
+const SET_BY_VIEWS = ["notes", "direction", "rewrite"];
 const FREE_TEXT_TYPES = ["text", "list", "map"]; // Choosing a preset keeps these too, unless they are empty.
 const DEFAULT_MAX_TOKENS = 120;
 
@@ -51,7 +52,7 @@ export class Controls {
   constructor(setup, stored) {
     this.setup = setup;
     this.stored = stored;
-    this.#declared = Object.fromEntries(setup.declarations.map((each) => [each.name, each]));
+    this.#declared = Object.fromEntries(setup.declarations.filter(({ name }) => !SET_BY_VIEWS.includes(name)).map((each) => [each.name, each]));
     this.#values = Object.fromEntries(Object.entries(stored.all()).filter(([name, value]) => this.#accepts(name, value)));
     stored.watch((name, value) => (value === undefined || this.#accepts(name, value)) && this.#apply(name, value));
 
@@ -102,12 +103,13 @@ export class Controls {
     return this.#preset ? this.setup.presets[this.#preset] : this.setup.defaults;
   }
 
-  // Unlike the server, the page defaults to a length limit and to context shift.
+  // Unlike the server, the page defaults to a length limit, context shift and recall.
   // As on the server, a changed alpha or wave weighs the entropy, unless a score is named too.
   get #pageDefaults() {
     const weighsEntropy = this.#base.future_score === "certainty" && ("alpha" in this.#values || this.#values.wave_period > 0);
     return {
       context_shift: true,
+      recall: true,
       ...(this.#base.max_tokens < 0 && { max_tokens: DEFAULT_MAX_TOKENS }),
       ...(weighsEntropy && { future_score: "entropy" }),
     };
@@ -116,7 +118,7 @@ export class Controls {
   #accepts(name, value) {
     const example = name === "preset" ? "" : this.setup.defaults[name];
     const hasTexts = !Array.isArray(value) || value.every((item) => typeof item === "string");
-    return example !== undefined && value?.constructor === example.constructor && hasTexts;
+    return example !== undefined && !SET_BY_VIEWS.includes(name) && value?.constructor === example.constructor && hasTexts;
   }
 
   #choosePreset(preset) {

@@ -10,6 +10,7 @@
 //   seed, notice  optional: a seed to reuse, and a sentence for the status line
 //   streams(fields, signal)  resolves to the event streams; each event has its completion's `index`
 //   stateFor(completions)    the story's state with those completions in it
+//   onWritten()              optional: called at the end, if there is new text
 //   caret(completions)       optional: the [editor, offset] at the end of the new text
 
 import { Completion } from "./completion.js";
@@ -75,6 +76,7 @@ export class Generation {
     } finally {
       this.stop();
       if (this.plan.isBeforeWord && !fields.grammar && !fields.json_schema) this.#spaceUnfinished();
+      if (this.ids.length) this.plan.onWritten?.();
       this.story.close();
     }
   }

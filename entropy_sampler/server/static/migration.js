@@ -1,9 +1,9 @@
-// Migrates storage format 1, which kept one draft for each mode in local storage.
-// A draft stays there until its story is deleted, so that an earlier release still finds it.
+// Moves to the server what earlier releases kept in the browser: format 2's records in IndexedDB,
+// and format 1's draft for each mode. The browser keeps its copy until the story is erased.
 
 import { between, joined, toBlocks } from "./blocks.js";
-import { attempt } from "./database.js";
 import { MODES } from "./modes.js";
+import { PREFIX as DATABASE, Preferences, attempt } from "./preferences.js";
 
 const PREFIX = "entropy-sampler.draft.1.";
 
@@ -43,6 +43,30 @@ function idOf(mode) {
   return `draft-${mode}-${text.length}-${hash}`;
 }
 
+const settled = (request) => new Promise((resolve, reject) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror: () => reject(request.error) }));
+const journalKeys = () => attempt(() => Object.keys(localStorage).filter((key) => key.startsWith(`${DATABASE}.unsaved.`))) ?? [];
+const journalAt = (key) => attempt(() => JSON.parse(localStorage.getItem(key))) ?? [];
+
+// Resolves to a function that gives the object store, or to null if the browser has none.
+async function openDatabase() {
+  const databases = (await attempt(() => indexedDB.databases().catch(() => []))) ?? [];
+  const connection = databases.some(({ name }) => name === DATABASE) && (await settled(indexedDB.open(DATABASE)));
+  return connection?.objectStoreNames?.contains("records") ? (mode) => connection.transaction("records", mode).objectStore("records") : null;
+}
+
+// A story is moved again only if an earlier release has changed it since.
+export async function migrateRecords(store) {
+  const [records, journal] = [await openDatabase(), journalKeys().flatMap(journalAt)];
+  const find = async (index, value) => [...(records ? await settled(records().index(index).getAll(value)) : []), ...journal.filter((each) => each[index] === value)];
+  const moved = new Preferences("localStorage", `moved.${store.sync.store}`);
+  for (const [id, own] of Map.groupBy([...(await find("type", "story")), ...(await find("type", "bookmark"))], ({ story }) => story)) {
+    const time = Math.max(...own.map(({ time }) => time ?? 0));
+    if (moved.get(id) === time) continue;
+    await store.merge(await find("story", id));
+    moved.set(id, time);
+  }
+}
+
 // Returns an error for the first damaged draft, or null.
 export function migrateDrafts(store, settings, display) {
   let firstError = null;
@@ -70,7 +94,10 @@ export function migrateDrafts(store, settings, display) {
   return firstError;
 }
 
-export function removeDraftOf(id) {
+export async function removeBrowserCopy(id) {
+  for (const key of journalKeys()) localStorage.setItem(key, JSON.stringify(journalAt(key).filter(({ story }) => story !== id)));
+  const records = await openDatabase();
+  for (const key of records ? await settled(records().index("story").getAllKeys(id)) : []) records("readwrite").delete(key);
   for (const [mode, { names }] of Object.entries(READERS)) {
     if (id === idOf(mode)) for (const name of names) localStorage.removeItem(PREFIX + name);
   }

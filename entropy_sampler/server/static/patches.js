@@ -1,7 +1,10 @@
 // Diffs and patches JSON values. Values are never mutated, so that they can share parts.
 //
 // A patch is null for no change, {set}, {at, cut, put} for a string or an array, or {within},
-// which has a patch for each key or index that differs.
+// which has a patch for each key or index that differs. For an edit to a story's file, the server
+// makes {start, end, typed}, which replaces those characters of a text in blocks.
+
+import { splice, typed } from "./blocks.js";
 
 const STRIDE = 2048; // Strings are compared in slices first, which the browser does far faster.
 
@@ -47,6 +50,7 @@ export function diff(before, after) {
 export function applyPatch(value, patch) {
   if (patch === null) return value;
   if ("set" in patch) return patch.set;
+  if ("typed" in patch) return splice(value, patch.start, patch.end, typed(patch.typed));
   if ("put" in patch) return value.slice(0, patch.at).concat(patch.put, value.slice(patch.at + patch.cut));
   const changes = Object.entries(patch.within).map(([key, inner]) => [key, applyPatch(value[key], inner)]);
   if (!Array.isArray(value)) return { ...value, ...Object.fromEntries(changes) };

@@ -1,6 +1,16 @@
 // Small values in web storage. Each has a key of its own, so a tab writes only what it changed.
 
-import { PREFIX, attempt } from "./database.js";
+// The format's version is in the keys, so a release never overwrites what it cannot read.
+export const PREFIX = "entropy-sampler.desk.2";
+
+// Runs `action`, and returns undefined if it throws. Web storage throws when it is blocked or full.
+export function attempt(action) {
+  try {
+    return action();
+  } catch {
+    return undefined;
+  }
+}
 
 export class Preferences {
   // `area` is "localStorage", which tabs share, or "sessionStorage", which is this tab's.

@@ -31,7 +31,7 @@ function actionFor({ key, target, ctrlKey, metaKey, shiftKey, altKey, repeat }, 
       find("#candidates [aria-current]")?.focus();
     };
   }
-  if (key === "Enter" && (hasControl || (target.id === "message" && !shiftKey))) return () => repeat || app.start();
+  if (key === "Enter" && (hasControl || (["message", "direction"].includes(target.id) && !shiftKey))) return () => repeat || app.start();
   if (letter === "y" || (letter === "z" && shiftKey)) return () => app.redo();
   if (letter === "z") return () => app.undo();
   if (/^Arrow(Up|Down)$/.test(key) && target.closest("#candidates")) {

@@ -1,69 +1,57 @@
-// The collection of stories: lists, loads, creates, renames, deletes and backs them up, and syncs tabs.
+// The collection of stories: lists, loads, creates, renames, deletes and backs them up.
 
-import { Database, isLater } from "./database.js";
 import { MODES } from "./modes.js";
 import { Story, firstRecords } from "./story.js";
+import { Sync } from "./sync.js";
 
 const BACKUP_FORMAT = "entropy-sampler desk";
-const BACKUP_VERSION = 2;
+const BACKUP_VERSION = 3; // It adds the patches that the server makes for a file's changes.
+const ABANDONED_MS = 30_000;
 
 export class StoryStore {
-  #metadata = new Map(); // Every record of the types "story" and "bookmark".
+  #metadata = new Map(); // Every record that is not a version.
   #loaded = new Map();
-  #arriving = new Map(); // Records received while their story is loading.
-  #unstored = new Map(); // The first records of stories in which nothing has been written yet.
+  #unstored = new Map(); // The records of stories that the server gets at their next change.
 
-  // `observer` has stored(error), mayFollow(story), changedElsewhere(story, hasDiverged) and removed(id, isElsewhere, name).
+  // `observer` has reported(message), shown(), mayFollow(story), changedElsewhere(story, hasDiverged, isInFile) and listChanged().
   constructor(observer) {
     this.observer = observer;
-    this.database = new Database({
-      stored: (error) => observer.stored(error),
-      received: (records) => this.#receive(records),
-      removed: (id, isElsewhere) => {
-        const name = this.summary(id)?.name;
-        if (this.#loaded.has(id)) this.#loaded.get(id).save = () => {};
-        for (const map of [this.#loaded, this.#metadata]) map.delete(id);
-        observer.removed(id, isElsewhere, name);
-      },
+    this.sync = new Sync({
+      fields: () => ({ loaded: [...this.#loaded.keys()], watched: observer.shown()?.id, text: this.#unwrittenText() }),
+      merge: (records) => this.merge(records),
+      received: (records, overruled) => this.#receive(records, overruled),
+      reported: observer.reported,
     });
   }
 
-  async open() {
-    await this.database.open();
-    for (const type of ["story", "bookmark"]) {
-      for (const record of await this.database.find("type", type)) this.#metadata.set(record.id, record);
-    }
-  }
-
   // The summary of every story, most recently used first.
-  list() {
-    const stories = [...this.#metadata.values()].filter(({ type }) => type === "story");
-    return stories.map(({ id }) => this.summary(id)).sort((one, other) => other.time - one.time);
+  list({ isDeleted = false } = {}) {
+    const summaries = [...this.#metadata.values()].filter(({ type }) => type === "story").map(({ id }) => this.summary(id));
+    return summaries.filter((each) => each.isDeleted === isDeleted).sort((one, other) => other.time - one.time);
   }
 
   summary(id) {
-    if (!this.has(id)) return null;
-    const { kind: mode, name } = this.#metadata.get(id);
+    if (this.#metadata.get(id)?.type !== "story") return null;
+    const { kind: mode, name, isDeleted = false } = this.#metadata.get(id);
     const { title = "", time = 0 } = this.#metadata.get(`${id}:bookmark`) ?? {};
-    return { id, mode, name, time, title: name || title || `Untitled ${MODES[mode].noun}` };
+    return { id, mode, name, time, isDeleted, file: this.#metadata.get(`${id}:file`)?.name, title: name || title || `Untitled ${MODES[mode].noun}` };
   }
 
+  // Whether the server has ever had it.
   has(id) {
     return this.#metadata.has(id);
   }
 
   async load(id) {
     if (this.#loaded.has(id)) return this.#loaded.get(id);
-    this.#arriving.set(id, []);
-    const records = await this.database.find("story", id);
-    const arrived = this.#arriving.get(id) ?? [];
-    this.#arriving.delete(id);
-    return this.#loaded.get(id) ?? this.#createStory(withoutOrphans([...new Map([...records, ...arrived].map((each) => [each.id, each])).values()]));
+    const stored = this.sync.store ? (await this.sync.send({ load: id })).loaded : [];
+    const unsaved = [...this.sync.unsaved.values()].filter(({ story }) => story === id);
+    return this.#loaded.get(id) ?? this.#createStory(withoutOrphans([...stored, ...unsaved]));
   }
 
   // Creates a story that is not stored until its first change.
-  begin(mode, state = MODES[mode].empty, details = {}) {
-    const records = firstRecords(mode, state, details);
+  begin(mode) {
+    const records = firstRecords(mode, MODES[mode].empty);
     this.#unstored.set(records[0].id, records);
     return this.#createStory(records);
   }
@@ -74,32 +62,61 @@ export class StoryStore {
     return this.#createStory(records);
   }
 
-  rename(story, name) {
-    this.#save([{ type: "story", id: story.id, story: story.id, kind: story.mode, name, time: Date.now() }]);
+  // `changes` has a new `name`, or `isDeleted`.
+  update({ id, mode }, changes) {
+    this.#save([{ type: "story", id, story: id, kind: mode, name: this.summary(id)?.name ?? "", time: Date.now(), ...changes }]);
   }
 
-  remove(id) {
-    return this.database.remove(id);
+  erase(id) {
+    return this.sync.send({ erase: id });
   }
 
-  async backUp(settings) {
-    const records = withoutOrphans(await this.database.find()).filter(({ story }) => this.has(story));
-    return JSON.stringify({ format: BACKUP_FORMAT, version: BACKUP_VERSION, settings, records });
+  // No version is lost, and the later name and current version win.
+  async merge(records) {
+    await this.sync.merge(records);
+    for (const id of new Set(records.map(({ story }) => story))) {
+      if (!this.summary(id)) continue;
+      (await this.load(id)).moveTo(this.#currentVersion(id));
+      if (this.#unwrittenText()) await this.sync.send();
+    }
   }
 
-  // No version is lost, and the later name and current version win. Returns the number of stories in the backup.
+  // With `isRescue`, it has only the stories that are open in this tab, and needs no server.
+  async backUp(settings, isRescue) {
+    const records = [];
+    for (const { id } of this.list().filter(({ id }) => !isRescue || this.#loaded.has(id))) records.push(...this.#recordsOf(await this.load(id)));
+    return JSON.stringify({ format: BACKUP_FORMAT, version: BACKUP_VERSION, settings, records: withoutOrphans(records) });
+  }
+
+  // Returns the number of stories in the backup.
   async restore({ format, version, records }) {
     if (format !== BACKUP_FORMAT) throw new Error("That file is not a backup of the playground.");
-    if (version !== BACKUP_VERSION) {
-      throw new Error(`That backup has format version ${version}, and this release reads ${BACKUP_VERSION}. Upgrade entropy-sampler.`);
+    if (![2, BACKUP_VERSION].includes(version)) {
+      throw new Error(`That backup has format version ${version}, and this release reads up to ${BACKUP_VERSION}. Upgrade entropy-sampler.`);
     }
-    const count = validateAndCount(records);
-    const existing = new Map((await this.database.find()).map((record) => [record.id, record]));
-    const mayChange = (record) => !record || record.type !== "version" || record.isOpen;
-    const fresh = records.filter((each) => mayChange(existing.get(each.id)) && isLater(each, existing.get(each.id)));
-    this.database.put(fresh);
-    this.#receive(fresh, false);
-    return count;
+    const ids = validatedIds(records);
+    await this.merge(records);
+    for (const summary of ids.map((id) => this.summary(id))) if (summary.isDeleted) this.update(summary, { isDeleted: false });
+    for (const id of ids) this.observer.changedElsewhere(this.#loaded.get(id), false);
+    return ids.length;
+  }
+
+  #recordsOf({ id, versions }) {
+    return [this.#metadata.get(id), ...versions.values(), this.#metadata.get(`${id}:bookmark`)].filter(Boolean);
+  }
+
+  #currentVersion(id) {
+    return this.#metadata.get(`${id}:bookmark`)?.trail.at(-1);
+  }
+
+  // The text of a story whose file is behind. A book is long, so it is not sent for each keystroke.
+  #unwrittenText() {
+    for (const story of this.#loaded.values()) {
+      const [version, file] = [story.versions.get(this.#currentVersion(story.id)), this.#metadata.get(`${story.id}:file`)];
+      if (story.mode !== "write" || !version || (version.isOpen && Date.now() - version.time < ABANDONED_MS)) continue;
+      if (file?.version !== version.id || file.time !== version.time) return { story: story.id, version: version.id, text: MODES.write.download(story.stateAt(version.id)) };
+    }
+    return null;
   }
 
   #createStory(records) {
@@ -109,31 +126,40 @@ export class StoryStore {
   }
 
   #save(changed) {
-    const { story } = changed[0];
+    const { story, type } = changed[0];
     const records = [...(this.#unstored.get(story) ?? []), ...changed];
-    // Without this, a browser that runs short of space may clear the site's data.
-    if (this.#unstored.delete(story)) navigator.storage?.persist?.();
+    this.#unstored.delete(story);
     for (const record of records) if (record.type !== "version") this.#metadata.set(record.id, record);
-    this.database.put(records);
+    this.sync.put(records);
+    if (type === "bookmark" && this.summary(story).isDeleted) this.update(this.summary(story), { isDeleted: false });
   }
 
-  #receive(records, isFromTab = true) {
+  // `overruled` are records from elsewhere that this tab has replaced since.
+  #receive(records, overruled) {
     for (const record of records) {
+      const story = this.#loaded.get(record.story);
+      if (record.type === "erased") this.#forget(record.story);
       if (record.type !== "version") this.#metadata.set(record.id, record);
-      else if (this.#loaded.has(record.story)) this.#loaded.get(record.story).versions.set(record.id, record);
-      this.#arriving.get(record.story)?.push(record);
+      else story?.versions.set(record.id, record);
     }
-    for (const [id, own] of Map.groupBy(records, ({ story }) => story)) {
-      const story = this.#loaded.get(id);
-      if (!story) continue;
-      const bookmark = own.find(({ type }) => type === "bookmark");
-      if (bookmark && !isFromTab) story.moveTo(bookmark.trail.at(-1));
-      this.observer.changedElsewhere(story, bookmark && !story.syncWith(bookmark, this.observer.mayFollow(story)));
+    for (const bookmark of [...overruled, ...records].filter(({ type, story }) => type === "bookmark" && this.#loaded.has(story))) {
+      const story = this.#loaded.get(bookmark.story);
+      const hasDiverged = !story.syncWith(bookmark, !overruled.includes(bookmark) && this.observer.mayFollow(story));
+      this.observer.changedElsewhere(story, hasDiverged, story.versions.get(bookmark.trail.at(-1))?.cause === "edited");
     }
+    if (records.length) this.observer.listChanged();
+  }
+
+  // A tab that still shows an erased story can save it again.
+  #forget(id) {
+    const story = this.#loaded.get(id);
+    if (story && story === this.observer.shown()) this.#unstored.set(id, this.#recordsOf(story));
+    else this.#loaded.delete(id);
+    for (const key of [`${id}:bookmark`, `${id}:file`]) this.#metadata.delete(key);
   }
 }
 
-// Drops versions whose base is missing, as when one tab edits a story while another deletes it.
+// Drops versions whose base is missing, as when one tab edits a story while another erases it.
 function withoutOrphans(records) {
   const built = Map.groupBy(records.filter(({ type }) => type === "version"), ({ base }) => base);
   const rooted = new Set(built.get(null));
@@ -142,7 +168,7 @@ function withoutOrphans(records) {
 }
 
 // Opens each story of a backup, so that a damaged one is refused before anything is stored.
-function validateAndCount(records) {
+function validatedIds(records) {
   try {
     const stories = Map.groupBy(records, ({ story }) => story);
     for (const [id, own] of stories) {
@@ -151,7 +177,7 @@ function validateAndCount(records) {
       if (story.id !== id || !isValid) throw new TypeError();
       MODES[story.mode].fullText(story.state);
     }
-    return stories.size;
+    return [...stories.keys()];
   } catch {
     throw new Error("That backup is damaged, so nothing was restored from it.");
   }

@@ -14,6 +14,7 @@ const CAUSES = {
   opened: "Opened",
   typed: "You typed",
   deleted: "You deleted",
+  edited: "Changed in its file",
   cleared: "You cleared it",
   sent: "You sent",
   switched: "You changed the type of opening",

@@ -2,13 +2,16 @@
 //
 // A subclass provides `editors`, `actionLabel` (the main button's text), `canRetry` and show(isBusy).
 // Its start(), retry() and branch(editor, offset, piece) return plans (see generation.js).
-// contextUsage(fields) resolves to {tokens, limit}, the next prompt's length and the context's, or to null.
+// nextRequest(fields) returns the body that start() would send, or null. markWindow(start) shows where
+// that prompt's window starts, and may return a function that scrolls there.
 
+import { complete } from "./api.js";
 import { find } from "./dom.js";
 import { Editor, editOf } from "./editor.js";
 
 export class View {
   story = null;
+  lastRequest = null;
   #fields = [];
 
   constructor(app) {
@@ -24,6 +27,7 @@ export class View {
   }
 
   open(story) {
+    if (story !== this.story) this.lastRequest = null;
     this.story = story;
   }
 
@@ -34,8 +38,18 @@ export class View {
     }
   }
 
-  async contextUsage() {
+  nextRequest() {
     return null;
+  }
+
+  // Never empty, so that the server moves its window in long steps, and says where that starts.
+  notesOf({ notes }) {
+    return notes || this.app.setup.defaults.notes || "\n";
+  }
+
+  send(body, signal) {
+    this.lastRequest = body;
+    return complete(body, signal);
   }
 
   // Binds a plain textarea to the string `state[key]`.

@@ -1,8 +1,8 @@
 // Write mode: continues a story at its end or at the caret, rewrites a selection, or offers several choices.
 
-import { complete, fetchJson } from "./api.js";
 import { between, joined, lengthOf, splice, textOf } from "./blocks.js";
 import { button, find, make } from "./dom.js";
+import { Preferences } from "./preferences.js";
 import { newId } from "./story.js";
 import { View } from "./view.js";
 
@@ -11,12 +11,13 @@ const DIVERGENCE = 1.5;
 const SUFFIX_LENGTH = 4000;
 const MAX_EARLIER_TEXTS = 8;
 const EARLIER_LENGTH = 4000;
-const CHARACTERS_PER_TOKEN = 2.5; // A token has about four, so a rewrite may grow by half.
+const CHARACTERS_PER_TOKEN = 2; // A token has about four, so a rewrite may grow to twice the length.
 // As on the server: a word in a script that has spaces between words.
 const WORD_START = /^(?!['’](?:[sdtm]|ll|re|ve)\b)(?:[«‹—]\p{Zs}|[\p{Quotation_Mark}\p{Ps}\p{Sc}*_¿¡])*(?![\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff])[\p{L}\p{N}]/u;
 
 export class Write extends View {
   #offer = null; // The generation whose completions are shown side by side.
+  #tab = new Preferences("sessionStorage", "place");
 
   constructor(app) {
     super(app);
@@ -26,6 +27,8 @@ export class Write extends View {
     find("#write .sheet").append(this.editor.element);
     this.bindField("#notes", "notes");
     find("#ways").onclick = () => app.generate(() => this.#planAt(this.story.head.id, this.#targetRange(), { ways: WAYS }));
+    Object.assign(find("#direction"), { hidden: !app.setup.has_chat, value: this.#tab.get("direction") ?? "" });
+    find("#direction").oninput = ({ target }) => this.#setDirection(target.value);
     find("#close-offer").onclick = () => this.showOffer(null);
   }
 
@@ -73,10 +76,14 @@ export class Write extends View {
 
   retry() {
     const [{ story }, { parent, place: range }, { notes }] = [this, this.#lastWritten, this.state];
-    const siblings = story.childrenOf(parent).filter((each) => each.place?.start === range.start);
+    // Each change of the notes has put the later attempts one version further on.
+    const siblings = [];
+    for (let at = story.versions.get(parent); at; at = at.isBeforeRetry && story.versions.get(at.parent)) {
+      siblings.unshift(...story.childrenOf(at.id).filter((each) => each.place?.start === range.start));
+    }
     const before = story.stateAt(parent);
     // The new notes get a version of their own, so that undoing the retry keeps them.
-    const start = before.notes === notes ? parent : story.createChild(parent, { cause: "typed" })({ ...before, notes }, { words: notes });
+    const start = before.notes === notes ? parent : story.createChild(parent, { cause: "typed", isBeforeRetry: true })({ ...before, notes }, { words: notes });
     return this.#planAt(start, range, { earlier: siblings.map(({ words }) => words) });
   }
 
@@ -86,14 +93,27 @@ export class Write extends View {
     return this.#planAt(this.story.head.id, { start, end, beginning: [piece] });
   }
 
-  async contextUsage(fields) {
-    const { notes, text } = this.state;
-    const before = textOf(text).slice(0, this.#targetRange().start);
-    const usage = await fetchJson("playground/story-context", { ...fields, notes, text: before });
-    if (this.state?.text !== text) return null;
-    const cutoff = usage.kept_text === null ? 0 : Math.max(0, before.length - usage.kept_text.length);
-    this.editor.markCutoff(cutoff);
-    return { ...usage, reveal: cutoff ? () => this.editor.reveal(cutoff + 1) : null };
+  nextRequest(fields) {
+    const body = this.#bodyFor(this.state, this.#targetRange());
+    return body.prompt.trim() || body.rewrite || this.state.notes.trim() ? { ...fields, ...body } : null;
+  }
+
+  markWindow(start) {
+    this.editor.markCutoff(start);
+    return start ? () => this.editor.reveal(start + 1) : null;
+  }
+
+  #setDirection(text) {
+    this.#tab.set("direction", (find("#direction").value = text) || undefined);
+    this.app.contextMeter.refresh();
+  }
+
+  // A retry has the direction of the first attempt, unless there is a new one.
+  #bodyFor(state, { start, end, beginning = [], direction }) {
+    const whole = textOf(state.text);
+    const [rewrite, after] = [beginning.length ? "" : whole.slice(start, end), whole.slice(end, end + SUFFIX_LENGTH)];
+    const optional = { rewrite, suffix: after.trim() && after, direction: find("#direction").value.trim() || direction };
+    return { prompt: whole.slice(0, start) + joined(beginning), notes: this.notesOf(state), ...Object.fromEntries(Object.entries(optional).filter(([, value]) => value)) };
   }
 
   // The selection without its outer spaces, or else the caret, moved to the end of its word.
@@ -102,12 +122,7 @@ export class Write extends View {
     let [start, end] = this.editor.selection;
     const selected = text.slice(start, end);
     if (selected.trim()) {
-      [start, end] = [end - selected.trimStart().length, start + selected.trimEnd().length];
-      // Leave the first word, so that the prompt is not empty.
-      if (!text.slice(0, start).trim() && !this.state.notes.trim()) {
-        start += /^(\S{1,20}(?=\s)|[^\p{Script=Latin}]{2}(?=.)|)/u.exec(text.slice(start, end))[0].length;
-      }
-      return { start, end };
+      return { start: end - selected.trimStart().length, end: start + selected.trimEnd().length };
     }
     const word = /[\p{Script=Latin}\p{Script=Cyrillic}\p{Script=Greek}\p{N}'’]/u;
     if (word.test(text[end - 1] ?? "")) while (word.test(text[end] ?? "")) end++;
@@ -117,36 +132,30 @@ export class Write extends View {
   #planAt(parent, range, { ways = 1, earlier = [] } = {}) {
     const { start, end, beginning = [] } = range;
     const state = this.story.stateAt(parent);
-    const whole = textOf(state.text);
-    const text = whole.slice(0, start) + joined(beginning);
-    const replaced = beginning.length ? "" : whole.slice(start, end);
-    const after = whole.slice(end, end + SUFFIX_LENGTH);
-    if (!text.trim() && !state.notes.trim()) {
-      throw new Error(whole.trim() ? "The model needs a few words before that position to continue from." : "Write a few words first, for the model to continue.");
+    const body = { ...this.#bodyFor(state, range), n: ways };
+    const { rewrite: replaced, direction, suffix = "" } = body;
+    if (!body.prompt.trim() && !state.notes.trim() && !replaced) {
+      throw new Error(suffix ? "The model needs a few words before that position to continue from." : "Write a few words first, for the model to continue.");
     }
-    const overrides = { n: ways, ...(after.trim() && { suffix: after }) };
-    if (replaced) overrides.max_tokens = Math.ceil(replaced.length / CHARACTERS_PER_TOKEN) + 16;
-    const others = [replaced, ...earlier].filter(Boolean).slice(-MAX_EARLIER_TEXTS);
-    if (others.length) overrides.earlier_texts = others.map((other) => other.slice(0, EARLIER_LENGTH));
-    if (ways > 1 || replaced) overrides.divergence = this.app.controls.value("divergence") || DIVERGENCE;
-    const gap = overrides.suffix && (beginning[0]?.gap ?? newId());
+    if (replaced) body.max_tokens = Math.ceil(replaced.length / CHARACTERS_PER_TOKEN) + (direction ? 80 : 16);
+    const others = [!direction && replaced, ...earlier].filter(Boolean).slice(-MAX_EARLIER_TEXTS);
+    if (others.length) body.earlier_texts = others.map((other) => other.slice(0, EARLIER_LENGTH));
+    if (ways > 1 || (replaced && others.length)) body.divergence = this.app.controls.value("divergence") || DIVERGENCE;
+    const gap = suffix && (beginning[0]?.gap ?? newId());
     const marked = (piece) => (gap ? { ...piece, gap } : piece);
     const cause = beginning.length ? "branched" : replaced ? "rewrote" : "wrote";
     return {
       parent,
-      metadata: { cause: ways > 1 ? "offered" : cause, place: range },
+      metadata: { cause: ways > 1 ? "offered" : cause, place: { ...range, direction } },
       prefixes: Array.from({ length: ways }, () => beginning),
       isChoice: ways > 1,
-      hasSuffix: "suffix" in overrides,
-      isBeforeWord: WORD_START.test(after),
+      hasSuffix: Boolean(suffix),
+      isBeforeWord: WORD_START.test(suffix),
       notice: beginning.length ? "What followed that word is kept under Versions." : ways > 1 ? "All three stay under Versions." : "",
       stateFor: ([completion]) => ({ ...state, text: splice(state.text, start, end, completion.pieces.map(marked)) }),
       caret: ([completion]) => [this.editor, ways > 1 ? end : start + completion.text.length],
-      async streams(fields, signal) {
-        const notesOnly = { ...fields, notes: state.notes, text: "" };
-        const { prefix, n_keep } = state.notes.trim() ? await fetchJson("playground/story-context", notesOnly, signal) : { prefix: "" };
-        return [complete({ ...fields, ...overrides, ...(prefix && { n_keep }), prompt: prefix + text }, signal)];
-      },
+      streams: async (fields, signal) => [this.send({ ...fields, ...body }, signal)],
+      onWritten: () => find("#direction").value.trim() === direction && this.#setDirection(""), // Or it would happen twice.
     };
   }
 }
