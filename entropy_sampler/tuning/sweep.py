@@ -15,7 +15,7 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.errors import PromptError, PromptTooLongError, SettingsError
 from entropy_sampler.files.paths import user_path
 from entropy_sampler.files.prompts import Prompt
-from entropy_sampler.prompt.encoder import EncodedPrompt
+from entropy_sampler.prompt.builder import EncodedPrompt
 from entropy_sampler.prompt.inputs import ChatPrompt
 from entropy_sampler.provision.identity import adaptation_fingerprint, model_fingerprint
 from entropy_sampler.provision.models import resolve_model
