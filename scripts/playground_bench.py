@@ -1,6 +1,7 @@
-"""Times the playground on a long story: playground_bench.py URL [chromium|firefox], with a server.
+"""Times the playground on a long story: playground_bench.py URL [chromium|firefox].
 
-It needs the dev extra and that browser. The model writes a passage, which is repeated, with its
+It needs the dev extra, that browser, and a server with an empty --stories folder.
+ The model writes a passage, which is repeated, with its
 sampling data, among typed paragraphs until there are 100,000 words.
 """
 
@@ -16,14 +17,14 @@ REPEATS = 30
 FILL = """async count => {
   const {StoryStore} = await import("./static/story-store.js");
   const {joined, toBlocks} = await import("./static/blocks.js");
-  const store = new StoryStore({stored() {}});
-  await store.open();
+  const store = new StoryStore({reported() {}, shown() {}, listChanged() {}});
+  await store.sync.open();
   const story = await store.load(store.list()[0].id);
   const tokens = story.state.text.flat().filter(piece => piece.options);
   const pair = () => [...structuredClone(tokens), {text: `\\n\\n${joined(tokens)}\\n\\n`}];
   const length = Math.ceil(count / joined(pair()).trim().split(/\\s+/).length);
   store.add("write", {notes: "", text: toBlocks(Array.from({length}, pair).flat())});
-  await store.database.flush();
+  while (store.sync.unsaved.size) await store.sync.send();
 }"""
 # From an input's own time stamp to the end of the frame after it.
 WATCH = """() => {

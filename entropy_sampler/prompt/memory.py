@@ -78,8 +78,7 @@ class MemoryBuilder:
         start = 0
         may_cut &= (settings.recall or settings.context_shift) and settings.n_keep != -1
         if may_cut and self._count(text) > room:
-            framing = self._count(_RECALLED) if settings.recall else 0
-            start = self._window_start(text, room - for_recall - framing, step, turns)
+            start = self._window_start(text, room - for_recall, step, turns)
 
         window = text[start:][-limit * MAX_CHARACTERS_PER_TOKEN :]
         named = _named(keyed, f"{window} {settings.rewrite} {settings.direction}")
@@ -130,7 +129,7 @@ class MemoryBuilder:
 
         scene = f"{window.rstrip()} {self.settings.rewrite}"
         found = search(earlier, scene, self.settings.direction)
-        text, last = "", -2
+        text, last, room = "", -2, room - self._count(_RECALLED)
         for number, passage in sorted(found[i] for i in self._fitting([p for _, p in found], room)):
             text += (" " if number == last + 1 else "\n\n") + passage
             last = number
