@@ -27,13 +27,12 @@ with atheris.instrument_imports(include=["entropy_sampler", "llama_capi", "tomll
     from starlette.testclient import TestClient
     from support import tiny
     from support.driving import alone
-    from support.templates import CALL_FORMATS
 
     from entropy_sampler import EntropySampler, EntropySamplerError, Settings
-    from entropy_sampler.chat.reasoning import FORMATS, HARMONY
-    from entropy_sampler.chat.replies import Reply, parser_for
-    from entropy_sampler.chat.tools import call_format_of
-    from entropy_sampler.chat.tools.calls import Call, Tools
+    from entropy_sampler.chat.reasoning import FORMATS
+    from entropy_sampler.chat.replies import Reply, ReplyParser
+    from entropy_sampler.chat.tools.calls import Tools
+    from entropy_sampler.chat.tools.formats import FORMATS as CALL_FORMATS
     from entropy_sampler.config.options import LoadOptions
     from entropy_sampler.config.presets import build_settings, dump_preset
     from entropy_sampler.config.profiles import dump_profile, read_profile
@@ -214,7 +213,7 @@ def grammars(_folder, model):
 def schemas(_folder, model):
     """As the schema of a reply, and as a tool's parameters in each format of call."""
     loaded = loading.open_model(LoadOptions(model=str(model), **SMALL))
-    formats = [call_format_of(hint) for hint in CALL_FORMATS.values()]
+    formats = list(CALL_FORMATS.values())
 
     def run(choice, data):
         text = data.decode(errors="replace") or "{}"
@@ -338,19 +337,19 @@ def requests(_folder, model):
 
 def replies(_folder, _model):
     """What a model writes, through every reader of reasoning and of tool calls."""
-    formats = [call_format_of(hint) for hint in CALL_FORMATS.values()]
+    formats = list(CALL_FORMATS.values())
 
     def run(choice, data):
         text, calls = data.decode(errors="replace"), formats[choice % len(formats)]
-        tags = HARMONY if calls is formats[-1] else FORMATS[1 + choice % (len(FORMATS) - 1)]
+        tags = FORMATS[choice % len(FORMATS)]
         tools = Tools(TOOLS, {"f": SCHEMA}, calls, is_required=False, is_parallel=True)
-        reader = parser_for(Reply(tags, "start", tools=tools))
+        reader = ReplyParser(Reply(tags, "start", tools=tools))
         for start in range(0, len(text), 3):
             reader.push(text[start : start + 3])
-        for call in reader.push("", final=True).calls:
-            json.dumps(call.arguments, ensure_ascii=False, allow_nan=False).encode()
+        for call in (part for part in reader.push("", final=True) if part.name):
+            json.dumps(json.loads(call.text), ensure_ascii=False, allow_nan=False).encode()
 
-    return run, [f"<think>a</think>{each.write(Call('f', {'a': 1}))}".encode() for each in formats]
+    return run, [f"<think>a</think>{each.write('f', {'a': 1})}".encode() for each in formats]
 
 
 def word_lists(folder, _model):

@@ -51,9 +51,8 @@ class ChatRenderer:
             self._formatter  # noqa: B018 - report an invalid template now, not at first use
 
     @property
-    def call_format(self) -> CallFormat | None:
-        """The template's tool-call format, or None if it has none that we can parse."""
-        return self._tool_formatter.template.call_format
+    def call_format(self) -> CallFormat:
+        return self._tool_formatter.call_format
 
     def render(
         self, messages: Sequence[Message], options: ChatOptions, style: str = ""
@@ -80,6 +79,7 @@ class ChatRenderer:
         return self._formatter_for(self._tool_source) if self._tool_source else self._formatter
 
     def _formatter_for(self, source: str) -> ChatFormatter:
+        from entropy_sampler.chat.probes import with_reasoning
         from entropy_sampler.chat.template import ChatTemplate
 
         def built_in(name: str, messages: Sequence[Message], opens_reply: bool) -> str:
@@ -96,7 +96,8 @@ class ChatRenderer:
             date=self._date,
             functions={"built_in": built_in},
         )
-        return ChatFormatter(template, reasoning_format_of(source, is_token), self._escape)
+        reasoning = reasoning_format_of(with_reasoning(template), is_token)
+        return ChatFormatter(template, reasoning, self._escape)
 
 
 def check_messages(messages: Sequence[Message]) -> None:

@@ -1,10 +1,11 @@
 """Repairs a conversation that a chat template would reject or partly drop."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
-from entropy_sampler.chat.tools.calls import Call, CallFormat
+from entropy_sampler.chat.tools.calls import to_json
+from entropy_sampler.chat.tools.formats import HERMES
 
 Message = Mapping[str, Any]
 _Repair = Callable[[list[Message]], list[Message]]
@@ -15,14 +16,14 @@ _FILLER = "..."
 
 
 def repaired(
-    messages: Sequence[Message], renders_fully: Callable[[list[Message]], bool], calls: CallFormat
+    messages: Sequence[Message], renders_fully: Callable[[list[Message]], bool]
 ) -> list[Message] | None:
     """The messages with the fewest repairs that make `renders_fully` true, or None."""
-    calls_as_text = partial(_calls_as_text, calls)
     repairs: list[_Repair] = [
         _names_as_text,
         _one_call_per_turn,
-        calls_as_text,
+        _calls_as_text,
+        _arguments_as_text,
         _results_as_user,
         _later_system_as_user,
         _system_as_user,
@@ -38,12 +39,14 @@ def repaired(
     if not renders_fully(best := apply(repairs)):
         return None
     # Drop each repair that is not needed, trying the most intrusive ones first.
+    # Calls and their results go together first, since a template may count the turns between them.
     for dropped in (
-        _with_empty_reasoning, _system_as_user, _results_as_user, calls_as_text,
-        _later_system_as_user, _one_call_per_turn, _user_first, _merge_neighbours,
-        _continue_after_prompt, _names_as_text,
+        {_with_empty_reasoning}, {_results_as_user, _calls_as_text, _arguments_as_text},
+        {_results_as_user, _calls_as_text}, {_system_as_user}, {_results_as_user},
+        {_calls_as_text, _arguments_as_text}, {_later_system_as_user}, {_one_call_per_turn},
+        {_user_first}, {_merge_neighbours}, {_continue_after_prompt}, {_names_as_text},
     ):  # fmt: skip
-        fewer = [repair for repair in repairs if repair is not dropped]
+        fewer = [repair for repair in repairs if repair not in dropped]
         if (candidate := apply(fewer)) == best or renders_fully(candidate):
             repairs, best = fewer, candidate
     return best
@@ -80,10 +83,23 @@ def _one_call_per_turn(messages: list[Message]) -> list[Message]:
     return changed + list(waiting.values())
 
 
-def _calls_as_text(calls: CallFormat, messages: list[Message]) -> list[Message]:
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    """Functionary's template takes them only as a string."""
+
+    def as_text(call: Message) -> Message:
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": to_json(function["arguments"])}}
+
+    return [
+        {**m, "tool_calls": list(map(as_text, m["tool_calls"]))} if m.get("tool_calls") else m
+        for m in messages
+    ]
+
+
+def _calls_as_text(messages: list[Message]) -> list[Message]:
     def as_text(message: Message) -> Message:
         functions = (call["function"] for call in message["tool_calls"])
-        written = (calls.write(Call(each["name"], each["arguments"])) for each in functions)
+        written = (HERMES.write(each["name"], each["arguments"]) for each in functions)
         content = "\n".join(filter(None, [message["content"], *written]))
         return {"role": message["role"], "content": content}
 

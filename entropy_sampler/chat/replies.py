@@ -1,16 +1,19 @@
 """Splits a streamed chat reply into reasoning, content and tool calls."""
 
-import re
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from entropy_sampler.chat.reasoning import HARMONY, THINK, ReasoningFormat, ReasoningSplitter
-from entropy_sampler.chat.tools.calls import Call, Tools
-from entropy_sampler.text.stream import start_of_partial
+import regex
+
+from entropy_sampler.chat.reasoning import THINK, ReasoningFormat
+from entropy_sampler.chat.tools.calls import Tools, as_regex
+from entropy_sampler.chat.tools.parser import head_regex, parse_call
 
 Start = Literal["start", "reasoning", "header", "answer"]
-_MAX_FAILED_PARSES = 64  # Each attempt parses the whole call, so after this many, wait for the end.
-_MAY_BE_HEADER = re.compile(r"\s*+(?:<\||to=|(?:<|to?)?\Z)")
+Kind = Literal["reasoning", "content", "call", "arguments"]
+# A call is parsed from its start each time, so that waits until it has grown by this factor.
+_GROWTH = 1.04
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +22,7 @@ class Reply:
 
     reasoning: ReasoningFormat | None = None
     starts_in: Start = "answer"
-    """At `start`, the model may still open a reasoning block. Only Harmony has a `header`."""
+    """At `start`, the model may still open a reasoning block. Few formats have a `header`."""
     has_begun: bool = False
     """Whether the prompt already holds the start of the reply (an assistant prefill)."""
     skips_reasoning: bool = False
@@ -35,128 +38,166 @@ class Reply:
         return self.tools is not None and self.tools.is_required
 
     @property
+    def has_strict_tools(self) -> bool:
+        return bool(self.tools and self.tools.strict)
+
+    @property
     def markers(self) -> list[str]:
         """The reasoning and tool-call tags. Detokenizing must keep their control tokens."""
-        tags, calls = self.reasoning, self.tools and self.tools.format
-        call_tags = [*calls.openings, calls.closing, *calls.other_markers] if calls else []
-        return call_tags + ([tags.opening, tags.closing, tags.answer_header] if tags else [])
+        tags, call_tags = self.reasoning, self.tools.format.fixed_texts() if self.tools else ()
+        return [*call_tags, *((tags.opening, tags.closing, tags.answer_header) if tags else ())]
 
 
-@dataclass(slots=True)
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
+class Part(NamedTuple):
+    """A `call` has a tool's name and the start of its JSON arguments. `arguments` has more."""
+
+    kind: Kind
+    text: str
+    name: str = ""
 
 
-class ReplyReader(Protocol):
-    def push(self, text: str, *, final: bool = False) -> Delta:
-        """Consumes `text`. A tool call is emitted whole, or as content if it is malformed."""
+def text_of(parts: Iterable[Part], kind: Kind) -> str:
+    return "".join(part.text for part in parts if part.kind == kind)
 
 
-def parser_for(reply: Reply) -> ReplyReader:
-    return _ChannelReader(reply) if reply.reasoning is HARMONY else _TagReader(reply)
+class ReplyParser:
+    """Whitespace around the tags is dropped.
 
+    A malformed call comes as content, unless `streams_calls` has let a part of it out already.
+    """
 
-class _TagReader:
-    def __init__(self, reply: Reply) -> None:
-        is_inside = reply.starts_in == "reasoning"
-        has_begun = reply.has_begun or reply.is_constrained
-        self._splitter = ReasoningSplitter(is_inside, has_begun, reply.reasoning or THINK)
-        self._tools = reply.tools
-        self._buffer = ""
-        self._is_in_call = self._follows_call = self._has_content = False
-        self._searched = self._failed_parses = 0
+    def __init__(self, reply: Reply, *, streams_calls: bool = False) -> None:
+        self._tags, self._tools = reply.reasoning or THINK, reply.tools
+        self._streams_calls = streams_calls
+        self._patterns = _patterns(self._tags, reply.tools)
+        has_headers = bool(self._tags.answer_header)
+        self._state = "between" if reply.is_constrained else "start"
+        if reply.starts_in == "reasoning":
+            self._state = "reasoning"
+        elif reply.has_begun or (has_headers and reply.starts_in == "answer"):
+            self._state = "content"
+        self._skips_space = self._state == "reasoning" and not reply.has_begun
+        self._text = self._gap = ""
+        self._has_content = False
+        self._calls = 0
+        self._head: regex.Match[str] | None = None
+        self._sent: int | None = None  # How much of the call's arguments.
+        self._parsed = 0
 
-    def push(self, text: str, *, final: bool = False) -> Delta:
-        reasoning, answer = self._splitter.push(text, final=final)
-        if self._tools is None:
-            return Delta(reasoning, answer)
-        delta, self._buffer = Delta(reasoning), self._buffer + answer
-        while self._is_in_call or self._find_opening(self._tools, delta, final):
-            if not self._find_calls(self._tools, delta, final):
-                break
-        return delta
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state == "reasoning"
 
-    def _find_opening(self, tools: Tools, delta: Delta, final: bool) -> bool:
-        """Emits the content before a call, and returns whether a call has started."""
-        text = self._buffer.lstrip() if self._follows_call else self._buffer
-        if self._follows_call and self._has_content and text:
-            text = f"\n{text}"  # The whitespace around the call was dropped.
-        openings, cut = tools.format.openings, len(text)
-        starts = [at for opening in openings if (at := text.find(opening)) >= 0]
-        if starts or not final:
-            cut = min(starts or [start_of_partial(text, opening) for opening in openings])
-        if tools.format.is_whole_reply and (self._has_content or text[:cut].strip()):
-            starts, cut = [], len(text)
-        content = text[:cut] if final and not starts else text[:cut].rstrip()
-        delta.content += content
-        self._has_content |= bool(content)
-        self._follows_call &= not content
-        self._buffer, self._is_in_call = text[len(content) :], bool(starts)
-        return self._is_in_call
+    def push(self, text: str, *, final: bool = False) -> list[Part]:
+        """Consumes `text`, and returns what is now certain."""
+        self._text += text
+        parts: list[Part] = []
+        while self._read_call(parts, final) if self._head else self._read_text(parts, final):
+            pass
+        return [part for part in parts if part.text or part.name]
 
-    def _find_calls(self, tools: Tools, delta: Delta, final: bool) -> bool:
-        """Emits the next complete call, and returns whether to keep scanning after it."""
-        text, closing = self._buffer, tools.format.closing
-        while (
-            closing
-            and self._failed_parses < _MAX_FAILED_PARSES
-            and (at := text.find(closing, self._searched)) >= 0
-        ):
-            self._searched = end = at + len(closing)  # The tag may be inside a string.
-            if calls := tools.format.read(text[:end].lstrip(), tools.schemas):
-                delta.calls += calls
-                self._buffer, self._searched, self._failed_parses = text[end:], 0, 0
-                self._is_in_call, self._follows_call = False, True
+    def _read_text(self, parts: list[Part], final: bool) -> bool:
+        """Goes on to the next tag, and returns whether there may be more to read."""
+        if self._skips_space:
+            self._text = self._text.lstrip()
+        text, pattern = self._text, self._patterns[self._state]
+        if self._state not in ("reasoning", "content"):
+            found = pattern.match(text, len(text) - len(text.lstrip()), partial=True)
+            if found and found.partial and (not final or self._state == "after call"):
+                return False
+            if not found or found.partial:
+                self._state = "content"
                 return True
-            self._failed_parses += 1
-        self._searched = max(self._searched, len(text) - len(closing))
-        if final:
-            calls = tools.format.read(text.strip(), tools.schemas)
-            delta.calls += calls or []
-            delta.content += "" if calls else text
-        return False
+        else:
+            found = pattern.search(text, partial=not final)
+            before = text[: found.start()] if found else text
+            is_whole = bool(found and not found.partial)
+            may_end = self._tools and (is_whole or not final)
+            self._add(parts, before := before.rstrip() if self.is_reasoning or may_end else before)
+            if not (found and is_whole):
+                self._text = text[len(before) :]
+                return False
+        following = _group_of(found)
+        if following.startswith("call"):
+            self._head = pattern.match(text := text[found.start() :])
+            self._text, self._sent, self._parsed = text, None, 0
+        else:
+            self._text = text[found.end() :]
+            self._skips_space |= "reasoning" in (following, self._state)
+            is_call_over = self._state == "after call" and following == "between"
+            self._state = self._state if is_call_over else following
+        return True
+
+    def _add(self, parts: list[Part], text: str) -> None:
+        self._skips_space &= not text
+        if self.is_reasoning:
+            parts.append(Part("reasoning", text))
+        elif text:
+            parts.append(Part("content", self._gap + text))
+            self._gap, self._has_content = "", True
+
+    def _read_call(self, parts: list[Part], final: bool) -> bool:
+        text, head, tools = self._text, self._head, self._tools
+        if not (head and tools) or (len(text) < self._parsed * _GROWTH and not final):
+            return False
+        form = tools.format.variants[int(_group_of(head).removeprefix("call"))]
+        name = head.groupdict().get("name") or ""
+        call, self._parsed = parse_call(form, tools, name, text, head.end(), final), len(text)
+        is_early = self._streams_calls and not final and call.name not in ("", *tools.custom)
+        if self._sent is not None:
+            parts.append(Part("arguments", call.arguments[self._sent :]))
+            self._sent = max(self._sent, len(call.arguments))
+        elif (is_early or call.end is not None) and (tools.is_parallel or not self._calls):
+            parts.append(Part("call", call.arguments, call.name))
+            self._sent = len(call.arguments)
+        if call.end is None:
+            if final and self._sent is None:
+                self._state = "content"
+                self._add(parts, text)
+            return False
+        self._text, self._head, self._calls = text[call.end :], None, self._calls + 1
+        self._state, self._skips_space = "after call", True
+        self._gap = "\n" if self._has_content else ""
+        return True
 
 
-class _ChannelReader:
-    """Harmony's reply is a series of messages, each with a header that names its channel."""
+def _group_of(found: "regex.Match[str]") -> str:
+    return next(
+        key for key, text in found.groupdict().items() if text is not None and key != "name"
+    )
 
-    _BODY, _END = "<|message|>", "<|end|>"
 
-    def __init__(self, reply: Reply) -> None:
-        self._tools = reply.tools
-        self._header = {"reasoning": "analysis", "answer": "final"}.get(reply.starts_in)
-        self._buffer = ""
+def _patterns(tags: ReasoningFormat, tools: Tools | None) -> dict[str, "regex.Pattern[str]"]:
+    """For each state, the tags that end it. A tag's group is named after the next state."""
 
-    def push(self, text: str, *, final: bool = False) -> Delta:
-        text, at, deltas = self._buffer + text, 0, []
-        searched = len(self._buffer) - len(self._END)
-        while True:
-            if self._header is None and not _MAY_BE_HEADER.match(text, at):
-                self._header = "final"  # No header: treat the rest as the answer.
-            elif self._header is None:
-                if (end := text.find(self._BODY, at)) < 0:
-                    break
-                self._header, at = text[at:end], end + len(self._BODY)
-            if (end := text.find(self._END, max(at, searched))) < 0 and not final:
-                if "to=" not in self._header:
-                    end = max(at, start_of_partial(text, self._END))
-                    deltas.append(self._read(self._header, text[at:end]))
-                    at = end
-                break
-            end = len(text) if end < 0 else end
-            deltas.append(self._read(self._header, text[at:end]))
-            self._header, at = None, end + len(self._END)
-        self._buffer = text[at:]
-        return Delta(
-            "".join(delta.reasoning for delta in deltas),
-            "".join(delta.content for delta in deltas),
-            [call for delta in deltas for call in delta.calls],
-        )
+    def group(state: str, *regexes: str) -> list[str]:
+        return [f"(?P<{state}>{each})" for each in regexes if each]
 
-    def _read(self, header: str, body: str) -> Delta:
-        tools, message = self._tools, header + self._BODY + body
-        if tools and (calls := tools.format.read(message, tools.schemas)):
-            return Delta(calls=calls)
-        return Delta(reasoning=body) if "analysis" in header else Delta(content=body)
+    def fixed(state: str, *texts: str) -> list[str]:
+        return group(state, *map(regex.escape, texts))
+
+    first, anywhere, further = list[str](), list[str](), list[str]()
+    for number, form in enumerate(tools.format.variants if tools else ()):
+        first += group(f"call{number}", head_regex(form, form.start))
+        anywhere += first[-1:] if form.start else []
+        if form.between is not None:
+            further += group(f"call{number}", head_regex(form, form.between))
+        further += group("between", as_regex(form.end))
+    has_headers = bool(tags.answer_header)
+    opening, closing = fixed("reasoning", tags.opening), fixed("between", tags.closing)
+    ignored = fixed("between", *tags.ignored) + (closing if has_headers else [])
+    between = [*(opening if has_headers else ()), *fixed("content", tags.answer_header.lstrip(" "))]
+    between += first + ignored + group("content", as_regex(tags.any_header))
+    in_reasoning = anywhere if tools and tools.format.ends_reasoning else []
+    states = {
+        "start": opening + between,
+        "between": between,
+        "after call": further + between + closing,
+        "reasoning": closing + in_reasoning + (ignored if has_headers else []),
+        "content": ignored + anywhere,
+    }
+    names = list(tools.schemas) if tools else []
+    return {
+        state: regex.compile("|".join(each) or "(?!)", names=names, ignore_unused=True)
+        for state, each in states.items()
+    }

@@ -1,30 +1,22 @@
 """Renders a Jinja chat template in a sandbox, with the globals that Transformers provides."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from entropy_sampler.chat.repair import AFTER_PROMPT, Message, repaired
-from entropy_sampler.chat.tools import call_format_of
-from entropy_sampler.chat.tools.calls import CallFormat
-from entropy_sampler.chat.tools.hermes import Hermes
-from entropy_sampler.chat.variables import Ending, tool_variables
+from entropy_sampler.chat.sandbox import Sandbox
+from entropy_sampler.chat.variables import Ending
 from entropy_sampler.errors import PromptError
 
 _END_OF_CONTENT = "\ufdd2"  # A Unicode noncharacter, which no template contains.
 _MARKER = re.compile(r"Zq\d+qZ")
-_GREETING = [{"role": "user", "content": "Hello."}]
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+GREETING = [{"role": "user", "content": "Hello."}]
 _LANGUAGES = ("source_lang_code", "target_lang_code")
 
 
@@ -42,12 +34,8 @@ class ChatTemplate:
     ) -> None:
         self.source = source
         self._date = datetime.fromisoformat(date) if date else None
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
+        environment = Sandbox()
         environment.globals.update(
-            raise_exception=_raise_exception,
             strftime_now=self._now,
             bos_token=bos_token,
             eos_token=eos_token,
@@ -55,8 +43,6 @@ class ChatTemplate:
             documents=None,
             **(functions or {}),
         )
-        if date:  # Llama 3's templates take the date only under this name.
-            environment.globals["date_string"] = self._now("%d %b %Y")
         try:
             self._template = environment.from_string(source)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
@@ -72,29 +58,22 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt text. Messages that the template would reject or drop are repaired first."""
+        date = {"date_string": self._now("%d %b %Y")}  # Llama 3's templates take it only so.
         render = partial(
-            self._render_with_ending, ending, {**self._needed_variables, **(variables or {})}
+            self._render_with_ending,
+            ending,
+            {**date, **self._needed_variables, **(variables or {})},
         )
         renders_fully = partial(_renders_fully, render)
         if renders_fully(messages):
             return render(messages)
-        if fixed := repaired(messages, renders_fully, call_format_of(self.source) or Hermes()):
+        if fixed := repaired(messages, renders_fully):
             return render(fixed)
         render(messages)  # The template's own error is more specific than ours.
         raise PromptError(
             "the chat template would leave some of the messages out of the prompt. "
             "Give another with --chat-template, or use a raw prompt."
         )
-
-    @cached_property
-    def call_format(self) -> CallFormat | None:
-        """The tool-call format, if the template renders tools and we can parse their calls."""
-        function = {"name": "Zq0qZ", "description": "A tool.", "parameters": _NO_PARAMETERS}
-        tools = [{"type": "function", "function": function}]
-        with suppress(PromptError):
-            if not _MARKER.search(self.render(_GREETING, "new", tool_variables(tools))):
-                return None
-        return call_format_of(self.source)
 
     def _now(self, pattern: str) -> str:
         return (self._date or datetime.now()).strftime(pattern)
@@ -105,7 +84,7 @@ class ChatTemplate:
         without_tools = {"tools": [], "functions": "[]", "datetime": self._now("%b %d %Y")}
         for variables in ({}, without_tools):
             with suppress(PromptError):
-                self._render_with_ending("new", variables, _GREETING)
+                self._render_with_ending("new", variables, GREETING)
                 return variables
         return {}
 
@@ -114,7 +93,9 @@ class ChatTemplate:
     ) -> str:
         *earlier, last = messages
         if last["role"] != "assistant" or ending != "reply":
-            return self._render(messages, variables, opens_reply=ending != "none")
+            text = self._render(messages, variables, opens_reply=ending != "none")
+            is_after_result = last["role"] == "tool" and ending != "none"
+            return text + self._missing_opening(text, variables) if is_after_result else text
         if last.get(AFTER_PROMPT):
             return self._render(earlier, variables, opens_reply=True) + str(last["content"])
         # The marker also stops the template from trimming trailing whitespace.
@@ -126,6 +107,18 @@ class ChatTemplate:
                 "the chat template drops the last message, so it cannot be continued."
             )
         return text
+
+    def _missing_opening(self, text: str, variables: Mapping[str, Any]) -> str:
+        """After text, a call and its result, Gemma 4's template ends the turn and opens none."""
+        reply = {"role": "assistant", "content": _END_OF_CONTENT, "reasoning_content": ""}
+        closed, opened, answered = (
+            self._render([*GREETING, *more], variables, opens_reply=opens_reply)
+            for more, opens_reply in (((), False), ((), True), ([reply], False))
+        )
+        end_of_turn = answered.partition(_END_OF_CONTENT)[2]
+        opening = opened[len(closed) :] if opened.startswith(closed) else ""
+        is_closed = end_of_turn.strip() and text.endswith(end_of_turn)
+        return opening if is_closed and not text.endswith(opening) else ""
 
     def _render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, opens_reply: bool
@@ -171,22 +164,3 @@ def _for_translation(message: Message, variables: Mapping[str, Any]) -> Message:
     languages = {name: variables.get(name, "en") for name in _LANGUAGES}
     content = [{"type": "text", "text": message["content"], **languages}]
     return {**message, "content": content} if message["role"] == "user" else message
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training. Here it just renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise PromptError(f"the chat template refused the messages: {message}")
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML and sorts keys, which models were not trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

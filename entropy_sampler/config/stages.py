@@ -7,6 +7,7 @@ from typing import Any
 from entropy_sampler.config.declared import INT32_MAX, Declared, declare
 from entropy_sampler.errors import SettingsError
 
+COMPLETION = -2  # As `repeat_last_n`.
 MAX_CANDIDATES = 256
 STAGE_SETTINGS: dict[str, dict[str, float]] = {
     "penalties": {"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
@@ -118,7 +119,10 @@ class StageSettings(Declared):
         0.0, "Subtracted once from the logit of each recent token; 0 is off.", ge=-100, le=100
     )
     repeat_last_n: int = declare(
-        64, "Number of recent tokens to penalise; -1 is all, 0 is off.", ge=-1, le=INT32_MAX
+        64,
+        "Number of recent tokens to penalise; -1 is all, -2 the completion, 0 is off.",
+        ge=COMPLETION,
+        le=INT32_MAX,
     )
     dry_multiplier: float = declare(
         0.0, "DRY: penalty for extending a repeated sequence; 0 is off.", ge=0, le=100

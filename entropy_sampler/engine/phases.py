@@ -55,7 +55,8 @@ class Phases:
         self._opening_tokens = tuple(self._tokenize(tags.opening)) if reply.reasoning else ()
         self._header_end = tags.answer_header[tags.answer_header.rfind("<") :].encode()
         self._call_openings = [opening.encode() for opening in calls.openings] if calls else []
-        self._calls_only_first = bool(calls and calls.is_whole_reply)
+        self._calls_only_first = bool(calls and not (calls.start or tags.answer_header))
+        self._early_call = calls.start.encode() if calls and calls.ends_reasoning else None
         marked = {token for text in reply.markers for token in self._tokenize(text)}
         self.shown_tokens = marked and (marked & vocab.control_tokens) - vocab.end_tokens
         """Control tokens that structure the reply, and so appear in the text by name."""
@@ -96,6 +97,8 @@ class Phases:
             _, is_closed, rest = tail.partition(self._closing)
             if is_closed:
                 return self._in_answer(None, rest, 0) if rest or self._header_end else Phase("gap")
+            if piece == self._early_call:
+                return Phase("call", answered=1)
             if phase.forced[1:]:
                 return replace(phase, tail=tail, forced=phase.forced[1:])
             return self._in_reasoning(tail, phase.reasoned + 1)
@@ -144,7 +147,7 @@ class Phases:
         may_call = count <= _OPENING_TOKENS or not self._calls_only_first
         if may_call and any(opening in tail for opening in self._call_openings):
             part = "call"
-        elif part == "header" and self._header_end in tail:
+        elif part == "header" and (self._header_end in tail or len(tail) > _TAIL_BYTES):
             part = "answer"
         return Phase(part, tail[-_TAIL_BYTES:], answered=count)
 

@@ -83,7 +83,7 @@ class Transcript:
         has_grammar = settings.has_grammar or reply.must_call
         self._phases = Phases(reply, settings, vocab, must_answer=has_grammar and bool(healed))
         self._constraint: Constraint | None = None
-        if has_grammar:
+        if has_grammar or reply.has_strict_tools:
             from entropy_sampler.grammar import constraint
 
             is_answering = self._phases.start.part == "answer"
@@ -94,6 +94,7 @@ class Transcript:
                 prefill="" if reply.must_call else reply.answer_so_far,
                 healed=healed.decode() if is_answering else "",
                 header="" if is_answering else header,
+                tags=reply.reasoning.ignored if reply.reasoning else (),
                 tools=reply.tools,
             )
         self._backtracker = backtracker

@@ -14,6 +14,7 @@ from entropy_sampler.errors import ConstraintError, PromptError
 from entropy_sampler.grammar.compiler import Source, compiled, describe_error
 from entropy_sampler.grammar.lark import LarkWriter
 from entropy_sampler.grammar.token_classes import MAX_CLASSES
+from entropy_sampler.grammar.tool_calls import calls_rule, text_or_calls_rule
 from entropy_sampler.text.vocabulary import tokenize_continuation
 from llama_capi import Vocab
 
@@ -30,7 +31,8 @@ class Constraint:
 
     `prefill` is the start of the output, if the prompt holds it. `healed` is what token healing
     removed from the prompt, and is generated again. `header` precedes the output. Calls to `tools`
-    may replace the output, and must if they are required.
+    may replace the output, and must if they are required. With no grammar or schema, the output is
+    any text, which may have `tags`, and only a call is constrained.
     """
 
     def __init__(
@@ -41,12 +43,16 @@ class Constraint:
         prefill: str = "",
         healed: str = "",
         header: str = "",
+        tags: tuple[str, ...] = (),
         tools: Tools | None = None,
     ) -> None:
         lark, source = LarkWriter(vocab), Source(settings.grammar, settings.json_schema, "")
-        options = [f"{lark.text(header)} @inner", *([tools.grammar(lark)] if tools else [])]
         if tools and tools.is_required:
-            source, options = Source("", "", ""), options[1:]
+            source, options = Source("", "", ""), [calls_rule(tools, lark)]
+        elif tools and not settings.has_grammar:
+            options = [text_or_calls_rule(tools, header, tags, lark)]
+        else:
+            options = [f"{lark.text(header)} @inner", *([calls_rule(tools, lark)] if tools else [])]
         prefill = prefill.lstrip() if settings.json_schema or prefill.isspace() else prefill
         before = "" if prefill else healed
         if before or header or tools:

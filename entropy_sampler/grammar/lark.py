@@ -1,7 +1,6 @@
-"""Builds the Lark grammar around a request's own grammar: the reply header and tool calls."""
+"""Writes the rules of the Lark grammar that surrounds a request's own grammar."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ JSON_LAYOUT: Any = {
     "coerce_one_of": True,  # `adapt_schema` has checked that the alternatives exclude each other.
 }
 ANY_JSON_LAYOUT: Any = {"whitespace_pattern": r"[ \t\n]{0,40}", "coerce_one_of": True}
-_BRACKETED = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
+ANY_TEXT = r"/(.|\n)*/"
 
 
 class LarkWriter:
@@ -28,25 +27,41 @@ class LarkWriter:
         return "\n".join([f"start: {start}", *(name + rule for rule, name in self._rules.items())])
 
     def text(self, text: str) -> str:
-        parts = [""]
-        for part in _BRACKETED.split(text):
-            if (token := self._control_token(part)) is None:
-                parts[-1] += part
-            else:
-                parts += [f"<[{token}]>", ""]
-        written = (p if i % 2 else json.dumps(p, ensure_ascii=False) for i, p in enumerate(parts))
-        return " ".join(each for each in written if each != '""')
+        """Exactly this text. A control token's name stands for that token."""
+        parts = filter(lambda part: part != "", self._split(text))
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else _literal(p) for p in parts)
 
     def json(self, schema: Mapping[str, Any]) -> str:
         source = adapt_schema(json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
         return self._define(f": %json {source}")
 
+    def rule(self, body: str) -> str:
+        return self._define(f": {body}")
+
     def text_until(self, ending: str) -> str:
-        return self._define(rf"[suffix={json.dumps(ending)}]: /(.|\n)*/")
+        """Any text, and then `ending`."""
+        if not self.has_control_token(ending):
+            return self._define(f"[lazy]: {ANY_TEXT} {_literal(ending)}")
+        plain = str(self._split(ending)[0])
+        # One lexeme, since any text would take in the plain start of the ending too.
+        lexeme = "/(.|\\n)*" + "".join(f"\\x{{{ord(each):x}}}" for each in plain) + "/"
+        return f"{lexeme} {self.text(ending.removeprefix(plain))}"
+
+    def has_control_token(self, text: str) -> bool:
+        return len(self._split(text)) > 1
 
     def _define(self, rule: str) -> str:
         return self._rules.setdefault(rule, f"part_{len(self._rules)}")
 
-    def _control_token(self, text: str) -> int | None:
-        tokens = self._vocab.tokenize(text, parse_special=True)
-        return tokens[0] if len(tokens) == 1 and tokens[0] in self._vocab.control_tokens else None
+    def _split(self, text: str) -> list[str | int]:
+        """Plain text and control tokens by turns."""
+        parts: list[str | int] = []
+        for token in self._vocab.tokenize(text, parse_special=True):
+            if token in self._vocab.control_tokens and (name := self._vocab.text(token)) in text:
+                before, _, text = text.partition(name)
+                parts += [before, token]
+        return [*parts, text]
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -47,7 +47,8 @@ class PromptEncoder:
         """Adds the memory, lays the prompt out, heals its end, adds the negative, and truncates."""
         suffix = prompt.suffix[:SUFFIX_CHARACTERS]
         self.tokenizer.tokenize(suffix)  # Raises for invalid Unicode.
-        instruction = manuscript.instruction_for(settings.direction, suffix, settings.rewrite)
+        shown = suffix[: self.limit // 4]  # A character may take a token.
+        instruction = manuscript.instruction_for(settings.direction, shown, settings.rewrite)
         rewrites = bool(settings.rewrite and self.chat.source)
         if rewrites and isinstance(prompt, RawPrompt):
             prompt = replace(prompt, suffix="")  # The model sees the passage, and not a gap.

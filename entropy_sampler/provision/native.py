@@ -97,8 +97,13 @@ def build(prefix: Path, scratch: Path, *, patched: bool = True, backend: Backend
 
 def fetch_source(project: Path) -> None:
     """Creates a CMake project in the folder, with the needed parts of llama.cpp."""
-    _unpack(_download(project / _ARCHIVE), project / "llama.cpp")
+    fetch_parts(project / "llama.cpp", _NEEDED)
     (project / "CMakeLists.txt").write_text(_PROJECT)
+
+
+def fetch_parts(source: Path, prefixes: tuple[str, ...]) -> None:
+    """Puts in `source` the files of llama.cpp whose paths start with one of the `prefixes`."""
+    _unpack(_download(source.with_name(_ARCHIVE)), source, prefixes)
 
 
 def cmake_options(backend: Backend) -> list[str]:
@@ -157,12 +162,12 @@ def _index_url() -> str:
     return url or machine.command_output(*pip_config)
 
 
-def _unpack(archive: Path, source: Path) -> None:
+def _unpack(archive: Path, source: Path, prefixes: tuple[str, ...]) -> None:
     # Plain files only, from an archive whose checksum is known.
     with tarfile.open(archive) as members:
         for member in members:
             name = member.name.removeprefix(_TREE)
-            wanted = member.name.startswith(_TREE) and name.startswith(_NEEDED)
+            wanted = member.name.startswith(_TREE) and name.startswith(prefixes)
             if wanted and member.isfile() and (content := members.extractfile(member)):
                 (source / name).parent.mkdir(parents=True, exist_ok=True)
                 (source / name).write_bytes(content.read())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from entropy_sampler.config.settings import Settings
+from entropy_sampler.config.stages import COMPLETION
 from entropy_sampler.sampling.pool import Pool
 from entropy_sampler.sampling.rows import Tokens
 from entropy_sampler.text.vocabulary import Vocabulary
@@ -17,7 +18,8 @@ _LOG_LARGEST_PENALTY = 69.0  # 1e30
 
 
 def penalise_repeats(pool: Pool, history: Sequence[int], settings: Settings) -> None:
-    tokens, counts = np.unique(_window(history, settings.repeat_last_n), return_counts=True)
+    last_n = pool.generated if settings.repeat_last_n == COMPLETION else settings.repeat_last_n
+    tokens, counts = np.unique(_window(history if last_n else (), last_n), return_counts=True)
     logits = pool.row[tokens].astype(np.float64)
     logits *= np.where(logits > 0, 1 / settings.repeat_penalty, settings.repeat_penalty)
     logits -= pool.scale * (counts * settings.frequency_penalty + settings.presence_penalty)

@@ -23,6 +23,8 @@ class Pool:
     def __init__(self, row: Row) -> None:
         self.row = row
         self.temperature = 1.0
+        self.generated = 0
+        """How many tokens the completion has before this one."""
         self._owns_row = False
         self._tokens: Tokens | None = None  # None is the whole row.
 

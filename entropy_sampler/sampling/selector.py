@@ -31,6 +31,7 @@ class State:
 
     feedback: Feedback | None
     entropix: Entropix | None
+    generated: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +42,11 @@ class Selection:
     feedback_log_p: Floats | None = None
 
     def state_after(self, token: int) -> State:
-        if self.state.feedback is None or self.feedback_log_p is None:
-            return self.state
-        log_p = self.feedback_log_p.item(int((self.candidates.tokens == token).argmax()))
-        return replace(self.state, feedback=self.state.feedback.after(log_p))
+        feedback = self.state.feedback
+        if feedback is not None and self.feedback_log_p is not None:
+            index = int((self.candidates.tokens == token).argmax())
+            feedback = feedback.after(self.feedback_log_p.item(index))
+        return State(feedback, self.state.entropix, self.state.generated + 1)
 
 
 class Selector:
@@ -105,6 +107,7 @@ class Selector:
     ) -> Selection:
         """Runs the sampler chain. `boost` is added to the temperature when a token is redrawn."""
         uncertainty, modes, chain = None, state.entropix, None
+        pool.generated = state.generated
         if modes is not None:
             uncertainty = entropix.measure_uncertainty(pool.row, pool.peak)
             if attention is None:

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from entropy_sampler.errors import EntropySamplerError
 from entropy_sampler.server import guards, info, playground, story_routes
-from entropy_sampler.server.apis import chat, completions, llama
+from entropy_sampler.server.apis import anthropic, chat, completions, llama, openai_responses
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.errors import ApiError, as_api_error
 from entropy_sampler.server.metrics import MetricsMiddleware
@@ -34,13 +34,8 @@ def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend = backend
-    for routes in (
-        chat,
-        completions,
-        llama,
-        info,
-        *([playground, story_routes] if options.ui else []),
-    ):
+    apis = (chat, completions, openai_responses, anthropic, llama, info)
+    for routes in (*apis, playground, story_routes) if options.ui else apis:
         app.include_router(routes.router)
     for kind in (ApiError, HTTPException, EntropySamplerError, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -64,5 +59,8 @@ def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
     return app
 
 
-async def _error_response(_request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def _error_response(request: Request, error: Exception) -> Response:
+    converted = as_api_error(error)
+    if request.url.path.startswith("/v1/messages"):  # As Anthropic's errors have.
+        converted.body["type"] = "error"
+    return converted.response()

@@ -86,6 +86,8 @@ class Backend:
             message = f"the request asks for {choices} completions; the limit is {max_choices}."
             raise ApiError(400, f"{message} Split it.", param="n")
         warnings, settings = self._warnings.check_names(fields), self.settings_for(fields)
+        if skipped := ", ".join(dict.fromkeys(parsed.skipped_tools))[:200]:
+            warnings.append(f"this server runs no tools, so the model was not told of: {skipped}.")
         encoded = [self.encoder.encode(prompt, settings) for prompt in parsed.prompts]
         is_scored = any(prompt.is_scored for prompt in parsed.prompts)
         if is_scored and settings.max_tokens and any(len(each.tokens) == limit for each in encoded):

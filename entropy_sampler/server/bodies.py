@@ -40,7 +40,7 @@ async def read_body(request: Request, model: type[B], limit_factor: int = 1) -> 
     request.state.size, request.state.arrived = len(data), time.monotonic()
     # Each step holds the GIL throughout, so they are separate to let other work run in between.
     value = await run_in_thread(request, lambda: _parse(bytes(data), max_items))
-    return await run_in_thread(request, lambda: _validate(value, model))
+    return await run_in_thread(request, lambda: validate(value, model))
 
 
 async def run_in_thread(request: Request, work: Callable[[], T]) -> T:
@@ -104,7 +104,7 @@ def _parse(data: bytes, max_items: int) -> dict[str, Any]:
     return value
 
 
-def _validate(value: dict[str, Any], model: type[B]) -> B:
+def validate(value: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(value)
     except ValidationError as error:

@@ -37,7 +37,7 @@ WHOLE = ":whole"
 """A suffix for `model` that makes the server ignore the request's sampling fields."""
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
+Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop | None
 _Strings = Annotated[list[str], Field(fail_fast=True)]
 _Bias = StrictBool | float
 _MAX_BIASES = 300_000
@@ -102,8 +102,8 @@ class GenerationFields(ConstraintFields, _SettingFields):
     n_keep: int | None = None
     n_cache_reuse: int | None = None
     token_healing: Literal["off", "space", "any"] | StrictBool | None = None
-    stop: _Stops = None
-    stopping_strings: _Stops = None
+    stop: Stops = None
+    stopping_strings: Stops = None
     logit_bias: (
         Annotated[dict[str, _Bias], Field(max_length=_MAX_BIASES)]
         | Annotated[

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from entropy_sampler.events import Event, Finished, PromptProgress, Token
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.encoding import Json
+from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.fields import GenerationFields
 from entropy_sampler.server.generation import Generation
 
@@ -19,6 +20,10 @@ class Formatter(ABC, Generic[F]):
 
     `index` is always the index of a completion within the request.
     """
+
+    names_events = False
+    """Whether a server-sent event has its chunk's `type` as its name."""
+    reports_timings = True
 
     def __init__(self, fields: F, backend: Backend, generation: Generation) -> None:
         self.fields = fields
@@ -40,6 +45,13 @@ class Formatter(ABC, Generic[F]):
     def merge(self, chunks: list[list[Json]]) -> Json | list[Json]:
         """The non-streaming response, from each completion's chunks."""
 
+    def first_chunks(self) -> list[Json]:
+        """The chunks that must come before any other, if they have not been sent."""
+        return []
+
+    def error_chunk(self, error: ApiError) -> Json:
+        return error.body
+
     def final_chunks(self) -> list[Json | str]:
         """The chunks that end a stream."""
         return []
@@ -48,7 +60,8 @@ class Formatter(ABC, Generic[F]):
         chunks = self.chunks(index, event, self._generated[index])
         if isinstance(event, Token):
             self._generated[index] += 1
-        if isinstance(event, Finished) or self.fields.timings_per_token:
+        is_timed = isinstance(event, Finished) or self.fields.timings_per_token
+        if chunks and is_timed and self.reports_timings:
             chunks[-1]["timings"] = self.timings(index)
         return chunks
 
@@ -57,6 +70,7 @@ class Formatter(ABC, Generic[F]):
         job = self.generation.jobs[index]
         total, cached = len(job.request.prompt), job.cursor.cached_tokens
         prefilled = min(event.read, total) if isinstance(event, PromptProgress) else total
+        yield from self.first_chunks()
         for count in (cached, prefilled):
             if count > self._prefilled[index]:
                 self._prefilled[index] = count

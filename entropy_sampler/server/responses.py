@@ -104,15 +104,17 @@ class _GenerationResponse(Response):
                     yield KEEPALIVE_COMMENT
                 elif formatter.fields.return_progress:
                     for chunk in formatter.progress_chunks(index, event):
-                        yield _sse(chunk)
+                        yield self._sse(chunk)
                 if isinstance(event, Token | Finished):
                     for chunk in formatter.format(index, event):
-                        yield _sse(chunk)
+                        yield self._sse(chunk)
             for last in formatter.final_chunks():
-                yield _sse(last)
+                yield self._sse(last)
         except (GenerationError, ApiError) as error:
-            yield _sse(as_api_error(error).body)
+            yield self._sse(formatter.error_chunk(as_api_error(error)))
 
-
-def _sse(data: Json | str) -> bytes:
-    return format_sse_event(data_str=data if isinstance(data, str) else encode(data))
+    def _sse(self, data: Json | str) -> bytes:
+        if isinstance(data, str):
+            return format_sse_event(data_str=data)
+        name = data["type"] if self._formatter.names_events else None
+        return format_sse_event(data_str=encode(data), event=name)

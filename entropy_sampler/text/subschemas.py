@@ -1,11 +1,16 @@
 """Finds the schemas within a JSON schema."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 _BY_NAME = ("properties", "patternProperties")
+_JSON_TYPES = {
+    dict: {"object"}, list: {"array"}, bool: {"boolean"}, type(None): {"null"},
+    int: {"integer", "number"}, float: {"integer", "number"}, str: {"string"},
+}  # fmt: skip
 _BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties")
 
 
@@ -64,6 +69,30 @@ def walk(starts: Iterable[Schema], step: Callable[[Schema], list[Schema]]) -> It
             seen[id(schema)] = schema
             yield schema
             waiting += reversed(step(schema))
+
+
+def member_schemas(schemas: list[Schema], key: str | None, root: Schema) -> list[Schema]:
+    """What describes the member `key` of an object with these schemas, or an array's items."""
+    described = walk(schemas, partial(parts, root=root))
+    found = (
+        s.get("items") if key is None else mapping(s, "properties").get(key) for s in described
+    )
+    return _schemas(list(found))
+
+
+def types_of(schemas: list[Schema], root: Schema) -> set[str]:
+    """The JSON types that a value with these schemas may have; empty if they do not say."""
+    types: set[str] = set()
+    for schema in walk(schemas, partial(parts, root=root)):
+        named, values = schema.get("type", []), schema.get("enum")
+        types.update(map(str, named if isinstance(named, list) else [named]))
+        values = [schema["const"]] if "const" in schema else values
+        types = types.union(*map(json_type, values if isinstance(values, list) else ()))
+    return types
+
+
+def json_type(value: object) -> set[str]:
+    return _JSON_TYPES[type(value)]
 
 
 def _schemas(value: object) -> list[Schema]:

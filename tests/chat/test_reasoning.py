@@ -10,7 +10,7 @@ from support.templates import PLAIN
 
 from entropy_sampler import EntropySampler, Token
 from entropy_sampler.chat.reasoning import FORMATS, HARMONY
-from entropy_sampler.chat.replies import parser_for
+from entropy_sampler.chat.replies import ReplyParser, text_of
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt
@@ -24,8 +24,8 @@ SCHEMA = {"enum": ["aye", "nay"]}
 def speaker(folder, tags, *, is_control=False):
     """It reasons "hm, so" and answers "Yes"."""
     marks = [tags.opening, tags.closing, *filter(None, [tags.answer_header])]
-    script = ["?", marks[0], "hm", ", so", *marks[1:], "Yes"]
-    return write_speaker(folder, f"{{# {tags.opening} #}}{PLAIN}", [script], marks * is_control)
+    script = [tags.reply_start or "?", marks[0], "hm", ", so", *marks[1:], "Yes"]
+    return write_speaker(folder, f"{{# {' '.join(marks)} #}}{PLAIN}", [script], marks * is_control)
 
 
 def read(engine, template=None, preset=None, messages=USER, **settings):
@@ -34,11 +34,12 @@ def read(engine, template=None, preset=None, messages=USER, **settings):
     tokens, layout = encoder.encode(ChatPrompt(messages), build_settings(preset, settings))
     run, reader = (
         Run(engine, tokens, preset, layout=layout, **settings),
-        parser_for(layout.reply),
+        ReplyParser(layout.reply),
     )
     drain(engine)
-    deltas = [*map(reader.push, run.result.text), reader.push("", final=True)]
-    return "".join(d.reasoning for d in deltas), "".join(d.content for d in deltas), run
+    parts = [part for piece in run.result.text for part in reader.push(piece)]
+    parts += reader.push("", final=True)
+    return text_of(parts, "reasoning"), text_of(parts, "content"), run
 
 
 @pytest.mark.parametrize("is_control", [False, True])

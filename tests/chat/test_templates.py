@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.templates import PLAIN, REPLY, STRICT, WITH_TOOLS
+from support.templates import PLAIN, REPLY, STRICT
 
 from entropy_sampler import EntropySampler, PromptError
 from entropy_sampler.chat.template import ChatTemplate
@@ -66,7 +66,7 @@ def called(*names):
 
 
 def test_calls_are_written_out_for_a_template_that_would_drop_them():
-    text = ChatTemplate(WITH_TOOLS["hermes"]).render(called("f"))
+    text = ChatTemplate(PLAIN).render(called("f"))
     assert (
         '<assistant><tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><tool>f said' in text
     )
@@ -121,7 +121,8 @@ def test_harmonys_channels_do_not_reach_the_next_turn(tiny):
         "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes"
     )
     messages = [*chat("U"), {"role": "assistant", "content": reply}, *chat("U2")]
-    assert render(tiny, WITH_TOOLS["harmony"], messages)[0] == "<user>U<assistant>Yes<user>U2"
+    template = "{# <|channel|>analysis<|message|> <|channel|>final<|message|> #}" + PLAIN
+    assert render(tiny, template, messages)[0] == "<user>U<assistant>Yes<user>U2"
 
 
 def test_control_tokens_stay_text_in_calls_and_variables(tiny):

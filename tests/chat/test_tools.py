@@ -1,6 +1,8 @@
 """Tool calls: each format, a required call's schema, and the server's shapes."""
 
 import json
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,16 +10,17 @@ from hypothesis import strategies as st
 from support.driving import Run, drain
 from support.scripted import write_speaker
 from support.serving import assert_error, serving
-from support.templates import CALL_FORMATS, PLAIN, WITH_TOOLS
+from support.templates import PLAIN, with_tools
 
 from entropy_sampler.chat.reasoning import HARMONY
-from entropy_sampler.chat.replies import Reply, parser_for
-from entropy_sampler.chat.tools import call_format_of
-from entropy_sampler.chat.tools.calls import Call, Tools
+from entropy_sampler.chat.replies import Reply, ReplyParser, text_of
+from entropy_sampler.chat.tools.calls import Tools
+from entropy_sampler.chat.tools.formats import FORMATS
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.grammar.lark import LarkWriter
+from entropy_sampler.grammar.tool_calls import calls_rule
 from entropy_sampler.prompt.encoder import PromptEncoder
-from entropy_sampler.server.apis.messages import ConversationFields
+from entropy_sampler.server.apis.conversation import ConversationFields
 from llama_capi import Model
 
 CHAT = "/v1/chat/completions"
@@ -36,7 +39,16 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "time"}},
 ]
-OSLO = Call("weather", {"city": "Oslo", "days": 2})
+HELD = (
+    "Hermes",
+    "Qwen3-Coder",
+    "Seed-OSS",
+    "Llama 3",
+    "Mistral Nemo",
+    "Mistral",
+    "Gemma 4",
+)
+OSLO = ("weather", {"city": "Oslo", "days": 2})
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
 XML = (
     "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
@@ -45,44 +57,64 @@ XML = (
 HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
 
 
-def read(name, pieces):
-    tools = Tools([], {"weather": PARAMETERS}, call_format_of(CALL_FORMATS[name]), False, True)
-    reader = parser_for(Reply(HARMONY if name == "harmony" else None, "start", tools=tools))
-    deltas = [*map(reader.push, pieces), reader.push("", final=True)]
-    return "".join(d.content for d in deltas), [call for d in deltas for call in d.calls]
+def calls_in(parts):
+    starts = [at for at, part in enumerate(parts) if part.name]
+    groups = (parts[start:stop] for start, stop in pairwise([*starts, None]))
+    return [
+        (call.name, json.loads(call.text + text_of(rest, "arguments"))) for call, *rest in groups
+    ]
+
+
+def read(name, pieces, schema=PARAMETERS, **options):
+    tools = Tools([], {"weather": schema}, FORMATS[name])
+    parser = ReplyParser(
+        Reply(HARMONY if name == "Harmony" else None, "start", tools=tools), **options
+    )
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", final=True)
+    return text_of(parts, "content"), calls_in(parts)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "content", "count"),
     [
-        ("hermes", f"Let me look.\n{HERMES}\n{HERMES}\n", "Let me look.", 2),
-        ("hermes", HERMES.removesuffix("</tool_call>"), "", 1),
-        ("hermes", f"<think>Not {HERMES}</think>No <tool", "No <tool", 0),
-        ("hermes", '<tool_call>{"name": "wea', None, 0),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, 0),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1e999}}</tool_call>', None, 0),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "\\ud83d"}}</tool_call>', None, 0),
-        ("qwen xml", f"<tool_call>\n{XML}\n</tool_call>", "", 1),
-        ("qwen xml", f"{HERMES} Done.", "Done.", 1),
-        ("qwen xml", "<tool_call><function=f><parameter=a>1</function></tool_call>", None, 0),
-        ("seed", f"So\n<seed:tool_call>\n{XML}\n</seed:tool_call>", "So", 1),
-        ("llama 3", f'{{"name": "weather", "parameters": {ARGUMENTS}}}', "", 1),
-        ("llama 3", f'<|python_tag|>{{"name": "weather", "parameters": {ARGUMENTS}}}', "", 1),
-        ("llama 3", '{"name": "Ada", "born": 1815}', None, 0),
-        ("llama 3", f'Write {{"name": "weather", "parameters": {ARGUMENTS}}}', None, 0),
-        ("mistral list", f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}}}]', "", 1),
-        ("mistral", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}" * 2, "", 2),
-        ("mistral", f"So[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "So", 1),
-        ("mistral", '[TOOL_CALLS]weather[ARGS]{"city"', None, 0),
+        ("Hermes", f"Let me look.\n{HERMES}\n{HERMES}\n", "Let me look.", 2),
+        ("Hermes", HERMES.removesuffix("</tool_call>"), "", 1),
+        ("Hermes", f"<think>Not {HERMES}</think>No <tool", "No <tool", 0),
+        ("Hermes", '<tool_call>{"name": "wea', None, 0),
+        ("Hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, 0),
+        ("Hermes", '<tool_call>{"name": "f", "arguments": {"a": 1e999}}</tool_call>', None, 0),
+        ("Hermes", '<tool_call>{"name": "f", "arguments": {"a": "\\ud83d"}}</tool_call>', None, 0),
+        ("Qwen3-Coder", f"<tool_call>\n{XML}\n</tool_call>", "", 1),
+        ("Qwen3-Coder", f"{HERMES} Done.", "Done.", 1),
+        ("Qwen3-Coder", "<tool_call><function=f><parameter=a>1</function></tool_call>", None, 0),
+        ("Seed-OSS", f"So\n<seed:tool_call>\n{XML}\n</seed:tool_call>", "So", 1),
+        ("Llama 3", f'{{"name": "weather", "parameters": {ARGUMENTS}}}', "", 1),
+        ("Llama 3", f'<|python_tag|>{{"name": "weather", "parameters": {ARGUMENTS}}}', "", 1),
+        ("Qwen3-Coder", f"{XML}\n</tool_call>", "", 1),
+        ("Qwen3-Coder", f"<think>Hm\n<tool_call>\n{XML}\n</tool_call>\n</think>", "", 1),
         (
-            "harmony",
+            "Hermes",
+            f'<tool_call>{{"arguments": {json.dumps(ARGUMENTS)}, "name": "weather"}}',
+            "",
+            1,
+        ),
+        ("Llama 3", json.dumps({"name": "weather", "parameters": OSLO[1]}, indent=2), "", 1),
+        ("Functionary 3.2", ">>>print\n{}", None, 0),
+        ("Llama 3", '{"name": "Ada", "born": 1815}', None, 0),
+        ("Llama 3", f'Write {{"name": "weather", "parameters": {ARGUMENTS}}}', None, 0),
+        ("Mistral Nemo", f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}}}]', "", 1),
+        ("Mistral", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}" * 2, "", 2),
+        ("Mistral", f"So[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "So", 1),
+        ("Mistral", '[TOOL_CALLS]weather[ARGS]{"city"', None, 0),
+        (
+            "Harmony",
             "<|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary "
             f"to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
             "So",
             1,
         ),
-        ("harmony", f" to=functions.weather<|channel|>commentary<|message|>{ARGUMENTS}", "", 1),
-        ("harmony", "No channel at all", None, 0),
+        ("Harmony", f" to=functions.weather<|channel|>commentary<|message|>{ARGUMENTS}", "", 1),
+        ("Harmony", "No channel at all", None, 0),
     ],
 )
 def test_a_reply_is_read_the_same_however_it_arrives(name, text, content, count):
@@ -90,28 +122,46 @@ def test_a_reply_is_read_the_same_however_it_arrives(name, text, content, count)
     assert read(name, [text]) == read(name, text) == expected
 
 
-@settings(max_examples=200)
-@given(
-    st.sampled_from(sorted(CALL_FORMATS.keys() - {"harmony"})),
-    st.lists(st.sampled_from([*'1 \n"\\<é', "</tool_call>", "[ARGS]", "true"])).map("".join),
+TRICKY = st.lists(st.sampled_from([*"1 \n\"'\\<é😀},", "</tool_call>", "[ARGS]", "true"])).map(
+    "".join
 )
-def test_what_a_format_writes_it_reads(name, city):
-    call = Call("weather", {"city": city, "days": 3, "units": ["C"]})
-    assert read(name, call_format_of(CALL_FORMATS[name]).write(call)) == ("", [call])
+VALUES = st.recursive(
+    TRICKY | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TRICKY, inner, max_size=3),
+    max_leaves=5,
+)
 
 
-def test_a_call_may_hold_its_closing_tag_any_number_of_times():
-    call = Call("weather", {"city": "</tool_call>" * 200})
-    assert read("hermes", call_format_of(CALL_FORMATS["hermes"]).write(call)) == ("", [call])
+@settings(max_examples=300)
+@given(st.sampled_from(sorted(FORMATS)), st.dictionaries(TRICKY, VALUES, max_size=3))
+def test_what_a_format_writes_it_reads(name, arguments):
+    text, expected = FORMATS[name].write("weather", arguments), ("", [("weather", arguments)])
+    assert read(name, [text]) == read(name, text, streams_calls=True) == expected
+
+
+@given(VALUES, st.sampled_from([repr, json.dumps]))
+def test_a_value_may_be_pythons_or_escaped(value, write):
+    text = f"<|tool_call_start|>[weather(a={write(value)})]<|tool_call_end|>"
+    assert read("LFM2", text, streams_calls=True) == ("", [("weather", {"a": value})])
+
+
+@pytest.mark.parametrize("name", ["Hermes", "Qwen3-Coder"])
+def test_a_call_may_hold_its_closing_tag_any_number_of_times(name):
+    city = "</parameter></tool_call>" * 200
+    text = FORMATS[name].write("weather", {"city": city})
+    if name != "Hermes":
+        text = f"<function=weather><parameter=city>\n{city}\n</parameter></function>"
+    assert read(name, text, streams_calls=True) == ("", [("weather", {"city": city})])
 
 
 def test_definitions_too_long_to_copy_for_each_parameter_make_a_call_json(tiny):
-    def rule(count):
+    def grammar(count):
         schema = {"$defs": {"long": {"const": ["a" * 5000]}}, "additionalProperties": False}
         schema["properties"] = {f"p{n}": {"$ref": "#/$defs/long"} for n in range(count)}
-        return call_format_of(CALL_FORMATS["qwen xml"]).rule("f", schema, LarkWriter(tiny.vocab))
+        lark = LarkWriter(tiny.vocab)
+        return lark.grammar(calls_rule(Tools([], {"f": schema}, FORMATS["Qwen3-Coder"]), lark))
 
-    assert ["<parameter=" in rule(count) for count in (10, 100)] == [True, False]
+    assert ["<parameter=" in grammar(count) for count in (10, 100)] == [True, False]
 
 
 @pytest.fixture(scope="module")
@@ -128,14 +178,14 @@ def call_for(engine, template, seed, **fields):
     tokens, layout = encoder.encode(asked.prompt(encoder.chat), build_settings(None, {}))
     run = Run(engine, tokens, layout=layout, seed=seed, reasoning_budget=3, max_tokens=600)
     drain(engine)
-    return parser_for(layout.reply).push(run.result.text, final=True), encoder.tokenizer.decode(
-        tokens
-    )
+    parts = ReplyParser(layout.reply).push(run.result.text, final=True)
+    reply = SimpleNamespace(content=text_of(parts, "content"), calls=calls_in(parts))
+    return reply, encoder.tokenizer.decode(tokens)
 
 
-@pytest.mark.parametrize("name", [*WITH_TOOLS, "none"])
+@pytest.mark.parametrize("name", [*HELD, "none"])
 def test_a_required_or_named_call_fits_its_schema(babbler, tiny, make_engine, name):
-    template, seen = WITH_TOOLS.get(name, PLAIN), set()
+    template, seen = with_tools(FORMATS[name]) if name in HELD else PLAIN, set()
     named = {"type": "function", "function": {"name": "weather"}}
     for engine in (make_engine(babbler, 2048), make_engine(tiny, 2048)):
         for seed in range(6):
@@ -158,9 +208,9 @@ def test_a_schema_that_xml_cannot_express_is_still_held(tiny, make_engine):
     parameters = {"properties": {"code": code}, "required": ["code"]}
     tools = [{"function": {"name": "f", "parameters": parameters}}]
     fields = {"tools": tools, "tool_choice": {"function": {"name": "f"}}}
-    reply, _ = call_for(make_engine(tiny, 2048), WITH_TOOLS["qwen xml"], 1, **fields)
-    assert len(reply.calls[0].arguments["code"]) == 3
-    assert {*reply.calls[0].arguments["code"]} <= {*"ABC"}
+    reply, _ = call_for(make_engine(tiny, 2048), with_tools(FORMATS["Qwen3-Coder"]), 1, **fields)
+    assert len(reply.calls[0][1]["code"]) == 3
+    assert {*reply.calls[0][1]["code"]} <= {*"ABC"}
 
 
 def test_with_auto_a_model_that_knows_no_tools_is_told_and_may_answer(babbler, make_engine):
@@ -173,7 +223,9 @@ def server(library, tmp_path_factory):
     body = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
     scripts = [["?", "<tool_call>", body, "</tool_call>"], ["!", "It rains."]]
     folder = tmp_path_factory.mktemp("caller")
-    with serving(write_speaker(folder, WITH_TOOLS["hermes"], scripts, ["<tool_call>"])) as server:
+    with serving(
+        write_speaker(folder, with_tools(FORMATS["Hermes"]), scripts, ["<tool_call>"])
+    ) as server:
         yield server
 
 
@@ -242,14 +294,31 @@ def test_faulty_tools_are_refused(server, fields, cause):
 )
 def test_an_xml_parameter_has_the_type_that_its_schema_refers_to(schema):
     parameters = {"properties": {"title": schema}, "$defs": {"Title": {"type": "string"}}}
-    text = "<tool_call><function=f><parameter=title>\n1984\n</parameter></function></tool_call>"
-    calls = call_format_of(CALL_FORMATS["qwen xml"]).read(text, {"f": parameters})
-    assert calls == [Call("f", {"title": "1984"})]
+    text = "<function=weather><parameter=title>\n1984\n</parameter></function>"
+    assert read("Qwen3-Coder", [text], parameters) == ("", [("weather", {"title": "1984"})])
 
 
-@pytest.mark.parametrize("size", [1, 1000])
-def test_the_words_on_either_side_of_a_call_stay_apart(size):
-    tools = Tools([], {"weather": {}}, call_format_of(CALL_FORMATS["hermes"]), False, True)
-    parser, text = parser_for(Reply(tools=tools)), f"So {HERMES}\n{HERMES} Done."
-    deltas = [parser.push(text[at : at + size]) for at in range(0, len(text), size)]
-    assert "".join(each.content for each in [*deltas, parser.push("", final=True)]) == "So\nDone."
+def test_the_words_on_either_side_of_a_call_stay_apart():
+    text = f"So {HERMES}\n{HERMES} Done."
+    assert read("Hermes", text)[0] == read("Hermes", [text])[0] == "So\nDone."
+
+
+@pytest.mark.parametrize("is_control", [False, True])
+@pytest.mark.parametrize("name", ["Hermes", "Qwen3-Coder", "Gemma 4", "DeepSeek V4"])
+def test_a_strict_tool_holds_only_its_calls(library, make_engine, tmp_path, name, is_control):
+    form, words = FORMATS[name], ["So", " then"]
+    tags = ["<", "｜DSML｜", "tool_calls>"] if "DeepSeek" in name else [form.start]
+    control = [tags[len(tags) // 2], '<|"|>'] * is_control
+    scripts = [["?", *words, *tags, "junk"], ["!", "It rains."]]
+    engine = make_engine(Model(library, write_speaker(tmp_path, PLAIN, scripts, control)), 2048)
+    tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    reply, _ = call_for(engine, with_tools(form), 1, tools=tools, parallel_tool_calls=False)
+    ((tool, arguments),) = reply.calls
+    assert (reply.content, tool, arguments["city"] in ("Oslo", "12")) == (
+        "So then",
+        "weather",
+        True,
+    )
+    assert call_for(engine, with_tools(form), 1)[0].calls == []
+    reply, _ = call_for(engine, with_tools(form) + "!", 1, tools=tools)
+    assert (reply.content, reply.calls) == ("It rains.", [])

@@ -5,10 +5,10 @@ import json
 import pytest
 from support.scripted import write_speaker
 from support.serving import assert_error, serving
-from support.templates import CALL_FORMATS, PLAIN, REPLY
+from support.templates import PLAIN, REPLY
 
 from entropy_sampler.prompt.encoder import PromptEncoder
-from entropy_sampler.server.apis.messages import ConversationFields
+from entropy_sampler.server.apis.conversation import ConversationFields
 
 CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "Hi"}
@@ -141,7 +141,7 @@ def rendered(model, template, messages, **fields):
     return encoder.chat.render(prompt.messages, prompt.options).text
 
 
-@pytest.mark.parametrize("hint", ["", CALL_FORMATS["mistral"]])
+@pytest.mark.parametrize("hint", ["", "{# [TOOL_CALLS] #}"])
 def test_tools_that_a_template_does_not_show_go_in_the_system_prompt(tiny, hint):
     text = rendered(tiny, hint + PLAIN, [USER], tools=TOOLS)
     assert text.startswith("<system>You have these tools")

@@ -1,5 +1,7 @@
 """Small chat templates of our own, each with one habit of a family of real ones."""
 
+import re
+
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 REPLY = "{% if add_generation_prompt %}<assistant>{% endif %}"
 _ALTERNATING = (
@@ -27,14 +29,12 @@ STRICT = {
     "needs tools": "{% for tool in tools %}{{ tool }}{% endfor %}" + PLAIN + REPLY,
 }
 
-_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
-CALL_FORMATS = {
-    "hermes": '{# <tool_call>{"name": n, "arguments": a} #}',
-    "qwen xml": "{# <tool_call><function=n><parameter=p> #}",
-    "seed": "{# <seed:tool_call><function=n><parameter=p> #}",
-    "llama 3": '{# ipython {"name": n, "parameters": p} #}',
-    "mistral list": "{# [TOOL_CALLS] #}",
-    "mistral": "{# [TOOL_CALLS]n[ARGS] #}",
-    "harmony": "{# <|channel|>analysis<|message|> <|channel|>commentary #}",
-}
-WITH_TOOLS = {name: hint + _TOOLS + PLAIN for name, hint in CALL_FORMATS.items()}
+_TOOLS = "{% if tools %}{{ tools | tojson }}<tool_call>{% endif %}"
+
+
+def with_tools(form):
+    """It lists the tools, and renders calls in that format."""
+    call = form.write("@name@", {"@": "@"}).replace('{"@": "@"}', "@arguments | tojson@")
+    call = re.sub("@(.*?)@", r"{{ call.function.\1 }}", call.replace("{", "{{ '{' }}"))
+    calls = f"{{% for call in m.tool_calls %}}{call}{{% endfor %}}"
+    return _TOOLS + PLAIN.replace("{% endfor", calls + "{% endfor")

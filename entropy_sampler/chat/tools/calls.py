@@ -1,60 +1,87 @@
-"""The interface and helpers shared by all tool-call formats."""
+"""Describes a tool-call format, and the tools of a request.
+
+A format is made of patterns: the text as the model writes it, with `$name`, `$arguments` and the
+like for what varies. `$id` is an id or a number that we do not use. Text between `<?` and `?>`
+may be left out, and so may whitespace.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any
+
+import regex
 
 Schema = Mapping[str, Any]
+PLACEHOLDER = regex.compile(r"(\$[a-z]+|<\?|\?>)")
+_PIECES = regex.compile(r"(\$[a-z]+|<\?|\?>|\s+|[{}\[\]:,])")
+_OPTIONAL = regex.compile(r"<\?.*?\?>")
+_SPACE = r"\s{0,200}+"
+_REGEXES = {
+    "$id": r'[^<>"\[\]{}\n]{0,80}',
+    "$key": r'(?P<key>[^<>"\n]{1,200}?)',
+    "$type": r"(?P<type>\w{1,10})",
+}
 
 
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
+@dataclass(frozen=True)
+class Parameters:
+    """Arguments that are written one by one, and not as a JSON object."""
+
+    pattern: str
+    """With `$key` and `$value`. A string is bare, unless nothing follows `$value`."""
+    separator: str = ""
+    quote: str = ""
+    """What stands around a string, where that is not JSON's quote."""
+    type_names: tuple[str, str] | None = None
+    """What `$type` is for a string and for anything else. By default it is JSON Schema's name."""
+    nests: bool = False
+    """Whether the members of an object or an array follow the pattern too."""
 
 
-class Lark(Protocol):
-    """Builds rule fragments in llguidance's Lark syntax."""
-
-    def text(self, text: str) -> str:
-        """Exactly this text. Control-token text matches the control token."""
-
-    def json(self, schema: Schema) -> str:
-        """A JSON value that fits the schema."""
-
-    def text_until(self, ending: str) -> str:
-        """Any text, and then `ending`."""
-
-
+@dataclass(frozen=True)
 class CallFormat:
-    openings: tuple[str, ...]
-    """Calls start with one of these."""
-    closing = ""
-    """The text that ends a call. Without it, calls run to the end of the reply."""
-    other_markers: tuple[str, ...] = ()
-    """Other text in a call that may be a control token."""
-    is_whole_reply = False
-    """Whether an opening counts only at the answer's start."""
+    start: str
+    """What comes before the first call. Without it, a call can only open a message."""
+    call: str
+    """With `$name` and `$arguments`, or with `$object`."""
+    between: str | None = None
+    """What comes between two calls. None if a reply has only one."""
+    end: str = ""
+    parameters: Parameters | None = None
+    object: str = '{"name": "$name", "arguments": $arguments}'
+    """`$object`: a JSON object with the name and the arguments. It is parsed in any order."""
+    signs: tuple[str, ...] = ()
+    """For a format without a `start`: text that shows that a call has begun."""
+    ends_reasoning: bool = False
+    """Whether the model may begin a call without closing its reasoning."""
+    others: tuple["CallFormat", ...] = ()
+    """Other ways in which such a model writes a call."""
 
-    @classmethod
-    def detect(cls, template: str) -> Self | None:
-        raise NotImplementedError
+    @property
+    def variants(self) -> tuple["CallFormat", ...]:
+        return (self, *self.others)
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> list[Call] | None:
-        """The calls in `text`, which starts with an opening. None if it is malformed."""
-        raise NotImplementedError
+    @property
+    def openings(self) -> list[str]:
+        return [text for each in self.variants for text in (each.start, *each.signs) if text]
 
-    def write(self, call: Call) -> str:
-        """The call as text. Used for chat history, if the template cannot render `tool_calls`."""
-        raise NotImplementedError
+    @property
+    def expanded_call(self) -> str:
+        """`call` as it is written, with `$name` and `$arguments`."""
+        return without_optional(self.call).replace("$object", self.object)
 
-    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
-        """The grammar of one call."""
-        raise NotImplementedError
+    def fixed_texts(self) -> Iterator[str]:
+        for each in self.variants:
+            inner = (each.parameters.pattern, each.parameters.quote) if each.parameters else ()
+            for pattern in (each.start, each.call, each.between or "", each.end, *inner):
+                yield from PLACEHOLDER.split(pattern)[::2]
 
-    def sequence(self, call: str, lark: Lark, *, is_parallel: bool) -> str:
-        """The grammar of all the calls in a reply, given the grammar of one."""
-        return call
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        """One call. Its arguments are JSON, which every format's parser takes."""
+        values = {"$name": name, "$arguments": to_json(arguments), "$id": "0"}
+        call = PLACEHOLDER.sub(lambda found: values[found[0]], self.expanded_call)
+        return self.start + call + self.end
 
 
 @dataclass(frozen=True)
@@ -66,35 +93,41 @@ class Tools:
     schemas: Mapping[str, Schema]
     """The parameters of each tool that may be called."""
     format: CallFormat
-    is_required: bool
-    is_parallel: bool
+    is_required: bool = False
+    is_parallel: bool = True
+    strict: frozenset[str] = frozenset()
+    """The tools whose calls are held to their schemas even if no call is required."""
+    custom: frozenset[str] = frozenset()
+    """The tools that take free text. To the model, that is their one parameter, `input`."""
 
-    def grammar(self, lark: Lark) -> str:
-        rules = (self.format.rule(name, schema, lark) for name, schema in self.schemas.items())
-        return self.format.sequence(f"({' | '.join(rules)})", lark, is_parallel=self.is_parallel)
+    def instructions(self) -> str:
+        """A system prompt for a template that does not list the tools itself."""
+        listed = "\n".join(to_json(definition["function"]) for definition in self.definitions)
+        example = self.format.write("NAME", {"ARGUMENT": "VALUE"})
+        when = "Reply by calling one," if self.is_required else "If you need one, call it"
+        return f"You have these tools:\n{listed}\n\n{when} in this form:\n{example}"
+
+
+def as_regex(pattern: str, **regexes: str) -> str:
+    """`regexes` are for further placeholders. Whitespace may also stand around punctuation."""
+    known = _REGEXES | {f"${name}": value for name, value in regexes.items()}
+    result, follows_gap, has_text = "", False, False
+    for piece in filter(None, _PIECES.split(pattern.strip())):
+        if piece in ("<?", "?>"):
+            result += "(?:" if piece == "<?" else ")?"
+        elif piece.isspace():
+            follows_gap = True
+        else:
+            is_punctuation = piece in "{}[]:,"
+            result += _SPACE if has_text and (follows_gap or is_punctuation) else ""
+            result += known.get(piece) or regex.escape(piece)
+            follows_gap, has_text = is_punctuation, True
+    return result
+
+
+def without_optional(pattern: str) -> str:
+    return _OPTIONAL.sub("", pattern)
 
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def read_json(text: str) -> tuple[Any, str]:
-    """The JSON value at the start of `text`, and the rest. `(None, text)` if there is none."""
-    try:
-        # Models put real line breaks in strings.
-        value, end = json.JSONDecoder(strict=False).raw_decode(text.lstrip())
-        # NaN, 1e999 and lone surrogates could not be sent to the client.
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        return None, text
-    return value, text.lstrip()[end:].strip()
-
-
-def as_call(value: object) -> Call | None:
-    """The call that a JSON object with a name and arguments describes, else None."""
-    if not (isinstance(value, dict) and isinstance(name := value.get("name"), str) and name):
-        return None
-    arguments = value.get("arguments", value.get("parameters")) or {}
-    if isinstance(arguments, str):
-        arguments = read_json(arguments)[0]
-    return Call(name, arguments) if isinstance(arguments, dict) else None

@@ -1,17 +1,15 @@
 """OpenAI's chat completions API, and llama-server's routes that render or count a chat prompt."""
 
-import secrets
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from entropy_sampler.chat.replies import parser_for
-from entropy_sampler.chat.tools.calls import Call, to_json
 from entropy_sampler.errors import PromptTooLongError
 from entropy_sampler.events import Finished, Token
-from entropy_sampler.server.apis.messages import CALL_ID_LENGTH, ConversationFields
+from entropy_sampler.server.apis.chat_replies import Block, ParsedReply
+from entropy_sampler.server.apis.conversation import ConversationFields
 from entropy_sampler.server.apis.openai import OpenAiFields, OpenAiFormatter
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.bodies import openapi_body
@@ -53,6 +51,11 @@ def parse(fields: ChatFields, backend: Backend) -> CompletionRequest:
     )
 
 
+def count_tokens(parsed: CompletionRequest, backend: Backend) -> int:
+    style = backend.settings_for(parsed.fields).style
+    return len(backend.encoder.tokenize(parsed.prompts[0], style))
+
+
 class ChatFormatter(OpenAiFormatter[ChatFields]):
     id_prefix = "chatcmpl"
     chunk_object = "chat.completion.chunk"
@@ -63,17 +66,24 @@ class ChatFormatter(OpenAiFormatter[ChatFields]):
     def __init__(self, fields: ChatFields, backend: Backend, generation: Generation) -> None:
         super().__init__(fields, backend, generation)
         reply = generation.jobs[0].request.layout.reply
-        self._is_one_call = bool(reply.tools and not reply.tools.is_parallel)
-        self._readers = [parser_for(reply) for _ in generation.jobs]
-        self._call_counts = [0] * len(generation.jobs)
+        is_streamed = bool(fields.stream)
+        self._replies = [ParsedReply(reply, is_streamed=is_streamed) for _ in generation.jobs]
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(reply.reasoning_tokens for reply in self._replies)
 
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
         if position == 0:
             yield {"delta": {"role": "assistant", "content": self.empty_content}}
-        parsed = self._readers[index].push(event.text, final=isinstance(event, Finished))
-        calls = [entry for call in parsed.calls if (entry := self._call_entry(index, call))]
-        texts = {"reasoning_content": parsed.reasoning, "content": parsed.content}
-        delta = {key: value for key, value in {**texts, "tool_calls": calls}.items() if value}
+        reply, delta = self._replies[index], Json()
+        for block, text, is_new in reply.push(event):
+            if block.name:
+                entry = {"index": reply.calls.index(block), **_call_entry(block, text, is_new)}
+                delta.setdefault("tool_calls", []).append(entry)
+            else:
+                key = "reasoning_content" if block.kind == "reasoning" else "content"
+                delta[key] = delta.get(key, "") + text
         wants_logprobs = self.generation.jobs[index].request.top_logprobs is not None
         if isinstance(event, Token):
             part = {"logprobs": self._logprobs(index, position)} if wants_logprobs else {}
@@ -82,7 +92,7 @@ class ChatFormatter(OpenAiFormatter[ChatFields]):
         if delta:
             yield {"delta": delta}
         is_empty = wants_logprobs and position == 0
-        has_called = self._call_counts[index] and event.result.finish_reason == "stop"
+        has_called = reply.calls and event.result.finish_reason == "stop"
         yield {
             "delta": {},
             "logprobs": {"content": [], "refusal": None} if is_empty else None,
@@ -97,17 +107,6 @@ class ChatFormatter(OpenAiFormatter[ChatFields]):
         message["content"] = message["content"] or (None if "tool_calls" in message else "")
         return choice
 
-    def _call_entry(self, index: int, call: Call) -> Json | None:
-        if self._is_one_call and self._call_counts[index]:
-            return None
-        self._call_counts[index] += 1
-        return {
-            "index": self._call_counts[index] - 1,
-            "id": secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH],
-            "type": "function",
-            "function": {"name": call.name, "arguments": to_json(call.arguments)},
-        }
-
     def _logprobs(self, index: int, position: int) -> Json:
         vocab = self.backend.vocab
         scored = self.generation.jobs[index].output.logprobs[position]
@@ -116,6 +115,13 @@ class ChatFormatter(OpenAiFormatter[ChatFields]):
             token_entry(vocab, other, scored.healed, logprob=value) for other, value in scored.top
         ]
         return {"content": [entry], "refusal": None}
+
+
+def _call_entry(block: Block, text: str, is_new: bool) -> Json:
+    if not is_new:
+        return {"function": {"arguments": text}}
+    kind, key = ("custom", "input") if block.kind == "custom" else ("function", "arguments")
+    return {"id": block.id, "type": kind, kind: {"name": block.name, key: text}}
 
 
 class LlamaChatFormatter(ChatFormatter):
@@ -151,8 +157,7 @@ async def apply_template(request: Request) -> Json:
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def input_tokens(request: Request) -> Json:
     def count(backend: Backend, fields: ChatFields) -> Json:
-        prompt, style = fields.prompt(backend.encoder.chat), backend.settings_for(fields).style
-        tokens = backend.encoder.tokenize(prompt, style)
-        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+        tokens = count_tokens(parse(fields, backend), backend)
+        return {"object": "response.input_tokens", "input_tokens": tokens}
 
     return await handle(request, ChatFields, count)

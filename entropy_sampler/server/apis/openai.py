@@ -1,9 +1,10 @@
 """The fields and formatting that OpenAI's chat and completions APIs share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
+from entropy_sampler.config.stages import COMPLETION
 from entropy_sampler.events import Finished, Result, Token
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.bodies import Body
@@ -21,6 +22,13 @@ class OpenAiFields(GenerationFields):
     stream_options: StreamOptions | None = None
     verbose: Any = None
 
+    def settings(self, tokenize: Callable[[str], list[int]]) -> dict[str, Any]:
+        changes = super().settings(tokenize)
+        has_penalty = changes["presence_penalty"] or changes["frequency_penalty"]
+        if has_penalty and changes["repeat_last_n"] is None:  # OpenAI's cover the whole reply.
+            changes["repeat_last_n"] = COMPLETION
+        return changes
+
 
 F = TypeVar("F", bound=OpenAiFields)
 
@@ -37,6 +45,10 @@ class OpenAiFormatter(Formatter[F]):
         super().__init__(fields, backend, generation)
         self._includes_usage = fields.stream_options and fields.stream_options.include_usage
         self._results: dict[int, Result] = {}
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0
 
     @abstractmethod
     def parts(self, index: int, event: Token | Finished, position: int) -> Iterator[Json]:
@@ -99,6 +111,7 @@ class OpenAiFormatter(Formatter[F]):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(r.stats.cached_tokens for r in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
         return {"usage": usage, "timings": self.timings(0)}
 

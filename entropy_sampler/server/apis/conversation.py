@@ -1,60 +1,76 @@
 """Parses a chat request's messages, tools and reasoning options into a `ChatPrompt`."""
 
 import hashlib
+import json
 import re
+import secrets
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from entropy_sampler.chat.renderer import ChatRenderer
-from entropy_sampler.chat.tools.calls import Tools, read_json
-from entropy_sampler.chat.tools.hermes import Hermes
+from entropy_sampler.chat.tools.literals import as_json
 from entropy_sampler.chat.variables import ChatOptions, Ending
 from entropy_sampler.prompt.inputs import ChatPrompt
+from entropy_sampler.server.apis.tool_fields import ToolFields
 from entropy_sampler.server.bodies import Body
-from entropy_sampler.server.errors import ApiError, unsupported
+from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOLS
 
-CALL_ID_LENGTH = 9  # Mistral's templates require this length.
+_CALL_ID_LENGTH = 9  # Mistral's templates require this length.
+_TEXT_TYPES = (
+    "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal",
+    "tool_reference",
+)  # fmt: skip
 _RESERVED_VARIABLES = {"messages", "add_generation_prompt", "tools", "bos_token", "eos_token"}
 
 
 class Part(Body):
     type: str = Field(max_length=100)
-    text: str | None = None
+    text: str | None = Field(
+        None, validation_alias=AliasChoices("text", "refusal", "name", "tool_name")
+    )
 
     def as_text(self) -> str:
-        if self.type != "text" or self.text is None:
+        if self.type not in _TEXT_TYPES or self.text is None:
             message = f"only text is supported by this server, not a part of type {self.type!r}."
             raise ApiError(400, message, param="messages")
         return self.text
 
 
-class NamedFunction(Body):
+Content = str | Annotated[list[Part], Field(fail_fast=True)] | None
+
+
+def text_of_content(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(p.as_text() for p in content or ())
+
+
+class CalledFunction(Body):
     name: str
-
-
-class CalledFunction(NamedFunction):
     arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    """A custom tool's text."""
 
 
 class ToolCall(Body):
     id: str | None = None
-    function: CalledFunction
+    function: CalledFunction = Field(validation_alias=AliasChoices("function", "custom"))
 
     def for_template(self) -> dict[str, Any]:
         arguments = self.function.arguments or {}
-        if isinstance(arguments, str):
-            value, rest = read_json(arguments)
+        if self.function.input is not None:
+            arguments = {"input": self.function.input}
+        elif isinstance(arguments, str):
             # Templates need an object, and a malformed call must not end the conversation.
-            arguments = value if isinstance(value, dict) and not rest else {"text": arguments}
+            text = as_json(arguments) or ""
+            arguments = json.loads(text) if text.startswith("{") else {"text": arguments}
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": _short_id(self.id), "type": "function", "function": function}
 
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
+    content: Content = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
@@ -66,8 +82,6 @@ class Message(Body):
         if self.role == "function" or self.function_call:
             message = "`function_call` is not supported by this server. Send `tool_calls`."
             raise ApiError(400, message, param="messages")
-        content = self.content or ""
-        text = content if isinstance(content, str) else "".join(p.as_text() for p in content)
         extras = self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
         if isinstance(self.reasoning, str):
             extras.setdefault("reasoning_content", self.reasoning)
@@ -76,41 +90,11 @@ class Message(Body):
         if self.role == "tool":
             extras["tool_call_id"] = _short_id(self.tool_call_id)
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text, **extras}
+        return {"role": role, "content": text_of_content(self.content), **extras}
 
 
-class Function(Body):
-    name: str = Field(pattern=r'^[^\s<>\[\]"\\]{1,128}$')
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        parameters = {"type": "object", "properties": {}, **(self.parameters or {})}
-        function = {"name": self.name, "description": self.description or ""}
-        return {"type": "function", "function": {**function, "parameters": parameters}}
-
-    def schema_of_arguments(self) -> dict[str, Any]:
-        """The tool's schema, with `additionalProperties` false unless the schema sets it."""
-        schema = {**(self.parameters or {"properties": {}}), "type": "object"}
-        is_listed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf"}
-        return {"additionalProperties": False, **schema} if is_listed else schema
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class NamedTool(Body):
-    function: NamedFunction
-
-
-class ConversationFields(Body):
+class ConversationFields(ToolFields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required", "any"] | NamedTool | None = None
-    parallel_tool_calls: bool | None = None
-    functions: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -132,7 +116,7 @@ class ConversationFields(Body):
         return messages
 
     def prompt(self, renderer: ChatRenderer) -> ChatPrompt:
-        options = ChatOptions(self._variables(), self._offered_tools(renderer), self._ending())
+        options = ChatOptions(self._variables(), self.offered_tools(renderer), self._ending())
         return ChatPrompt(self._conversation(), options)
 
     def _variables(self) -> dict[str, Any]:
@@ -158,27 +142,6 @@ class ConversationFields(Body):
             variables.setdefault("reasoning_effort", effort)
         return variables
 
-    def _offered_tools(self, renderer: ChatRenderer) -> Tools | None:
-        choice, functions = self.tool_choice, [tool.function for tool in self.tools or ()]
-        if self.functions and choice != "none":
-            raise unsupported("functions", "that older form of `tools` is")
-        schemas = {function.name: function.schema_of_arguments() for function in functions}
-        is_required = choice not in (None, "none", "auto")
-        if isinstance(choice, NamedTool):
-            schemas = {name: each for name, each in schemas.items() if name == choice.function.name}
-        if is_required and not schemas:
-            message = "tool_choice asks for a tool that `tools` does not list."
-            raise ApiError(400, message, param="tool_choice")
-        if choice == "none" or not schemas:
-            return None
-        return Tools(
-            [function.for_template() for function in functions],
-            schemas,
-            renderer.call_format or Hermes(),
-            is_required,
-            self.parallel_tool_calls is not False and not isinstance(choice, NamedTool),
-        )
-
     def _ending(self) -> Ending:
         if self.add_generation_prompt and self.continue_final_message:
             message = "add_generation_prompt and continue_final_message are both true. Give one."
@@ -196,8 +159,12 @@ _BOOLEANS = {
 }
 
 
+def new_call_id() -> str:
+    return secrets.token_hex(_CALL_ID_LENGTH)[:_CALL_ID_LENGTH]
+
+
 def _short_id(given: str | None) -> str:
     """Maps any tool call id to one that Mistral's templates accept."""
-    if re.fullmatch(f"[a-zA-Z0-9]{{{CALL_ID_LENGTH}}}", given or ""):
+    if re.fullmatch(f"[a-zA-Z0-9]{{{_CALL_ID_LENGTH}}}", given or ""):
         return str(given)
-    return hashlib.sha256((given or "").encode()).hexdigest()[:CALL_ID_LENGTH]
+    return hashlib.sha256((given or "").encode()).hexdigest()[:_CALL_ID_LENGTH]
