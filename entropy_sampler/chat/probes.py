@@ -29,7 +29,8 @@ def call_format_of(template: ChatTemplate) -> CallFormat:
     """The format that parses a call as the template renders it, or else Hermes's."""
     text = _rendered(template, _CALLING, _TOOLS).rpartition(GREETING[0]["content"])[2]
     usual = [(form, form) for form in FORMATS.values()]
-    for form, each in usual + [(form, other) for form in FORMATS.values() for other in form.others]:
+    others = [(form, other) for form in FORMATS.values() for other in form.others]
+    for form, each in usual + others:
         tools, pattern = Tools([], {_NAME: _SCHEMA}, form), head_regex(each, each.start)
         for head in regex.finditer(pattern, text, names=[_NAME], ignore_unused=True):
             name = head.groupdict().get("name") or ""
