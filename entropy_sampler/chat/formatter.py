@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +10,7 @@ from entropy_sampler.chat.reasoning import FORMATS, HARMONY, ReasoningFormat
 from entropy_sampler.chat.repair import Message
 from entropy_sampler.chat.replies import Reply, ReplyParser, Start, text_of
 from entropy_sampler.chat.tools.calls import CallFormat
-from entropy_sampler.chat.variables import ChatOptions, tool_variables
+from entropy_sampler.chat.variables import ChatOptions, simplified, tool_variables
 from entropy_sampler.errors import PromptError
 
 if TYPE_CHECKING:
@@ -51,6 +51,15 @@ class ChatFormatter:
         return teaches_calls(self.template, self.call_format)
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> Rendered:
+        try:
+            return self._render(messages, options)
+        except PromptError:
+            if not (tools := options.tools):
+                raise
+        tools = replace(tools, definitions=simplified(list(tools.definitions)))
+        return self._render(messages, replace(options, tools=tools))
+
+    def _render(self, messages: Sequence[Message], options: ChatOptions) -> Rendered:
         tags, tools, ending = self.reasoning, options.tools, options.ending
         variables, messages = dict(options.variables), list(messages)
         if isinstance(effort := variables.get("reasoning_effort"), str):

@@ -22,6 +22,7 @@ def repaired(
     repairs: list[_Repair] = [
         _names_as_text,
         _one_call_per_turn,
+        _reply_after_results,
         _calls_as_text,
         _arguments_as_text,
         _results_as_user,
@@ -44,7 +45,8 @@ def repaired(
         {_with_empty_reasoning}, {_results_as_user, _calls_as_text, _arguments_as_text},
         {_results_as_user, _calls_as_text}, {_system_as_user}, {_results_as_user},
         {_calls_as_text, _arguments_as_text}, {_later_system_as_user}, {_one_call_per_turn},
-        {_user_first}, {_merge_neighbours}, {_continue_after_prompt}, {_names_as_text},
+        {_reply_after_results}, {_user_first}, {_merge_neighbours}, {_continue_after_prompt},
+        {_names_as_text},
     ):  # fmt: skip
         fewer = [repair for repair in repairs if repair not in dropped]
         if (candidate := apply(fewer)) == best or renders_fully(candidate):
@@ -81,6 +83,16 @@ def _one_call_per_turn(messages: list[Message]) -> list[Message]:
             message = {**message, "tool_calls": waiting.pop(calls[0].get("id"))["tool_calls"]}
         changed.append(message)
     return changed + list(waiting.values())
+
+
+def _reply_after_results(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse a user's message straight after a tool's."""
+    changed: list[Message] = []
+    for message in messages:
+        if changed and changed[-1]["role"] == "tool" and message["role"] in ("user", "system"):
+            changed.append({"role": "assistant", "content": _FILLER})
+        changed.append(message)
+    return changed
 
 
 def _arguments_as_text(messages: list[Message]) -> list[Message]:

@@ -77,8 +77,8 @@ class ReplyParser:
         elif reply.has_begun or (has_headers and reply.starts_in == "answer"):
             self._state = "content"
         self._skips_space = self._state == "reasoning" and not reply.has_begun
-        self._text = self._gap = ""
-        self._has_content = False
+        self._text = self._gap = self._space = ""
+        self._has_content = self._is_reasoning_open = self._is_cut = False
         self._calls = 0
         self._head: regex.Match[str] | None = None
         self._sent: int | None = None  # How much of the call's arguments.
@@ -88,8 +88,9 @@ class ReplyParser:
     def is_reasoning(self) -> bool:
         return self._state == "reasoning"
 
-    def push(self, text: str, *, final: bool = False) -> list[Part]:
-        """Consumes `text`, and returns what is now certain."""
+    def push(self, text: str, *, final: bool = False, is_cut: bool = False) -> list[Part]:
+        """Consumes `text`, and returns what is now certain. A limit ended a reply that `is_cut`."""
+        self._is_cut = is_cut
         self._text += text
         parts: list[Part] = []
         while self._read_call(parts, final) if self._head else self._read_text(parts, final):
@@ -105,14 +106,16 @@ class ReplyParser:
             found = pattern.match(text, len(text) - len(text.lstrip()), partial=True)
             if found and found.partial and (not final or self._state == "after call"):
                 return False
+            self._space = ""
             if not found or found.partial:
-                self._state = "content"
+                self._state = "reasoning" if self._is_reasoning_open else "content"
                 return True
         else:
             found = pattern.search(text, partial=not final)
             before = text[: found.start()] if found else text
             is_whole = bool(found and not found.partial)
             may_end = self._tools and (is_whole or not final)
+            self._space = before[len(before.rstrip()) :]
             self._add(parts, before := before.rstrip() if self.is_reasoning or may_end else before)
             if not (found and is_whole):
                 self._text = text[len(before) :]
@@ -124,6 +127,9 @@ class ReplyParser:
         else:
             self._text = text[found.end() :]
             self._skips_space |= "reasoning" in (following, self._state)
+            self._is_reasoning_open &= found[0] != self._tags.closing
+            if self._tags.answer_header and self._state == "content" and self._has_content:
+                self._gap = "\n"  # Between two messages.
             is_call_over = self._state == "after call" and following == "between"
             self._state = self._state if is_call_over else following
         return True
@@ -142,7 +148,10 @@ class ReplyParser:
             return False
         form = tools.format.variants[int(_group_of(head).removeprefix("call"))]
         name = head.groupdict().get("name") or ""
-        call, self._parsed = parse_call(form, tools, name, text, head.end(), final), len(text)
+        call, self._parsed = (
+            parse_call(form, tools, name, text, head.end(), final and not self._is_cut),
+            len(text),
+        )
         is_early = self._streams_calls and not final and call.name not in ("", *tools.custom)
         if self._sent is not None:
             parts.append(Part("arguments", call.arguments[self._sent :]))
@@ -150,12 +159,16 @@ class ReplyParser:
         elif (is_early or call.end is not None) and (tools.is_parallel or not self._calls):
             parts.append(Part("call", call.arguments, call.name))
             self._sent = len(call.arguments)
-        if call.end is None:
-            if final and self._sent is None:
-                self._state = "content"
-                self._add(parts, text)
+        if call.end is None and not final:
             return False
-        self._text, self._head, self._calls = text[call.end :], None, self._calls + 1
+        self._head = None
+        if call.end is None and self._sent is None:  # It is text, and a call may still follow.
+            self._state = "reasoning" if self.is_reasoning else "content"
+            self._add(parts, self._space + text[: (end := max(1, head.end()))])
+            self._text = text[end:]
+            return True
+        self._text, self._calls = text[call.end or call.parsed :], self._calls + 1
+        self._is_reasoning_open |= self.is_reasoning
         self._state, self._skips_space = "after call", True
         self._gap = "\n" if self._has_content else ""
         return True

@@ -24,3 +24,17 @@ class ChatOptions:
 
 def tool_variables(definitions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {"tools": definitions, "functions": json.dumps(definitions)}
+
+
+def simplified(schema: Any) -> Any:
+    """Without a list of types, and with defaults as text: some templates fail on the others."""
+    if isinstance(schema, list):
+        return list(map(simplified, schema))
+    if not isinstance(schema, dict):
+        return schema
+    changed = {key: simplified(value) for key, value in schema.items()}
+    if isinstance(types := changed.get("type"), list) and types:
+        changed["type"] = next((each for each in types if each != "null"), "null")
+    if not isinstance(default := changed.get("default", ""), str | dict):
+        changed["default"] = json.dumps(default)
+    return changed

@@ -45,7 +45,19 @@ def chapter_names(names: Iterable[str], folder: str) -> list[str]:
             chapters.append(name)
     if not chapters:
         raise PromptError(f"{folder} has no file that ends in {', '.join(CHAPTER_SUFFIXES)}.")
-    return sorted(chapters, key=natural_order)
+    unnumbered = (name for name in chapters if not (_place(name) or re.search(r"\d", name)))
+    if len(chapters) > 1 and (odd := next(unnumbered, None)):
+        raise PromptError(
+            f"{folder} has {odd}, whose name does not say where it belongs. Number the chapters "
+            "in digits, and move other files out."
+        )
+    return sorted(chapters, key=lambda name: (_place(name), natural_order(name)))
+
+
+def _place(name: str) -> int:
+    """-1 for a prologue, 1 for an epilogue, and else 0."""
+    word = PurePosixPath(name.casefold()).stem
+    return -1 if word.startswith("prolog") else 1 if word.startswith("epilog") else 0
 
 
 def natural_order(name: str) -> list[str]:

@@ -79,5 +79,5 @@ def _as_markdown(paragraph: "Paragraph", styles: dict[str, str]) -> str:
     text = ""
     for stars, group in groupby((run for run in runs if run.text), stars_of):
         words = "".join(run.text for run in group)
-        text += words.replace(bare := words.strip(), bare and f"{stars}{bare}{stars}", 1)
+        text += re.sub(r"\S(?:.*\S)?", rf"{stars}\g<0>{stars}", words)  # Line by line.
     return text.strip()

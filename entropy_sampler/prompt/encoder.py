@@ -117,10 +117,11 @@ class PromptEncoder:
             builder = MemoryBuilder(tokenizer, settings, overhead + len(self.tokenize(empty)))
             turns = [index for index, each in enumerate(history) if each["role"] == "user"]
             memory = builder.for_chat([each["content"] for each in history], turns)
-            window = list(history[memory.start :])
-            if memory.offset:
-                window[0] = {**window[0], "content": window[0]["content"][memory.offset :]}
-            return replace(prompt, messages=[*system, *window]), memory
+            history = list(history)
+            if memory.cut:
+                index, lost = memory.cut
+                history[index] = {**history[index], "content": history[index]["content"][lost:]}
+            return replace(prompt, messages=[*system, *history[memory.start :]]), memory
         if (text := self._builder.text_of(prompt)) is None:
             return prompt, None
         if self.chat.source:

@@ -4,9 +4,9 @@ What seldom changes goes at the prompt's start, and the rest near its end, so th
 finds most of its prompt in the prefix cache. For the same reason the window moves in long steps.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from entropy_sampler.config.settings import Settings
@@ -18,6 +18,7 @@ from entropy_sampler.text.sentences import BETWEEN_SENTENCES
 # Shares of the context. Recalled passages are prefilled for every request, so they get little.
 _RECALL_SHARE = 1 / 14
 _KEYED_NOTES_SHARE = 1 / 4
+_MIN_WINDOW_SHARE = 1 / 8
 _STEP_SHARE = 0.45
 _TOKENS_PER_MESSAGE = 8
 _SAMPLE_CHARACTERS = 2000
@@ -29,8 +30,8 @@ _RECALLED = "These passages are from much earlier. Keep to their facts, and do n
 class Memory:
     start: int = 0
     """Where the window starts: at a character of a text, or at a message of a chat."""
-    offset: int = 0
-    """Where it starts within that message, if a chat's last turn is itself too long."""
+    cut: tuple[int, int] | None = None
+    """If a chat's last turn is itself too long: a message, and the characters that it loses."""
     dropped: int = 0
     """About how many tokens come before the window."""
     notes: str = ""
@@ -58,7 +59,11 @@ class MemoryBuilder:
         # The padding stands for what a template puts around a message.
         padded = [content + " \n" * _TOKENS_PER_MESSAGE for content in contents]
         offsets = [0, *accumulate(map(len, padded))]
-        return self._build("".join(padded), {offsets[turn]: turn for turn in [0, *turns]}, True)
+        memory = self._build("".join(padded), {offsets[turn]: turn for turn in [0, *turns]}, True)
+        if memory.cut is None:
+            return memory
+        index = bisect_right(offsets, start := offsets[memory.start] + memory.cut[1]) - 1
+        return replace(memory, cut=(index, start - offsets[index]))
 
     def _build(self, text: str, turns: dict[int, int] | None, may_cut: bool) -> Memory:
         settings, limit = self.settings, self.tokenizer.limit
@@ -68,16 +73,18 @@ class MemoryBuilder:
                 f"the notes that always apply come to over {limit // 2} tokens, which is half of "
                 "the context. Shorten them, give them keys, or raise --ctx-size."
             )
-        for_notes = min(
-            int(limit * _KEYED_NOTES_SHARE), self._count(_joined(keyed)) + 2 * len(keyed)
-        )
         for_recall = int(limit * _RECALL_SHARE) if settings.recall else 0
         for_reply = limit // 4 if settings.max_tokens < 0 else min(settings.max_tokens, limit // 4)
-        room = limit - self.overhead - always_tokens - for_notes - for_reply
+        room = limit - self.overhead - always_tokens
+        spare = max(0, room - for_recall - int(limit * _MIN_WINDOW_SHARE))
+        for_reply = min(for_reply, spare)
+        for_notes = min(int(limit * _KEYED_NOTES_SHARE), spare - for_reply)
+        for_notes = min(for_notes, self._count(_joined(keyed)) + 2 * len(keyed))
+        room -= for_notes + for_reply
         step = self._step(text, room - for_recall)
         start = 0
         may_cut &= (settings.recall or settings.context_shift) and settings.n_keep != -1
-        if may_cut and self._count(text) > room:
+        if may_cut and spare and self._count(text) > room:
             start = self._window_start(text, room - for_recall, step, turns)
 
         window = text[start:][-limit * MAX_CHARACTERS_PER_TOKEN :]
@@ -90,7 +97,7 @@ class MemoryBuilder:
         turn = max((at for at in turns or () if at <= start), default=0)
         return Memory(
             start=turns[turn] if turns else start,
-            offset=start - turn if turns else 0,
+            cut=(0, start - turn) if turns and start > turn else None,
             dropped=start and max(1, start * self._count(sample) // len(sample)),
             notes="\n\n".join([*always, *(note.text for note in keyed if note in settled)]),
             reminder=f"{_joined(lately)}\n\n{recalled}".strip(),

@@ -151,6 +151,14 @@ class StoryStore:
         if data is not None and _digest(data) != digest:
             self._run("UPDATE texts SET digest = ? WHERE story = ?", [_digest(data), story])
         self._update_file_record(story, name=path.name)
+        # An editor that had the file open before the story was renamed saves it by the old name.
+        for other in self._folder.glob(f"*-{path.name.rpartition('-')[2]}"):
+            if path.exists() and not other.samefile(path):
+                self._connection.commit()  # An edit to the file must be stored before it goes.
+                self._run("BEGIN IMMEDIATE")
+                other.replace(path)
+                self.sync_file(story)
+                break
 
     def _add_edit(self, story: str, before: str, after: str) -> None:
         if before == after:
@@ -169,7 +177,8 @@ class StoryStore:
         version |= {"patches": [{"within": {"text": patch}}], "time": now}
         version |= {"words": (added or removed)[:_WORDS_LENGTH]}
         # A tab follows if its version is on the trail, so one that has typed more stays put.
-        trail = [*(trail[-49:] if trail[-1:] == [parent["id"]] else []), version["id"]]
+        version["hasDiverged"] = trail[-1:] != [parent["id"]]
+        trail = [*([] if version["hasDiverged"] else trail[-49:]), version["id"]]
         self.put([version, self._get(f"{story}:bookmark") | {"trail": trail, "time": now}])
         self._update_file_record(story, version=version["id"], time=now)
 

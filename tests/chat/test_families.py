@@ -180,3 +180,18 @@ def test_what_each_family_needs_of_a_prompt(encoders):
         assert "analysis<|message|>Um, so." in prompt(oss, *messages, tools=TOOLS)
     parts = [{"type": "text", "text": text} for text in ("One", "Two")]
     assert "One\nTwo" in prompt(oss, {"role": "user", "content": parts})
+
+
+def test_usual_schemas_and_a_message_after_a_result_keep_a_familys_format(encoders):
+    properties = {
+        "a": {"type": ["string", "null"]},
+        "b": {"type": "integer", "enum": [1], "default": 1},
+    }
+    tools = [{"function": {"name": "look_up", "parameters": {"properties": properties}}}]
+
+    def check(name, encoder):
+        text = render(encoder, *calling({"a": "b"}), USER, tools=tools)[0]
+        is_hermes = encoder.chat.call_format is FORMATS["Hermes"]
+        assert is_hermes or FORMATS["Hermes"].write("look_up", {"a": "b"}) not in text
+
+    for_each(encoders, check)

@@ -99,6 +99,12 @@ def read(name, pieces, schema=PARAMETERS, **options):
             1,
         ),
         ("Llama 3", json.dumps({"name": "weather", "parameters": OSLO[1]}, indent=2), "", 1),
+        ("GLM", "Wrap it in a <tool_call> tag and go on.", None, 0),
+        ("Qwen3-Coder", f"<think>Use <function=weather> here.</think>{XML}", "", 1),
+        ("Qwen3-Coder", f"<think>Hm {XML} or not</think>So", "So", 1),
+        ("Qwen3-Coder", XML.replace("</function>", "</tool_call>"), "", 1),
+        ("Qwen3-Coder", XML.removesuffix("</function>"), "", 1),
+        ("Hermes", f'So <tool_call>{{"name": 3}} {HERMES}', 'So <tool_call>{"name": 3}', 1),
         ("Functionary 3.2", ">>>print\n{}", None, 0),
         ("Llama 3", '{"name": "Ada", "born": 1815}', None, 0),
         ("Llama 3", f'Write {{"name": "weather", "parameters": {ARGUMENTS}}}', None, 0),
@@ -147,7 +153,7 @@ def test_a_value_may_be_pythons_or_escaped(value, write):
 
 @pytest.mark.parametrize("name", ["Hermes", "Qwen3-Coder"])
 def test_a_call_may_hold_its_closing_tag_any_number_of_times(name):
-    city = "</parameter></tool_call>" * 200
+    city = "</parameter>, </tool_call>" * 200
     text = FORMATS[name].write("weather", {"city": city})
     if name != "Hermes":
         text = f"<function=weather><parameter=city>\n{city}\n</parameter></function>"
@@ -322,3 +328,16 @@ def test_a_strict_tool_holds_only_its_calls(library, make_engine, tmp_path, name
     assert call_for(engine, with_tools(form), 1)[0].calls == []
     reply, _ = call_for(engine, with_tools(form) + "!", 1, tools=tools)
     assert (reply.content, reply.calls) == ("It rains.", [])
+
+
+def test_a_call_that_the_limit_cut_is_no_call():
+    parser = ReplyParser(Reply(tools=Tools([], {"weather": PARAMETERS}, FORMATS["Qwen3-Coder"])))
+    text = XML.partition("<parameter=days>")[0]
+    assert text_of(parser.push(text, final=True, is_cut=True), "content") == text
+
+
+def test_an_optional_string_keeps_its_quotes():
+    schema = {"properties": {"a": {"type": ["string", "null"]}}}
+    for written, value in (('"a" or "b"', '"a" or "b"'), ("null", None)):
+        text = f"<function=weather><parameter=a>{written}</parameter></function>"
+        assert read("Qwen3-Coder", text, schema)[1] == [("weather", {"a": value})]

@@ -33,16 +33,18 @@ def test_chapters_are_read_in_a_writers_order(tmp_path):
         "chapter 2.txt": "Één\r\n\r\n".encode("utf-16"),
         "chapter 2a.docx": write_docx("Two *and* more"),
         "chapter 3.txt": b"",
+        "Prologue.txt": b"First",
         "~$apter 2a.docx": b"\0",
         ".hidden.txt": b"No",
         "cover.png": b"\0",
     }
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
-    assert read_manuscript(tmp_path) == "Één\n\nTwo *and* more\n\nTen\n"
-    (tmp_path / "chapter 4.odt").touch()
-    with pytest.raises(PromptError, match=r"chapter 4\.odt"):
-        read_manuscript(tmp_path)
+    assert read_manuscript(tmp_path) == "First\n\nÉén\n\nTwo *and* more\n\nTen\n"
+    for name in ("Chapter Four.txt", "chapter 4.odt"):
+        (tmp_path / name).touch()
+        with pytest.raises(PromptError, match=name):
+            read_manuscript(tmp_path)
 
 
 def test_markdown_comes_back_from_a_docx():

@@ -130,3 +130,17 @@ def test_the_model_reads_the_passage_that_it_rewrites(smol):
     assert all(words in request for words in ("He was very sad.", "shorter"))
     assert "She came in." in seen
     assert layout.min_tokens == 0
+
+
+def test_long_notes_leave_the_text_room(smol):
+    keyed = "".join(f"Keys: n{n}\n{filler(10, n)}\n" for n in range(20))
+    text = f"{filler(10, 99)}{CUE}"
+    seen, layout = given(smol, text, recall=True, max_tokens=-1, notes=f"{filler(75)}\n{keyed}")
+    assert (layout.window_start, seen.endswith(CUE)) == (0, True)
+
+
+def test_a_reply_that_is_longer_than_the_window_keeps_its_request(smol):
+    turns = [("user", "Write a book."), ("assistant", f"{filler(400)}{CUE}")]
+    seen = given(smol, ChatPrompt([{"role": r, "content": c} for r, c in turns]), recall=True)[0]
+    assert "Write a book." in seen
+    assert seen.endswith(CUE)

@@ -256,6 +256,44 @@ def test_another_browser_and_another_editor_share_the_story(tab, each_browser, s
     assert edited in tab.versions()
 
 
+def test_a_tab_that_slept_through_many_versions_catches_up(tab):
+    tab.editor.fill("Once")
+    tab.settle()
+    other = tab.new_tab()
+    other.page.evaluate("() => { window.real = fetch; fetch = () => Promise.reject(Error()); }")
+    tab.page.evaluate("""() => {
+      const input = document.querySelector("#write textarea");
+      for (let count = 0; count < 55; count++) {
+        input.value = count % 2 ? `${input.value}b` : `a${input.value}`;
+        input.dispatchEvent(new InputEvent("input", {bubbles: true}));
+      }
+    }""")
+    tab.settle()
+    assert len(tab.versions()) > 55
+    other.page.evaluate("() => { fetch = real; }")
+    expect(other.editor).to_have_value(tab.text)
+
+
+def test_what_a_full_disk_refused_is_there_after_a_reload(tab):
+    tab.editor.fill("Saved")
+    tab.settle()
+    tab.page.context.add_init_script(
+        refuse := """{
+      const real = fetch;
+      window.fetch = (path, options) => sessionStorage.isFull && /"type":"/.test(options?.body)
+        ? Promise.resolve(new Response('{"error": {"message": "full"}}', {status: 507}))
+        : real(path, options);
+    }"""
+    )
+    tab.page.evaluate(f"() => {{ sessionStorage.isFull = 1; {refuse} }}")
+    tab.page.keyboard.type(" and not")
+    expect(tab.page.locator("#unsaved")).to_be_visible()
+    tab.reload()
+    assert tab.text == "Saved and not"
+    tab.page.evaluate("delete sessionStorage.isFull")
+    expect(tab.page.locator("#unsaved")).to_be_hidden()
+
+
 def test_without_a_store_the_page_says_why_and_keeps_the_text(each_browser, tiny, tmp_path):
     (tmp_path / "file").touch()
     with (

@@ -207,3 +207,18 @@ def test_openais_penalties_cover_the_reply_and_not_the_prompt(tiny):
 
         assert sorted(whole := distinct()) == [*bias]
         assert min(whole[:30]) < 140 <= min(distinct(repeat_last_n=64)[:20])
+
+
+def test_a_namespaces_tool_is_called_by_its_own_name(server):
+    inner = {"type": "function", "name": "f", "parameters": {"properties": {}}}
+    fields = {"tools": [{"type": "namespace", "name": "mcp", "tools": [inner]}], "input": "!"}
+    fields |= {"tool_choice": "required", "parallel_tool_calls": False}
+    (call,) = server.post("/v1/responses", **fields)["output"]
+    assert (call["namespace"], call["name"]) == ("mcp", "f")
+
+
+def test_a_billing_header_and_a_tools_picture_do_no_harm(claude):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
+    fields = {"model": "x", "messages": [*USER, {"role": "user", "content": [result]}]}
+    systems = ("Hi", "x-anthropic-billing-header: cch=1;\nHi")
+    assert len({claude.count_tokens(system=s, **fields).input_tokens for s in systems}) == 1

@@ -125,3 +125,16 @@ def test_a_file_that_cannot_be_read_is_not_overwritten(tiny, tmp_path):
         with closing(sqlite3.connect(tmp_path / "stories.sqlite")) as database:
             database.execute("PRAGMA user_version = 2")
         assert_error(server.send(ROUTE, {"tab": "u"}), 507, "version 2")
+
+
+def test_an_editor_that_saves_by_a_storys_old_name_is_heard(tiny, tmp_path):
+    with serving(tiny.path, "--stories", tmp_path) as server:
+        server.post(ROUTE, **saving("Once"))
+        (old,) = tmp_path.glob("*.md")
+        server.post(ROUTE, **saving("Twice", 1, name="Quay"))
+        old.write_text("Thrice")
+        loaded = server.post(ROUTE, tab="u", load="s")["loaded"]
+    assert [each["words"] for each in loaded if each.get("cause") == "edited"] == ["hr"]
+    assert [(file.name[:4], file.read_text()) for file in tmp_path.glob("*.md")] == [
+        ("Quay", "Thrice")
+    ]

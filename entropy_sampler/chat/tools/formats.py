@@ -61,7 +61,6 @@ _COMMAND = CallFormat(
     "\n]<|END_ACTION|>",
     object='{"tool_call_id": "$id", "tool_name": "$name", "parameters": $arguments}',
 )
-_HARMONY_BODY = "$id<?<|constrain|>$id?><|message|>$arguments"
 
 # A template gets the first that parses a call as it renders one, so those without tags come last.
 FORMATS = {
@@ -146,8 +145,11 @@ FORMATS = {
         "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
         signs=("to=functions.",),
         others=(
-            CallFormat("", f"<|channel|>$id to=functions.$name{_HARMONY_BODY}"),
-            CallFormat("", f"to=functions.$name <|channel|>{_HARMONY_BODY}"),
+            CallFormat(
+                "",
+                "<?<|channel|>$id?> to=functions.$name$id<?<|channel|>$id?><?<|constrain|>$id?>"
+                "<|message|>$arguments",
+            ),
         ),
     ),
     "Muse": replace(

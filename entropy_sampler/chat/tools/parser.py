@@ -22,13 +22,24 @@ class Call(NamedTuple):
     arguments: str
     end: int | None
     """Where the call ends in the text. None if it is unfinished or malformed."""
+    parsed: int
+    """How far the text was parsed."""
 
 
 def head_regex(form: CallFormat, before: str) -> str:
     """Matches `before` and a call up to its arguments. It needs the named list `names`."""
     name = r"\L<names>" if _needs_known_name(form) else r"\L<names>|[\w.-]{1,128}+"
     head = as_regex(f"{before} {_BODY.split(form.call)[0]}", name=rf"(?P<name>{name})(?=[^\w.-])")
-    return head + (r'(?=\s*\{\s*["}])' if "$object" in form.call else "")
+    if not form.start and "$object" not in form.call:
+        return head
+    # Its arguments must begin too, since a reply may merely speak of a tag.
+    starts = [r'\{\s*["}]' if "$object" in form.call else r"\{"]
+    if form.parameters:
+        starts.append(
+            as_regex(form.parameters.pattern.split("$value")[0], key=r"[^<>\n]+?", type=r"\w+")
+        )
+        starts.append(as_regex(_BODY.split(form.call)[1]))
+    return rf"{head}(?=\s*(?:{'|'.join(starts)}))"
 
 
 def parse_call(form: CallFormat, tools: Tools, name: str, text: str, at: int, final: bool) -> Call:
@@ -37,8 +48,8 @@ def parse_call(form: CallFormat, tools: Tools, name: str, text: str, at: int, fi
     with suppress(UnfinishedError):
         end = reader.read(final)
     if _needs_known_name(form) and reader.name not in tools.schemas:
-        return Call("", "", None)
-    return Call(reader.name, "".join(reader.output), end if reader.name else None)
+        return Call("", "", None, at)
+    return Call(reader.name, "".join(reader.output), end if reader.name else None, reader.at)
 
 
 def _needs_known_name(form: CallFormat) -> bool:
@@ -59,11 +70,13 @@ class _CallReader(LiteralReader):
         if "$object" in self._form.call:
             self._object()
         elif parameters and not self.take(r"(?=\{)"):
-            self._members(parameters, [self._root], self._tail, 0)
+            # A model often leaves out the last tag.
+            ends = [self._tail, *([f"(?={as_regex(self._form.end)})"] if self._form.end else [])]
+            ends += [r"\Z"] if final and not parameters.separator else []
+            self._members(parameters, [self._root], f"(?:{'|'.join(ends)})", 0)
             return self.at
         else:
             self._arguments()
-        # A model often ends its reply without the last tag.
         if not (final and self.take(r"\Z")):
             self.expect(self._tail)
         return self.at
@@ -133,7 +146,8 @@ class _CallReader(LiteralReader):
             raise UnfinishedError
         empty = "[]" if "array" in types else "{}" if "object" in types else ""
         value = None if is_string else as_json(text or ("" if "string" in types else empty))
-        if value and (not types or types & json_type(json.loads(value))):
+        is_quoted = bool(value and value.startswith('"') and "string" in types)
+        if value and not is_quoted and (not types or types & json_type(json.loads(value))):
             self.output.append(value)
         else:
             self.add_string(text, is_whole)

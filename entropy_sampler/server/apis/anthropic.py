@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -28,6 +29,8 @@ from entropy_sampler.server.responses import generate, handle
 
 router = APIRouter()
 
+# Claude Code starts its system prompt with a line that changes each time, and defeats the cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 # For each kind of block: its type, its delta's type, and the key of the delta's text.
 _NAMES = {
     "reasoning": ("thinking", "thinking_delta", "thinking"),
@@ -60,7 +63,9 @@ class InputMessage(Body):
         texts, thoughts, calls = list[str](), list[str](), list[Json]()
         for block in self.content:
             if block.type == "tool_result":
-                text = ("Error: " if block.is_error else "") + text_of_content(block.content)
+                text = ("Error: " if block.is_error else "") + text_of_content(
+                    block.content, is_result=True
+                )
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
             elif block.type == "tool_use":
                 function = {"name": block.name, "arguments": block.input}
@@ -115,6 +120,7 @@ class MessagesFields(GenerationFields):
 
 def parse(fields: MessagesFields, backend: Backend) -> CompletionRequest:
     system, choice = text_of_content(fields.system), fields.tool_choice or ToolChoice()
+    system = _BILLING_HEADER.sub("", system)
     messages = [each for message in fields.messages for each in message.as_openai()]
     own = [tool for tool in fields.tools or () if tool.type in (None, "custom")]
     conversation = {

@@ -44,7 +44,8 @@ class ParsedReply:
     def push(self, event: Token | Finished) -> list[tuple[Block, str, bool]]:
         """Each new text, with its block, and whether it is that block's first."""
         was_reasoning = self._parser.is_reasoning
-        parts = self._parser.push(event.text, final=isinstance(event, Finished))
+        is_cut = isinstance(event, Finished) and event.result.finish_reason == "length"
+        parts = self._parser.push(event.text, final=isinstance(event, Finished), is_cut=is_cut)
         if isinstance(event, Token) and (was_reasoning or self._parser.is_reasoning):
             self.reasoning_tokens += 1
         return [self._add(part) for part in parts]

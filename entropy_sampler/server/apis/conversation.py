@@ -41,8 +41,16 @@ class Part(Body):
 Content = str | Annotated[list[Part], Field(fail_fast=True)] | None
 
 
-def text_of_content(content: Content) -> str:
-    return content if isinstance(content, str) else "\n".join(p.as_text() for p in content or ())
+def text_of_content(content: Content, *, is_result: bool = False) -> str:
+    """A tool's picture is not refused, since it would stay in the history and end the chat."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(
+        f"[{part.type} left out: you read only text]"
+        if is_result and part.type not in _TEXT_TYPES
+        else part.as_text()
+        for part in content or ()
+    )
 
 
 class CalledFunction(Body):
@@ -89,8 +97,9 @@ class Message(Body):
             extras["tool_calls"] = [call.for_template() for call in self.tool_calls]
         if self.role == "tool":
             extras["tool_call_id"] = _short_id(self.tool_call_id)
+        text = text_of_content(self.content, is_result=self.role == "tool")
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text_of_content(self.content), **extras}
+        return {"role": role, "content": text, **extras}
 
 
 class ConversationFields(ToolFields):
@@ -154,7 +163,7 @@ class ConversationFields(ToolFields):
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _BOOLEANS = {
-    **dict.fromkeys(("true", "1", "on", "yes", "enabled"), True),
+    **dict.fromkeys(("true", "1", "on", "yes", "enabled", "adaptive"), True),
     **dict.fromkeys(("false", "0", "off", "no", "disabled"), False),
 }
 

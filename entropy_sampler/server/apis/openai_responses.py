@@ -41,6 +41,7 @@ class Item(Body):
     summary: Content = None
     call_id: str | None = None
     name: str = ""
+    namespace: str | None = None
     arguments: str | None = None
     input: str | None = None
     output: Content = None
@@ -65,6 +66,18 @@ class ResponsesFields(OpenAiFields):
     prompt: Any = None
     background: Any = None
 
+    def flat_tools(self) -> list[Json]:
+        """A namespace's tools are listed one by one, as `NAMESPACE.NAME`."""
+        flat = []
+        for tool in self.tools or ():
+            if tool.get("type") != "namespace" or not isinstance(inner := tool.get("tools"), list):
+                flat.append(tool)
+                continue
+            space = str(tool.get("name"))
+            own = (each for each in inner if isinstance(each, dict))
+            flat += [e | {"name": f"{space}.{e.get('name')}", "namespace": space} for e in own]
+        return flat
+
     def model_post_init(self, _context: Any) -> None:
         self.response_format = (self.text.format if self.text else None) or self.response_format
         if self.max_output_tokens is not None:
@@ -75,7 +88,7 @@ def parse(fields: ResponsesFields, backend: Backend) -> CompletionRequest:
     if name := next((name for name in _STORED if getattr(fields, name)), None):
         raise unsupported(name, "stored responses, conversations and prompts are")
     system = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
-    given, choice, tools = fields.input, fields.tool_choice, fields.tools or []
+    given, choice, tools = fields.input, fields.tool_choice, fields.flat_tools()
     if isinstance(choice, dict) and isinstance(allowed := choice.get("tools"), list):
         choice = {"allowed_tools": choice | {"tools": _nested(allowed)}}
     elif isinstance(choice, dict):
@@ -115,7 +128,8 @@ def _messages(items: list[Item]) -> list[Json]:
             message = reply(unless_it_has=("reasoning_content", "content", "tool_calls"))
             message["reasoning_content"] = text_of_content(item.content or item.summary)
         elif item.type in ("function_call", "custom_tool_call"):
-            function = item.model_dump(include={"name", "arguments", "input"})
+            name = f"{item.namespace}.{item.name}" if item.namespace else item.name
+            function = {"name": name, "arguments": item.arguments, "input": item.input}
             reply(unless_it_has=())["tool_calls"].append({"id": item.call_id, "function": function})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
@@ -137,12 +151,13 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
     def __init__(self, fields: ResponsesFields, backend: Backend, generation: Generation) -> None:
         super().__init__(fields, backend, generation)
         self._numbers = count()
+        self._namespaces = {str(t.get("name")): t.get("namespace") for t in fields.flat_tools()}
 
     def started(self) -> list[Json]:
         return [self._event("created", response=self._response()), self.empty_chunk(0)]
 
     def opened(self, block: Block) -> list[Json]:
-        item = _item(block, is_done=False)
+        item = self._item(block, is_done=False)
         events = [self._event("output_item.added", output_index=block.index, item=item)]
         if not block.name:
             events.append(self._event("content_part.added", block, part=_part(block, "")))
@@ -157,7 +172,7 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
         events = [self._event(f"{name}.done", block, **{key: block.text}, **more)]
         if not block.name:
             events.append(self._event("content_part.done", block, part=_part(block, block.text)))
-        item = _item(block, is_done=True)
+        item = self._item(block, is_done=True)
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
     def finished(self, result: Result) -> list[Json]:
@@ -180,6 +195,18 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
             fields |= {"item_id": _item_id(block), "output_index": block.index}
             fields |= {} if block.name else {"content_index": 0}
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _item(self, block: Block, *, is_done: bool) -> Json:
+        kind, _, _, key = _NAMES[block.kind]
+        status = "completed" if is_done else "in_progress"
+        item: Json = {"type": kind, "id": _item_id(block), "status": status}
+        if not block.name:
+            more: Json = {"summary": []} if block.kind == "reasoning" else {"role": "assistant"}
+            return item | more | {"content": [_part(block, block.text)] if is_done else []}
+        item |= {"call_id": block.id, "name": block.name, key: block.text if is_done else ""}
+        if space := self._namespaces.get(block.name):
+            item |= {"namespace": space, "name": block.name.removeprefix(f"{space}.")}
+        return item
 
     def _response(self) -> Json:
         fields, result = self.fields, self.result
@@ -204,7 +231,7 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
         return response | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [_item(block, is_done=True) for block in self.reply.blocks],
+            "output": [self._item(block, is_done=True) for block in self.reply.blocks],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
@@ -218,20 +245,6 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
 
 def _item_id(block: Block) -> str:
     return f"{_NAMES[block.kind][1]}_{block.id}"
-
-
-def _item(block: Block, *, is_done: bool) -> Json:
-    kind, _, _, key = _NAMES[block.kind]
-    item = {
-        "type": kind,
-        "id": _item_id(block),
-        "status": "completed" if is_done else "in_progress",
-    }
-    if block.name:
-        return item | {"call_id": block.id, "name": block.name, key: block.text if is_done else ""}
-    content = [_part(block, block.text)] if is_done else []
-    more: Json = {"summary": []} if block.kind == "reasoning" else {"role": "assistant"}
-    return {**item, "content": content, **more}
 
 
 def _part(block: Block, text: str) -> Json:

@@ -92,7 +92,7 @@ export class App {
       tab.ariaPressed = tab.dataset.mode === story.mode;
       find(`#${tab.dataset.mode}`).hidden = tab.dataset.mode !== story.mode;
     }
-    this.setStatus("");
+    this.setStatus(story.head.hasDiverged ? DIVERGED_NOTICE : "");
     this.#show();
     this.#focus(Infinity);
   }

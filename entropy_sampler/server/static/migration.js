@@ -71,7 +71,7 @@ export async function migrateRecords(store) {
 export function migrateDrafts(store, settings, display) {
   let firstError = null;
   for (const [mode, { names, read }] of Object.entries(READERS)) {
-    if (store.has(idOf(mode))) continue;
+    if (!store.sync.store || store.has(idOf(mode))) continue;
     try {
       const state = read();
       if (MODES[mode].fullText(state)) store.add(mode, state, { id: idOf(mode), cause: "opened" });

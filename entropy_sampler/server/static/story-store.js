@@ -114,7 +114,10 @@ export class StoryStore {
     for (const story of this.#loaded.values()) {
       const [version, file] = [story.versions.get(this.#currentVersion(story.id)), this.#metadata.get(`${story.id}:file`)];
       if (story.mode !== "write" || !version || (version.isOpen && Date.now() - version.time < ABANDONED_MS)) continue;
-      if (file?.version !== version.id || file.time !== version.time) return { story: story.id, version: version.id, text: MODES.write.download(story.stateAt(version.id)) };
+      if (file?.version === version.id && file.time === version.time) continue;
+      this.#loaded.delete(story.id); // To the back, so that a file that fails holds up no other.
+      this.#loaded.set(story.id, story);
+      return { story: story.id, version: version.id, text: MODES.write.download(story.stateAt(version.id)) };
     }
     return null;
   }
@@ -144,6 +147,7 @@ export class StoryStore {
     }
     for (const bookmark of [...overruled, ...records].filter(({ type, story }) => type === "bookmark" && this.#loaded.has(story))) {
       const story = this.#loaded.get(bookmark.story);
+      if (story !== this.observer.shown() && !overruled.includes(bookmark)) story.moveTo(bookmark.trail.at(-1));
       const hasDiverged = !story.syncWith(bookmark, !overruled.includes(bookmark) && this.observer.mayFollow(story));
       this.observer.changedElsewhere(story, hasDiverged, story.versions.get(bookmark.trail.at(-1))?.cause === "edited");
     }

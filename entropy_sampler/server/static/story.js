@@ -149,10 +149,10 @@ export class Story {
     if (this.versions.has(id) && !isPassed) this.#trail = [id];
   }
 
-  // The ids from the current version back to the root.
-  ancestry() {
+  // The ids from a version back to the root.
+  ancestry(from = this.#headId) {
     const ids = new Set();
-    for (let at = this.head; at && !ids.has(at.id); at = this.versions.get(at.parent)) ids.add(at.id);
+    for (let at = this.versions.get(from); at && !ids.has(at.id); at = this.versions.get(at.parent)) ids.add(at.id);
     return ids;
   }
 
@@ -176,12 +176,12 @@ export class Story {
     this.#open.clear();
   }
 
-  // Moves to another tab's version, if that tab's trail includes this tab's version.
+  // Moves to another tab's version, if that tab has passed through this tab's version.
   // Returns false if the two tabs have diverged.
   syncWith({ trail }, mayMove) {
     const id = trail.at(-1);
     if (id === this.#headId || !this.versions.has(id)) return true;
-    if (!mayMove || !trail.includes(this.#headId)) return false;
+    if (!mayMove || !(trail.includes(this.#headId) || this.ancestry(id).has(this.#headId))) return false;
     this.moveTo(id);
     return true;
   }

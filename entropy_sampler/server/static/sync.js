@@ -28,14 +28,14 @@ export class Sync {
     addEventListener("beforeunload", (event) => this.#writeJournal() || event.preventDefault());
   }
 
-  // Takes over the journals that other tabs left. With no store, they are all that there is.
+  // Takes over the journals that other tabs left. What the server cannot take stays unsaved.
   async open() {
     await this.send().catch(() => {});
     const isOurs = (key) => [this.store, ""].some((store) => key.startsWith(`${JOURNAL}${store}.`));
     for (const key of attempt(() => Object.keys(localStorage).filter(isOurs)) ?? []) {
       const records = attempt(() => JSON.parse(localStorage.getItem(key))) ?? [];
-      if (this.store) await this.observer.merge(records);
-      else {
+      const isMerged = this.store && (await this.observer.merge(records).then(() => true, () => false));
+      if (!isMerged) {
         const fresh = records.filter(({ id, time }) => !(this.unsaved.get(id)?.time > time));
         this.put(fresh);
         this.observer.received(fresh, []);
