@@ -11,7 +11,7 @@ import jinja2
 
 from entropy_sampler.chat.repair import AFTER_PROMPT, Message, repaired
 from entropy_sampler.chat.sandbox import Sandbox
-from entropy_sampler.chat.variables import Ending
+from entropy_sampler.chat.variables import Ending, tool_variables
 from entropy_sampler.errors import PromptError
 
 _END_OF_CONTENT = "\ufdd2"  # A Unicode noncharacter, which no template contains.
@@ -58,7 +58,8 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt text. Messages that the template would reject or drop are repaired first."""
-        date = {"date_string": self._now("%d %b %Y")}  # Llama 3's templates take it only so.
+        # Llama 3's and FireFunction's templates take the date only by these names.
+        date = {"date_string": self._now("%d %b %Y"), "datetime": self._now("%b %d %Y")}
         render = partial(
             self._render_with_ending,
             ending,
@@ -81,8 +82,7 @@ class ChatTemplate:
     @cached_property
     def _needed_variables(self) -> dict[str, Any]:
         """Some tool templates fail unless they are given an empty list of tools."""
-        without_tools = {"tools": [], "functions": "[]", "datetime": self._now("%b %d %Y")}
-        for variables in ({}, without_tools):
+        for variables in ({}, tool_variables([])):
             with suppress(PromptError):
                 self._render_with_ending("new", variables, GREETING)
                 return variables

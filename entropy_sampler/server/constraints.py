@@ -39,7 +39,7 @@ class ResponseFormat(Body):
 
     def schemas(self) -> list[dict[str, Any]]:
         nested = self.json_schema.definition if self.json_schema else None
-        found = [schema for schema in (nested, self.definition) if schema is not None]
+        found = [schema for schema in (nested, self.definition) if schema is not None][:1]
         is_unknown = self.model_extra and (self.type is None or "properties" in self.model_extra)
         if not found and (self.type == "json_schema" or self.json_schema or is_unknown):
             message = "response_format needs json_schema.schema."

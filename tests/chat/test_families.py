@@ -1,6 +1,7 @@
 """Every chat template of llama.cpp's: what it renders is parsed back, and fits our grammar."""
 
 import json
+from datetime import date
 from os.path import commonprefix
 
 import pytest
@@ -172,6 +173,7 @@ def test_what_each_family_needs_of_a_prompt(encoders):
         assert '[TOOL_RESULTS]{"content": Result.' in nemo
         assert ("Be brief." in nemo) == (system in messages)
     assert "26 Jul 2024" not in prompt("meta-llama-Llama-3.1-8B-Instruct", USER)
+    assert f"{date.today():%Y}" in prompt("fireworks-ai-llama-3-firefunction-v2", USER, tools=TOOLS)
     for asked, given in (("minimal", "low"), ("medium", "medium"), ("xhigh", "high")):
         assert f"Reasoning: {given}\n" in prompt(oss, USER, reasoning_effort=asked)
         assert prompt("tencent-Hy3", USER, reasoning_effort=asked)
