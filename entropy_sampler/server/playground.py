@@ -104,11 +104,12 @@ async def chat_context(request: Request) -> Json:
 def _context_usage(backend: Backend, parsed: CompletionRequest) -> Json:
     """What the model is given for a request. `start` is the window's first character or message."""
     tokens, layout = backend.encoder.encode(parsed.prompts[0], backend.settings_for(parsed.fields))
+    healed = layout.healing.text.decode()
     return {
-        "tokens": len(tokens),
+        "tokens": len(tokens) + bool(healed),
         "limit": backend.encoder.limit,
         "start": layout.window_start or 0,
-        "prompt": backend.tokenizer.decode(tokens) + layout.healing.text.decode(),
+        "prompt": backend.tokenizer.decode(tokens) + healed,
     }
 
 

@@ -263,7 +263,7 @@ def test_a_tab_that_slept_through_many_versions_catches_up(tab):
     other.page.evaluate("() => { window.real = fetch; fetch = () => Promise.reject(Error()); }")
     tab.page.evaluate("""() => {
       const input = document.querySelector("#write textarea");
-      for (let count = 0; count < 55; count++) {
+      for (let count = 0; count < 110; count++) {
         input.value = count % 2 ? `${input.value}b` : `a${input.value}`;
         input.dispatchEvent(new InputEvent("input", {bubbles: true}));
       }

@@ -44,7 +44,7 @@ export class StoryStore {
 
   async load(id) {
     if (this.#loaded.has(id)) return this.#loaded.get(id);
-    const stored = this.sync.store ? (await this.sync.send({ load: id })).loaded : [];
+    const stored = this.sync.store ? (await this.sync.send({ load: id, text: null })).loaded : [];
     const unsaved = [...this.sync.unsaved.values()].filter(({ story }) => story === id);
     return this.#loaded.get(id) ?? this.#createStory(withoutOrphans([...stored, ...unsaved]));
   }

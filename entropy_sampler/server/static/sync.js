@@ -80,7 +80,7 @@ export class Sync {
   }
 
   async #exchange(fields, isLeaving = false) {
-    const [records = []] = batches([...this.unsaved.values()]);
+    const [records = []] = fields.load ? [] : batches([...this.unsaved.values()]); // A story must open though the disk is full.
     const body = { store: this.store, tab: this.#tab, since: this.#since, records, ...this.observer.fields(), ...fields };
     try {
       const reply = await fetchJson("playground/stories", body, undefined, isLeaving);
