@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
+from entropy_sampler.config.method import DEFAULT_ALPHA, UnsetAlpha
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import build_settings
-from entropy_sampler.config.settings import DEFAULT_ALPHA, Settings, UnsetAlpha
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError

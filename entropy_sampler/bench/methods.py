@@ -34,6 +34,7 @@ METHODS = {
     "draft": "default",
     "plain": "plain",
     "prose": "prose",
+    "prose-draft": "prose",
 }
 _PREFILL_CHUNK = 256
 _COUNTS = attrgetter(
@@ -109,7 +110,7 @@ def settings_for(method: str, top_k: int, seed: int, changes: Mapping[str, Any])
 
 
 def uses_drafting(method: str) -> bool:
-    return method.partition(":")[0] == "draft"
+    return method.partition(":")[0] in ("draft", "prose-draft")
 
 
 def start(method: str, model: Model, options: LoadOptions, workload: Workload) -> TokenStream:

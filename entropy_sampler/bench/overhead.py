@@ -87,7 +87,7 @@ def run(args: Arguments) -> Report:
 def _method_names(args: Arguments) -> list[str]:
     """Checks the methods, so that a mistake is reported before the model loads."""
     can_draft = bool(args.options.max_draft_tokens)
-    left_out = ("prose",) if can_draft else ("prose", "draft")
+    left_out = ("prose", "prose-draft", *(() if can_draft else ("draft",)))
     names = args.methods or [name for name in methods.METHODS if name not in left_out]
     names = list(dict.fromkeys(["greedy", *names]))
     for name in names:

@@ -64,8 +64,9 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="two-pass, exhaustive, lazy, default, draft, plain or prose, optionally with "
-            "settings, as in default:fork_width=2. May be repeated. Default: all but prose.",
+            help="two-pass, exhaustive, lazy, default, draft, plain, prose or prose-draft, "
+            "optionally with settings, as in default:fork_width=2. May be repeated. Default: all "
+            "but the last two.",
         ),
     ] = None,
     tokens: Annotated[

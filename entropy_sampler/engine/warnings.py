@@ -1,6 +1,7 @@
 """The part of planning that finds sampling settings which another setting overrules."""
 
-from entropy_sampler.config.settings import BUILT_IN_SCORES, Settings, UnsetAlpha
+from entropy_sampler.config.method import BUILT_IN_SCORES, UnsetAlpha
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.config.stages import MAX_CANDIDATES, STAGE_SETTINGS
 from entropy_sampler.engine.request import Request
 from entropy_sampler.sampling.chain import stage_order

@@ -10,7 +10,8 @@ from numbers import Real
 
 import numpy as np
 
-from entropy_sampler.config.settings import BUILT_IN_SCORES, Settings
+from entropy_sampler.config.method import BUILT_IN_SCORES
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import GenerationError, SettingsError
 from entropy_sampler.sampling.rows import Row, collision_entropy, future_entropy
 from entropy_sampler.text.vocabulary import Vocabulary, text_of

@@ -5,8 +5,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from entropy_sampler.config.method import BUILT_IN_SCORES
 from entropy_sampler.config.presets import PER_RUN_SETTINGS, named_presets
-from entropy_sampler.config.settings import BUILT_IN_SCORES, Settings
+from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.errors import PromptTooLongError
