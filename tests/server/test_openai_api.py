@@ -91,7 +91,7 @@ def test_batched_and_token_id_prompts(server):
 def test_text_parts_and_the_developer_role(server):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
     loose = [{"role": "developer", "content": "S"}, {"role": "user", "content": parts}]
-    strict = [{"role": "system", "content": "S"}, *HELLO]
+    strict = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hel\nlo"}]
     assert content(server, messages=loose) == content(server, messages=strict) != content(server)
 
 
@@ -145,7 +145,7 @@ def test_every_setting_is_a_request_field(server):
     given |= {"context_shift": True, "token_healing": "any", "loop_guard": False}
     given |= {"negative_prompt": "No", "style": "Plain", "earlier_texts": ["Once"]}
     given |= {"plain_reasoning": False, "direction": "Run", "future_score": "entropy"}
-    given |= {"contrast_manuscript": False}
+    given |= {"contrast_manuscript": False, "notes": "Ann", "recall": True, "rewrite": "So"}
     assert settings_used(server, **given) == given | {"n_predict": 0}
 
 

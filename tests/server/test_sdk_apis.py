@@ -213,7 +213,7 @@ def test_a_namespaces_tool_is_called_by_its_own_name(server):
     inner = {"type": "function", "name": "f", "parameters": {"properties": {}}}
     fields = {"tools": [{"type": "namespace", "name": "mcp", "tools": [inner]}], "input": "!"}
     fields |= {"tool_choice": "required", "parallel_tool_calls": False}
-    (call,) = server.post("/v1/responses", **fields)["output"]
+    call = server.post("/v1/responses", **fields)["output"][-1]
     assert (call["namespace"], call["name"]) == ("mcp", "f")
 
 

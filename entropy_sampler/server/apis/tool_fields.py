@@ -49,9 +49,10 @@ class Tool(Body):
     function: Function | None = None
     custom: Custom | None = None
 
-    def as_function(self) -> Function:
+    def as_function(self, path: str = "tool_choice") -> Function:
         if (function := self.custom if self.type == "custom" else self.function) is None:
-            raise ApiError(400, f"a tool of type {self.type} needs `{self.type}`.", param="tools")
+            message = f"{path}: a tool of type {self.type} needs `{self.type}`."
+            raise ApiError(400, message, param=path.partition(".")[0])
         return function
 
 
@@ -73,7 +74,8 @@ class ToolFields(Body):
     functions: Any = None
 
     def offered_tools(self, renderer: ChatRenderer) -> Tools | None:
-        choice, functions = self.tool_choice, [tool.as_function() for tool in self.tools or ()]
+        functions = [tool.as_function(f"tools.{n}") for n, tool in enumerate(self.tools or ())]
+        choice = self.tool_choice
         if self.functions and choice != "none":
             raise unsupported("functions", "that older form of `tools` is")
         is_required, allowed = choice not in (None, "none", "auto"), functions
