@@ -32,7 +32,7 @@ class Output:
         self.stop_string: str | None = None
         self._request = request
         self._vocab = vocab
-        self._stream = TextStream(request.settings.stop)
+        self._stream = TextStream((*request.settings.stop, *request.layout.endings))
         self._texts: list[str] = []
         self._prompt = list(request.prompt)
 
@@ -71,6 +71,8 @@ class Output:
             self.logprobs.append(end)
         tail, settings = self._stream.push(b"", final=True), self._request.settings
         suffix = self._request.layout.suffix
+        if self.stop_string is not None and self.stop_string not in settings.stop:
+            self.stop_string, cause = None, "end"
         if suffix and self.token_ids and not (settings.has_grammar or self.stop_string):
             tail += open_quote(self._vocab, self._prompt + self.token_ids, suffix)
         if self._needs_space("".join(self._texts) + tail, cause):

@@ -85,6 +85,9 @@ class PromptEncoder:
         ) and not settings.has_grammar:
             layout = replace(layout, banned_strings=manuscript.first_words(suffix))
 
+        if settings.rewrite and not settings.has_grammar:
+            layout = replace(layout, endings=manuscript.rewrite_endings(settings.rewrite))
+
         kept = truncation.truncate(tokens, layout, settings, self.tokenizer, prompt.is_scored)
         dropped = layout.dropped + len(tokens) - len(kept)
         return EncodedPrompt(kept, replace(layout, dropped=dropped))

@@ -33,6 +33,8 @@ class PromptLayout:
     """Whether the model sees the suffix, between its fill-in-the-middle tokens."""
     suffix: str = ""
     """The start of the text that follows the completion, unless `is_infill`."""
+    endings: tuple[str, ...] = ()
+    """Stop strings that count as the model's own end."""
     banned_strings: tuple[str, ...] = ()
     """The suffix's first words, if the model has been shown them and might copy them."""
     is_before_word: bool = False

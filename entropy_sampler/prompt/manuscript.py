@@ -42,6 +42,11 @@ def instruction_for(direction: str, suffix: str, rewrite: str = "") -> str:
     return "\n\n".join(parts)
 
 
+def rewrite_endings(rewrite: str) -> tuple[str, ...]:
+    """A model runs on after a rewritten passage, into the story or into our instruction."""
+    return ("\n\nRewrite that passage",) if "\n" in rewrite.strip() else ("\n\n",)
+
+
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 

@@ -4,9 +4,10 @@ import os
 import random
 
 import pytest
+from support.scripted import write_speaker
 from support.templates import PLAIN, REPLY
 
-from entropy_sampler import PromptError, Settings
+from entropy_sampler import EntropySampler, PromptError, Settings
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
 from entropy_sampler.prompt.recall import search
@@ -144,3 +145,11 @@ def test_a_reply_that_is_longer_than_the_window_keeps_its_request(smol):
     seen = given(smol, ChatPrompt([{"role": r, "content": c} for r, c in turns]), recall=True)[0]
     assert "Write a book." in seen
     assert seen.endswith(CUE)
+
+
+def test_a_rewritten_paragraph_ends_at_the_next_blank_line(library, tmp_path):
+    path = write_speaker(tmp_path, PLAIN + REPLY + "?", [["?", "Short.", "\n\n", "More."]])
+    with EntropySampler(path) as sampler:
+        results = [list(sampler.stream("Hi", rewrite=r))[-1].result for r in ("A.", "A.\n\nB.")]
+    assert [result.text for result in results] == ["Short.", "Short.\n\nMore."]
+    assert (results[0].finish_cause, results[0].stop_string) == ("end", None)
