@@ -119,7 +119,7 @@ class ChatFormatter:
         tags: ReasoningFormat,
     ) -> str:
         """Gemma 4's template gives empty reasoning to a new reply, and not to a continued one."""
-        before = text.rstrip().removesuffix(prefill.strip()).rstrip()
+        before = _before_prefill(text, prefill)
         if before.endswith((tags.closing, *tags.ignored)) or tags.closing in prefill:
             return text
         with suppress(PromptError):
@@ -187,11 +187,15 @@ def _without_last_block(prompt: str, tags: ReasoningFormat) -> str:
     return prompt.removesuffix(tags.closing)
 
 
+def _before_prefill(prompt: str, prefill: str) -> str:
+    return prompt.rstrip().removesuffix(prefill.strip()).rstrip()
+
+
 def _start_after(prompt: str, prefill: str, tags: ReasoningFormat | None) -> Start:
     """Which part of the reply the model is in, after a prompt that ends with `prefill`."""
     if tags is None:
         return "answer"
-    before = prompt.rstrip().removesuffix(prefill.strip()).rstrip()
+    before = _before_prefill(prompt, prefill)
     if before.endswith(tags.opening) or prefill.lstrip().startswith(tags.opening):
         return "answer" if tags.closing in prefill else "reasoning"
     if tags.answer_header:  # Its closing is also how every prompt ends.

@@ -46,7 +46,7 @@ def teaches_calls(template: ChatTemplate, form: CallFormat) -> bool:
     return _NAME in text and (form is not HERMES or HERMES.start in text)
 
 
-def with_reasoning(template: ChatTemplate) -> str:
+def source_and_example(template: ChatTemplate) -> str:
     """Its source, and a reply with reasoning, since some templates put their tags together."""
     reply = {"role": "assistant", "content": "Hi.", "reasoning_content": "Hm."}
     return template.source + _rendered(template, [*GREETING, reply], {})

@@ -79,7 +79,7 @@ class ChatRenderer:
         return self._formatter_for(self._tool_source) if self._tool_source else self._formatter
 
     def _formatter_for(self, source: str) -> ChatFormatter:
-        from entropy_sampler.chat.probes import with_reasoning
+        from entropy_sampler.chat.probes import source_and_example
         from entropy_sampler.chat.template import ChatTemplate
 
         def built_in(name: str, messages: Sequence[Message], opens_reply: bool) -> str:
@@ -96,7 +96,7 @@ class ChatRenderer:
             date=self._date,
             functions={"built_in": built_in},
         )
-        reasoning = reasoning_format_of(with_reasoning(template), is_token)
+        reasoning = reasoning_format_of(source_and_example(template), is_token)
         return ChatFormatter(template, reasoning, self._escape)
 
 

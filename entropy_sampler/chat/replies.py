@@ -148,10 +148,8 @@ class ReplyParser:
             return False
         form = tools.format.variants[int(_group_of(head).removeprefix("call"))]
         name = head.groupdict().get("name") or ""
-        call, self._parsed = (
-            parse_call(form, tools, name, text, head.end(), final and not self._is_cut),
-            len(text),
-        )
+        call = parse_call(form, tools, name, text, head.end(), final and not self._is_cut)
+        self._parsed = len(text)
         is_early = self._streams_calls and not final and call.name not in ("", *tools.custom)
         if self._sent is not None:
             parts.append(Part("arguments", call.arguments[self._sent :]))

@@ -18,9 +18,7 @@ _SCALAR = (
 )
 _HEX = "[0-9a-fA-F]"
 _HIGH, _LOW = rf"\\u[dD][89abAB]{_HEX}{{2}}", rf"\\u[dD][c-fC-F]{_HEX}{{2}}"
-_ESCAPE = regex.compile(
-    rf"(?s){_HIGH}{_LOW}|(?!{_HIGH}|{_LOW})\\u{_HEX}{{4}}|\\x{_HEX}{{2}}|\\[^ux]"
-)
+_ESCAPE = rf"{_HIGH}{_LOW}|(?!{_HIGH}|{_LOW})\\u{_HEX}{{4}}|\\x{_HEX}{{2}}|\\[^ux]"
 _ESCAPED = dict(zip("bfnrt\"'/\\", "\b\f\n\r\t\"'/\\", strict=True))
 _DELIMITERS = r",:)\]}"
 
@@ -99,12 +97,12 @@ class LiteralReader:
             return None
         # Models leave quotes unescaped, so one ends the string only before a delimiter.
         quote = opening[1]
-        inner = rf"(?:[^{quote}\\]++|{quote}(?=\s*+[^{_DELIMITERS}])|{_ESCAPE.pattern[4:]})*+"
-        found = compiled(f"(?s){inner}").match(self.text, self.at)
+        inner = rf"(?:[^{quote}\\]++|{quote}(?=\s*+[^{_DELIMITERS}])|{_ESCAPE})*+"
+        found = compiled(inner).match(self.text, self.at)
         text = found[0] if found else ""
         self.at += len(text)
         is_whole = self.take(rf"{quote}(?=\s*+[{_DELIMITERS}])") is not None
-        return _ESCAPE.sub(_unescaped, text), is_whole
+        return compiled(_ESCAPE).sub(_unescaped, text), is_whole
 
 
 def as_json(literal: str) -> str | None:
