@@ -67,6 +67,9 @@ def build_options(backend: Backend) -> dict[str, str]:
     options = {"GGML_METAL": "ON" if backend == "metal" else "OFF"}
     if backend == "cuda":
         options |= {"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": str(find_nvcc())}
+        # CMake's `native` leaves out cards that CUDA_VISIBLE_DEVICES hides during the build.
+        if cards := sorted(set(machine.nvidia_capabilities())):
+            options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(f"{10 * c:.0f}-real" for c in cards)
     return options | ({"GGML_VULKAN": "ON"} if backend == "vulkan" else {})
 
 

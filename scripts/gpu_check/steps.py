@@ -32,11 +32,10 @@ def build(on_gpu: bool) -> None:
 
 
 def gpu_options(backend: Backend) -> list[str]:
-    """Targets only the installed GPU. NVIDIA's wheels supply what a minimal toolkit lacks."""
+    """NVIDIA's wheels supply what a minimal toolkit lacks."""
     if backend != "cuda":
         return []
-    capability = round(10 * machine.nvidia_capabilities()[0])
-    options = [f"-DCMAKE_CUDA_ARCHITECTURES={capability}-real", "-DGGML_CUDA_NCCL=OFF"]
+    options = ["-DGGML_CUDA_NCCL=OFF"]
     probe = [str(find_nvcc()), "-E", "-x", "c++", "-include", "cublas_v2.h,nvml.h", "/dev/null"]
     if subprocess.run(probe, capture_output=True, check=False).returncode == 0:
         return options
