@@ -36,9 +36,12 @@ _TIMEOUT_SECONDS = 60
 _PATCH_VERSION = 1  # Raise it when a released patch changes.
 
 # Most of the `llama` target runs once, and compiles faster at -O1. These files run for each token.
+# AMX is left out: GCC 12 compiles its set-up wrongly, so that the first decode crashes, and it
+# would take the weights from the patch's kernels.
 _PROJECT = """\
 cmake_minimum_required(VERSION 3.18)
 project(libllama C CXX)
+add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-U__AMX_INT8__>)
 add_subdirectory(llama.cpp)
 target_compile_options(llama PRIVATE -O1)
 file(GLOB each_token llama.cpp/src/llama-batch.cpp llama.cpp/src/llama-kv-cache.cpp)
@@ -53,7 +56,7 @@ def can_patch() -> bool:
 
 def folder_name(*, patched: bool = True, backend: Backend = "cpu") -> str:
     """Depends on the CPU's instruction sets, since machines may share a home folder."""
-    prefixes = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
+    prefixes = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
     flags = sorted(flag for flag in machine.processor_flags() if flag.startswith(prefixes))
     name = f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
     if backend == "cuda":  # It is compiled only for the cards that are present.

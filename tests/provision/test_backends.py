@@ -71,6 +71,11 @@ def test_a_new_card_gets_a_build_of_its_own(equip):
     assert machine.driver_cuda_version() == (12, 8)
 
 
+def test_cuda_is_compiled_for_each_kind_of_card(equip):
+    equip("12.0; echo 8.6; echo 8.6", nvcc="13.0")
+    assert "-DCMAKE_CUDA_ARCHITECTURES=86-real;120-real" in native.cmake_options("cuda")
+
+
 def test_a_missing_toolkit_is_named(equip, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "find_compiler", lambda: "c++")
     with pytest.raises(LibraryError, match="needs the CUDA toolkit"):

@@ -12,7 +12,7 @@ import sys
 import pytest
 from support.driving import ROOT
 
-from entropy_sampler.provision import conda_forge
+from entropy_sampler.provision import conda_forge, native
 from entropy_sampler.provision.backends import can_compile
 from entropy_sampler.provision.builds import native_build
 from entropy_sampler.provision.cache import cache_home, make_once
@@ -122,6 +122,18 @@ def test_the_bindings_tests_pass(prefix):
         check=False,
     )
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+
+
+@pytest.mark.skipif(not (native.can_patch() and can_compile("cpu")), reason="AMX is of x86-64")
+def test_the_native_build_leaves_out_amx(tmp_path):
+    (source := tmp_path / "llama.cpp").mkdir()
+    (source / "check.c").write_text("#if __AMX_INT8__ || !__AMX_TILE__\n#error\n#endif\n")
+    (source / "CMakeLists.txt").write_text(
+        "add_library(llama check.c)\ntarget_compile_options(llama PRIVATE -march=sapphirerapids)\n"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(native._PROJECT)
+    native._compile(tmp_path, tmp_path / "build", "cpu")
+    assert (tmp_path / "build/llama.cpp/libllama.so").exists()
 
 
 @pytest.fixture
