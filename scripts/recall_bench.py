@@ -1,21 +1,23 @@
-"""Counts the facts that a model recalls from beyond its window: recall_bench.py BOOKS [THREADS]
+"""Counts the facts that a model recalls from beyond its window, and the reused prompt tokens.
 
-BOOKS is a folder with Standard Ebooks' checkouts of the novels in study/facts.toml. The names are
-changed, and each fact's cue is put at the end of the book. It also counts the reused prompt tokens.
+BOOKS is a folder with Standard Ebooks' checkouts of some of the novels in study/facts.toml. The
+names are changed, and each fact's cue is put at the end of the book.
 """
 
+import argparse
 import json
 import os
 import re
-import sys
 import tomllib
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from entropy_sampler import Settings
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.engine.request import Request
+from entropy_sampler.engine.scheduler import Engine
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import RawPrompt
 from entropy_sampler.runtime.batches import run_batch
@@ -50,38 +52,49 @@ def reused_share(text: str, encoder: PromptEncoder) -> float:
     return sum(map(len, shared)) / sum(map(len, prompts[1:]))
 
 
-def ask(runtime: Runtime, engine: Any, text: str, settings: Settings) -> tuple[str, str]:
-    """The prompt that the model got, and its completion."""
-    tokens, layout = runtime.encoder.encode(RawPrompt([text]), settings)
-    ((_, result, _),) = run_batch(engine, [(0, Request(tokens, settings, layout=layout))])
-    return runtime.encoder.tokenizer.decode(tokens), result.text
+def ask_about(
+    book: dict[str, Any], whole: str, encoder: PromptEncoder, engine: Engine | None
+) -> Iterator[str]:
+    """Yields a mark for each fact that was asked, found in the prompt, or completed rightly."""
+    text = with_short_window(whole, encoder)
+    start = encoder.encode(RawPrompt([text]), RECALL).layout.window_start
+    for name, kept, recall in (("recall", text, True), ("none", text[start:], False)):
+        settings = RECALL.updated({"recall": recall})
+        for fact in book["facts"]:
+            source, cue = (renamed(fact[key], book["names"]) for key in ("source", "cue"))
+            if source not in text[:start]:
+                continue
+            tokens, layout = encoder.encode(RawPrompt([f"{kept}\n\n{cue}"]), settings)
+            marks = {"asked": True, "found": source in encoder.tokenizer.decode(tokens)}
+            if engine:
+                request = Request(tokens, settings, layout=layout)
+                ((_, result, _),) = run_batch(engine, [(0, request)])
+                pattern = rf"(?i)\b(?:{'|'.join(map(re.escape, fact['answers']))})(?:e?s)?\b"
+                marks["right"] = bool(re.search(pattern, result.text))
+                print(json.dumps([name, marks, fact["answers"], result.text]), flush=True)
+            yield from (f"{name}: {key}" for key, mark in marks.items() if mark)
 
 
-def main(books: str, threads: str = "0") -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("books", metavar="BOOKS", type=Path)
+    parser.add_argument("--threads", type=int, default=0)
+    parser.add_argument("--ctx-size", type=int, default=4096)
+    parser.add_argument("--search-only", action="store_true", help="generate nothing")
+    given = parser.parse_args()
     counts = Counter[str]()
-    options = LoadOptions(threads=int(threads), reasoning="off", date="2026-01-01")
+    options = LoadOptions(
+        threads=given.threads, n_ctx=given.ctx_size, reasoning="off", date="2026-01-01"
+    )
     with Runtime(options, Capacity(cached_prefixes=1)) as runtime:
-        engine = runtime.open_engine()
+        engine = None if given.search_only else runtime.open_engine()
         for book in tomllib.loads(FACTS.read_text("utf-8"))["book"]:
-            (folder,) = Path(books).glob(f"*{book['folder']}")
-            whole = renamed("\n\n".join(map("\n\n".join, read_book(folder))), book["names"])
-            print(f"{folder.name}: {reused_share(whole, runtime.encoder):.0%} reused", flush=True)
-            text = with_short_window(whole, runtime.encoder)
-            start = runtime.encoder.encode(RawPrompt([text]), RECALL).layout.window_start
-            for name, kept, recall in (("recall", text, True), ("none", text[start:], False)):
-                for fact in book["facts"]:
-                    source, cue = (renamed(fact[key], book["names"]) for key in ("source", "cue"))
-                    if source not in text[:start]:
-                        sys.exit(f"error: {source!r} does not come before the window.")
-                    settings = RECALL.updated({"recall": recall})
-                    prompt, answer = ask(runtime, engine, f"{kept}\n\n{cue}", settings)
-                    pattern = rf"(?i)\b(?:{'|'.join(map(re.escape, fact['answers']))})(?:e?s)?\b"
-                    marks = {"asked": 1, "found": source in prompt}
-                    marks["right"] = bool(re.search(pattern, answer))
-                    counts.update({f"{name}: {key}": int(mark) for key, mark in marks.items()})
-                    print(json.dumps([name, marks, fact["answers"], answer]), flush=True)
-    print(json.dumps(counts, indent=2))
+            for folder in given.books.glob(f"*{book['folder']}"):
+                whole = renamed("\n\n".join(map("\n\n".join, read_book(folder))), book["names"])
+                print(f"{folder.name}: {reused_share(whole, runtime.encoder):.1%} reused")
+                counts.update(ask_about(book, whole, runtime.encoder, engine))
+                print("So far:", json.dumps(counts), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    main()
