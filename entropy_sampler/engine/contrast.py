@@ -4,6 +4,7 @@ A candidate gains by how much likelier it is after the real prompt. This is also
 classifier-free guidance, or contrastive decoding.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,11 +71,13 @@ class Contrast:
 
     def _visible_tokens(self) -> int:
         """How many of the transcript's last tokens it sees. When full, it drops the older half."""
-        if self._transcript.generated - self._skipped > self._plan.max_generated:
+        excess = self._transcript.generated - self._skipped - self._plan.max_generated
+        if excess > 0:
             start, half = len(self._prompt), self._plan.max_generated // 2
+            dropped = math.ceil(excess / half) * half  # Several halves, after long reasoning.
             self._release_fork()
-            self._cursor.drop(start, start + half)
-            self._skipped += half
+            self._cursor.drop(start, start + dropped)
+            self._skipped += dropped
         return max(0, self._transcript.generated - self._skipped)
 
     def _release_fork(self) -> None:

@@ -7,6 +7,8 @@ from support.driving import CHEAP_ROWS, Run, alone, drain, feed
 from support.serving import serving
 
 from entropy_sampler import EntropySampler, PromptError, Settings, SettingsError
+from entropy_sampler.chat.reasoning import THINK
+from entropy_sampler.chat.replies import Reply
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt
 from entropy_sampler.prompt.layout import PromptLayout
@@ -109,6 +111,14 @@ def test_a_full_context_leaves_room_for_the_contrasts(tiny):
             sampler.stream("x" * 800)
         with pytest.raises(PromptError, match="negative prompt comes to"):
             sampler.stream("Hi", negative_prompt="x" * 600)
+
+
+def test_a_contrast_keeps_to_its_cells_after_long_reasoning(tiny, make_engine):
+    layout = PromptLayout(is_chat=True, reply=Reply(THINK, "reasoning"))
+    settings = {"alpha": -1, "reasoning_budget": 900, "max_tokens": 950, "ignore_eos": True}
+    run = alone(make_engine(tiny, 1024), [100], layout=layout, contrast_premise=1, **settings)
+    assert len(run.result.token_ids) == 950
+    assert run.result.stats.rows <= 950 + 256 + 50
 
 
 def test_too_many_contrasts_for_the_context_are_refused(library, make_engine, tmp_path):
