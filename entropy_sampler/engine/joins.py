@@ -34,7 +34,8 @@ class Joins:
         self, request: Request, transcript: Transcript, cursor: Cursor, suffix_tokens: int
     ) -> None:
         suffix = request.layout.suffix
-        self._stops = [stop.encode(errors="replace") for stop in request.settings.stop if stop]
+        stops = (*request.settings.stop, *request.layout.endings)
+        self._stops = [stop.encode(errors="replace") for stop in stops if stop]
         self._found_stop = False
         self._transcript = transcript
         self._cursor = cursor
@@ -71,7 +72,7 @@ class Joins:
             self._best = None
         if not transcript.ends_in_last_draw or self._scored_draw == transcript.draws:
             return
-        if not transcript.new_tokens:
+        if not (transcript.new_tokens and transcript.is_in_answer):
             return
         if self._stops:  # The job searches only the committed tokens for them.
             reach = min(transcript.new_tokens, max(map(len, self._stops)))

@@ -32,7 +32,7 @@ class Output:
         self.stop_string: str | None = None
         self._request = request
         self._vocab = vocab
-        self._stream = TextStream((*request.settings.stop, *request.layout.endings))
+        self._stream = TextStream(request.settings.stop, request.layout.endings)
         self._texts: list[str] = []
         self._prompt = list(request.prompt)
 

@@ -162,7 +162,7 @@ def _refuse_impossible(request: Request, can: Capabilities) -> None:
             "entropix-attention needs a model that was loaded for it. Start with --attention "
             "(attention=True in Python)."
         )
-    if settings.has_negative and request.layout.is_infill:
+    if settings.has_negative and settings.contrast_manuscript and request.layout.is_infill:
         raise PromptError(
             "this model uses fill-in-the-middle tokens for a suffix, and they do not work with "
             "a negative prompt. Drop the negative prompt or the suffix."

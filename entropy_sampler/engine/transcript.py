@@ -116,9 +116,14 @@ class Transcript:
         return self._latest.state
 
     @property
+    def is_in_answer(self) -> bool:
+        """Whether any reasoning is over."""
+        return self._latest.phase.is_in_answer
+
+    @property
     def constraint(self) -> "Constraint | None":
         """The grammar, once the answer has begun."""
-        return self._constraint if self._latest.phase.is_in_answer else None
+        return self._constraint if self.is_in_answer else None
 
     @property
     def is_plain(self) -> bool:

@@ -41,8 +41,9 @@ def unused_settings(request: Request) -> list[str]:
         unused(name, not (layout.is_chat or layout.has_instructions), reason)
     for name in ("notes", "recall"):
         unused(name, layout.window_start is None, "the prompt is token ids, or is scored")
-    is_shown = layout.is_chat or layout.has_instructions or layout.header
-    unused("rewrite", not is_shown, "the prompt is not text, or is scored or infilled")
+    unused("rewrite", not layout.has_added_text, "the prompt is not text, or is scored or infilled")
+    if settings.rewrite and settings.has_negative and settings.contrast_manuscript:
+        unused("negative_prompt", not layout.negative, "a passage is rewritten")
     unused("reasoning_budget", not layout.is_chat, "a raw prompt has no reasoning")
 
     warnings = [f"{name} is not used, since {reason}." for name, reason in reasons.items()]

@@ -12,9 +12,7 @@ from entropy_sampler.prompt.infill import tokenize_infill
 from entropy_sampler.prompt.inputs import ChatPrompt, Prompt, RawPrompt
 from entropy_sampler.prompt.layout import PromptLayout
 from entropy_sampler.prompt.memory import Memory
-from entropy_sampler.prompt.tokenizer import (
-    PromptTokenizer,
-)
+from entropy_sampler.prompt.tokenizer import PromptTokenizer
 
 SUFFIX_CHARACTERS = 512
 _MIN_PASSAGE_TOKENS = 128  # A chat model often takes a manuscript for a reply that is finished.
@@ -57,7 +55,7 @@ class PromptBuilder:
         if self.chat.source and is_instructed:
             chat = manuscript.as_chat(text, instruction, memory.reminder, bool(settings.rewrite))
             tokens, layout = self._tokenize_manuscript(chat, system, may_truncate)
-            is_open_ended = not (prompt.suffix or settings.rewrite)
+            is_open_ended = not (prompt.suffix or settings.rewrite or settings.has_grammar)
             least = _MIN_PASSAGE_TOKENS if is_open_ended else 0
             return EncodedPrompt(tokens, replace(layout, min_tokens=least))
         epigraph = settings.rewrite or prompt.suffix[:SUFFIX_CHARACTERS]
@@ -67,15 +65,13 @@ class PromptBuilder:
     def tokenize_chat(
         self, prompt: ChatPrompt, settings: Settings, may_truncate: bool
     ) -> EncodedPrompt:
-        tokenizer = self.tokenizer
         text, reply = self.chat.render(prompt.messages, prompt.options, settings.style)
-        tokens, skipped = tokenizer.tokenize_long(text, tokenizer.tokenize_rendered, may_truncate)
-        tokens = tokenizer.with_one_bos(tokens)
+        tokens, skipped = self._tokenize_rendered(text, may_truncate)
         layout = PromptLayout(is_chat=True, reply=_under_grammar(reply, settings), dropped=skipped)
         if may_truncate:
             opening, turn_break = truncation.find_turns(self.chat, prompt, settings.style, text)
             shared = self._shared_tokens(opening, tokens)
-            turn_break = turn_break or truncation.end_of_turn(tokenizer.vocab)
+            turn_break = turn_break or truncation.end_of_turn(self.tokenizer.vocab)
             layout = replace(layout, opening=shared, turn_break=turn_break)
         return EncodedPrompt(tokens, layout)
 
@@ -88,6 +84,13 @@ class PromptBuilder:
         is_gap = bool(prompt.suffix) or prompt.files is not None
         return is_gap and self.tokenizer.vocab.fim_tokens is not None and not prompt.is_scored
 
+    def can_rewrite(self, prompt: Prompt) -> bool:
+        """Whether the model can be told to rewrite a passage after this prompt."""
+        if isinstance(prompt, ChatPrompt):
+            return True
+        is_infill = self.uses_fim(replace(prompt, suffix=""))
+        return bool(self.chat.source) and self.text_of(prompt) is not None and not is_infill
+
     def in_formatted_chat(self, text: str, style: str, instruction: str) -> str | None:
         parts = self.tokenizer.split_at_control_tokens(text)
         return manuscript.in_formatted_chat(parts, style, instruction)
@@ -96,13 +99,10 @@ class PromptBuilder:
         self, chat: ChatPrompt, system: str, may_truncate: bool
     ) -> EncodedPrompt:
         """The completion is that of a raw prompt: it has no reasoning, and no turns to cut at."""
-        tokenizer = self.tokenizer
         rendered = self.chat.render(chat.messages, chat.options, system).text
-        tokens, skipped = tokenizer.tokenize_long(
-            rendered, tokenizer.tokenize_rendered, may_truncate
-        )
-        tokens = tokenizer.with_one_bos(tokens)
-        marked = [chat.messages[0], {"role": "assistant", "content": _MARK}]
+        tokens, skipped = self._tokenize_rendered(rendered, may_truncate)
+        # The later turns stay, since some templates put the system prompt in the last.
+        marked = [chat.messages[0], {"role": "assistant", "content": _MARK}, *chat.messages[2:]]
         probe = self.chat.render(marked, chat.options, system).text
         header = self._shared_tokens(probe.partition(_MARK)[0], tokens)
         layout = PromptLayout(opening=header, header=header, dropped=skipped, has_instructions=True)
@@ -128,6 +128,11 @@ class PromptBuilder:
         header = len(bos) + len(shown)
         layout = replace(layout, opening=header, header=header)
         return EncodedPrompt([*bos, *shown, *tokens[len(bos) :]], layout)
+
+    def _tokenize_rendered(self, text: str, may_truncate: bool) -> tuple[list[int], int]:
+        tokenizer = self.tokenizer
+        tokens, skipped = tokenizer.tokenize_long(text, tokenizer.tokenize_rendered, may_truncate)
+        return tokenizer.with_one_bos(tokens), skipped
 
     def _shared_tokens(self, opening: str, tokens: list[int]) -> int:
         """How many of `tokens` are those of `opening`, the start of their rendered text."""

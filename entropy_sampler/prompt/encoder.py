@@ -9,7 +9,7 @@ from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
 from entropy_sampler.prompt import manuscript, truncation
 from entropy_sampler.prompt.builder import SUFFIX_CHARACTERS, EncodedPrompt, PromptBuilder
-from entropy_sampler.prompt.healing import Healing, Scope, heal
+from entropy_sampler.prompt.healing import Scope, heal
 from entropy_sampler.prompt.inputs import ChatPrompt, Prompt, RawPrompt
 from entropy_sampler.prompt.layout import PromptLayout
 from entropy_sampler.prompt.memory import Memory, MemoryBuilder
@@ -49,7 +49,7 @@ class PromptEncoder:
         self.tokenizer.tokenize(suffix)  # Raises for invalid Unicode.
         shown = suffix[: self.limit // 4]  # A character may take a token.
         instruction = manuscript.instruction_for(settings.direction, shown, settings.rewrite)
-        rewrites = bool(settings.rewrite and self.chat.source)
+        rewrites = bool(settings.rewrite) and self._builder.can_rewrite(prompt)
         if rewrites and isinstance(prompt, RawPrompt):
             prompt = replace(prompt, suffix="")  # The model sees the passage, and not a gap.
         prompt, memory = self._apply_memory(prompt, settings, instruction)
@@ -61,32 +61,21 @@ class PromptEncoder:
                 window_start=memory.start,
                 notes_left_out=memory.notes_left_out,
             )
-        has_negative = settings.has_negative and not rewrites
-        if isinstance(prompt, RawPrompt) and layout.has_instructions and layout.header:
-            # The negative prompt lacks the instruction, so the contrast strengthens that too.
-            has_negative &= settings.contrast_manuscript or bool(instruction)
-            prompt = manuscript.as_chat(self._builder.text_of(prompt) or "", "")
-        elif not (layout.is_chat or layout.has_instructions):
-            has_negative &= settings.contrast_manuscript
         check_prompt_tokens(tokens, self.tokenizer.vocab)
 
         layout = replace(layout, is_before_word=needs_space_before(suffix))
         if not layout.is_infill:
             scope = _healing_scope(prompt, settings, layout, self.tokenizer.vocab.piece(tokens[-1]))
             tokens, healing = heal(tokens, self.tokenizer.vocab, scope)
-            negative = (
-                self._negative(prompt, settings, tokens, healing, scope) if has_negative else ()
-            )
             # A whole sentence that is rewritten is ended by the model.
             suffix = "" if rewrites and not starts_in_sentence(suffix) else suffix
-            layout = replace(layout, suffix=suffix, healing=healing, negative=negative)
-        if (
-            layout.is_chat or layout.has_instructions or layout.header
-        ) and not settings.has_grammar:
-            layout = replace(layout, banned_strings=manuscript.first_words(suffix))
-
-        if settings.rewrite and not settings.has_grammar:
-            layout = replace(layout, endings=manuscript.rewrite_endings(settings.rewrite))
+            layout = replace(layout, suffix=suffix, healing=healing)
+            if not rewrites and _uses_negative(settings, layout, instruction):
+                negative = self._negative(prompt, settings, tokens, layout, scope)
+                layout = replace(layout, negative=negative)
+        if layout.has_added_text and not settings.has_grammar:
+            endings = manuscript.rewrite_endings(settings.rewrite) if settings.rewrite else ()
+            layout = replace(layout, banned_strings=manuscript.first_words(suffix), endings=endings)
 
         kept = truncation.truncate(tokens, layout, settings, self.tokenizer, prompt.is_scored)
         dropped = layout.dropped + len(tokens) - len(kept)
@@ -141,18 +130,30 @@ class PromptEncoder:
         return replace(prompt, pieces=[text]), memory
 
     def _negative(
-        self, prompt: Prompt, settings: Settings, tokens: list[int], healing: Healing, scope: Scope
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        tokens: list[int],
+        layout: PromptLayout,
+        scope: Scope,
     ) -> tuple[int, ...]:
-        """The negative prompt, followed by the end of the real one."""
+        """The negative prompt, followed by the end of the real one without its instructions."""
         tokenizer, share = self.tokenizer, self.limit // 8 + 1
+        scope = scope if layout.healing.text else "off"
+        if isinstance(prompt, RawPrompt) and layout.has_instructions:
+            text = self._builder.text_of(prompt) or ""
+            if layout.header:
+                prompt = manuscript.as_chat(text, "")
+            else:  # The client formatted this chat, and `tokens` have what we added to it.
+                text = text[-_NEGATIVE_CONTEXT_TOKENS * MAX_CHARACTERS_PER_TOKEN :]
+                tokens = heal(tokenizer.tokenize_raw(text), tokenizer.vocab, scope)[0]
         if isinstance(prompt, ChatPrompt):
             last = prompt.messages[-2 if prompt.messages[-1]["role"] == "assistant" else -1 :]
             size = min(_NEGATIVE_CONTEXT_TOKENS * 4, share)  # In characters.
             turn = [{**m, "content": m["content"][-size:]} for m in last if m["role"] != "system"]
             system = {"role": "system", "content": settings.negative_prompt}
             text = self.chat.render([system, *turn], replace(prompt.options, tools=None)).text
-            negative = tokenizer.tokenize_rendered(text)
-            negative = heal(negative, tokenizer.vocab, scope)[0] if healing.text else negative
+            negative = heal(tokenizer.tokenize_rendered(text), tokenizer.vocab, scope)[0]
         else:
             ending = tokens[-min(_NEGATIVE_CONTEXT_TOKENS, share) :]
             negative = tokenizer.tokenize(f"{settings.negative_prompt}\n\n")
@@ -163,6 +164,13 @@ class PromptEncoder:
                 f"context, which is {self.limit // 2}. Shorten it, or raise --ctx-size."
             )
         return tuple(tokenizer.with_one_bos(negative))
+
+
+def _uses_negative(settings: Settings, layout: PromptLayout, instruction: str) -> bool:
+    """A manuscript sets its own voice, but a contrast still strengthens an instruction."""
+    is_chat = layout.is_chat or (layout.has_instructions and not layout.header)
+    is_directed = layout.has_instructions and bool(instruction)
+    return settings.has_negative and (settings.contrast_manuscript or is_chat or is_directed)
 
 
 def _healing_scope(prompt: Prompt, settings: Settings, layout: PromptLayout, last: bytes) -> Scope:

@@ -44,6 +44,11 @@ class PromptLayout:
     reply: Reply = field(default_factory=Reply)
     """How a chat's reply is laid out: its reasoning, and the tools that it may call."""
 
+    @property
+    def has_added_text(self) -> bool:
+        """Whether the prompt can hold text of ours, such as the suffix or a passage to rewrite."""
+        return self.is_chat or self.has_instructions or self.header > 0
+
     def kept_tokens(self, settings: Settings, prompt_length: int, adds_bos: bool) -> int:
         """How many tokens at the start always stay. As in llama.cpp, a BOS is not counted."""
         if settings.n_keep == KEEP_OPENING:

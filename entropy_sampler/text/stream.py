@@ -8,11 +8,15 @@ _Found = tuple[int, int, str]
 
 
 class TextStream:
-    """Holds back incomplete UTF-8, and text that may be the start of a stop string."""
+    """Holds back incomplete UTF-8, and text that may be the start of a stop string.
 
-    def __init__(self, stops: Iterable[str] = ()) -> None:
+    `endings` are stop strings that apply only once there is more than whitespace.
+    """
+
+    def __init__(self, stops: Iterable[str] = (), endings: Iterable[str] = ()) -> None:
         self.stopped_by: str | None = None
         self._stops = [stop for stop in stops if stop]
+        self._endings = list(endings)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._controls: list[tuple[int, str]] = []  # Each one's offset in `_held`, and its name.
@@ -26,6 +30,8 @@ class TextStream:
         if self.stopped_by is not None:
             return ""
         text = self._held + self._decoder.decode(piece, final)
+        if self._endings and piece.strip():
+            self._stops, self._endings = self._stops + self._endings, []
         if control and any(control in stop for stop in self._stops):
             self._controls.append((len(text), control))
         found, cut = _search(text, self._stops)

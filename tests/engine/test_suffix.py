@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from support import tiny as tiny_models
 from support.architectures import write_model
-from support.driving import SMOL, drain, feed
+from support.driving import SMOL, alone, drain, feed
 
 from entropy_sampler import EntropySampler, Settings
+from entropy_sampler.chat.reasoning import THINK
+from entropy_sampler.chat.replies import Reply
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.engine.request import Request
 from entropy_sampler.prompt.encoder import PromptEncoder
@@ -138,6 +140,20 @@ def test_the_search_for_a_join_ends_at_a_stop_string(tiny):
     assert (result.text, result.finish_cause) == ("ab.", "end")
 
 
+def test_the_search_for_a_join_ends_where_a_rewritten_passage_does(tiny, make_engine):
+    settings = {"grammar": 'root ::= "ab." (" cd#" ([a-z]{2} ".")+)?', "ignore_eos": True}
+    layout = PromptLayout(suffix="\nThe end.", endings=("#",))
+    result = alone(make_engine(tiny), b"x", layout=layout, max_tokens=99, **settings).result
+    assert (result.text, result.finish_cause) == ("ab.", "end")
+
+
+def test_the_suffix_is_never_joined_to_the_reasoning(tiny, make_engine):
+    layout = PromptLayout(suffix=" and so on", is_chat=True, reply=Reply(THINK, "reasoning"))
+    settings = {"reasoning_budget": 200, "max_tokens": 300, "ignore_eos": True}
+    result = alone(make_engine(tiny), b"x", layout=layout, **settings).result
+    assert result.text.partition("</think>")[2].strip()
+
+
 def test_without_a_sentence_end_the_text_is_kept(tiny):
     with EntropySampler(tiny.path, ignore_eos=True) as sampler:
         result = write(sampler, "x", 9, suffix="The end.", grammar="root ::= [a-z]+")
@@ -159,3 +175,13 @@ def test_fill_in_the_middle_tokens_are_used_where_a_model_has_them(library, tiny
         assert tokens[: len(opening)] == opening
         assert tokens[-14:] == [*b"12", 301, *b"<|im_end|>", 302]
         assert len(tokens) <= 100 < layout.dropped
+
+
+def test_fill_in_the_middle_warns_of_what_it_cannot_use(tiny, tmp_path):
+    ids = {"pre": 300, "suf": 301, "mid": 302}
+    with EntropySampler(tiny_models.with_fim_tokens(tiny.path, tmp_path / "f.gguf", ids)) as fim:
+        result = write(fim, "A", 3, suffix="B", preset="prose", profile_strength=0)
+        assert [warning.split()[0] for warning in result.warnings] == ["style"]
+        prompt = RawPrompt(["A"], "B", files=[])
+        tokens, layout = fim._runtime.encoder.encode(prompt, Settings(rewrite="C"))
+    assert (tokens, layout.endings) == ([300, *b"A", 301, *b"B", 302], ())

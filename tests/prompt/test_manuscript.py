@@ -2,7 +2,7 @@
 
 import pytest
 from support.scripted import write_speaker
-from support.templates import PLAIN, REPLY
+from support.templates import PLAIN, REPLY, STRICT
 
 from entropy_sampler import EntropySampler, Settings
 from entropy_sampler.config.presets import BUILT_IN
@@ -118,6 +118,13 @@ def test_a_chat_that_the_client_formatted_keeps_its_turns(tiny):
     assert text == chat("Be Mara.\n\nPlain.", f"Hi\n\n{TOLD}")
 
 
+@pytest.mark.parametrize("ending", ["Mara:", "Mara: ", "Mara:\n\n"])
+def test_a_formatted_chat_s_negative_prompt_has_neither_style_nor_direction(tiny, ending):
+    chat = f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{ending}"
+    negative = seen(tiny, chat, style="Plain.", direction="She runs.", negative_prompt="Dull.")[1]
+    assert negative == f"Dull.\n\n{chat}"
+
+
 @pytest.mark.parametrize(("n_keep", "kept"), [(-2, ""), (0, ""), (6, "NOTES.")])
 def test_truncation_keeps_the_header_and_what_n_keep_counts(tiny, n_keep, kept):
     story = "NOTES." + " It rained." * 200
@@ -126,12 +133,43 @@ def test_truncation_keeps_the_header_and_what_n_keep_counts(tiny, n_keep, kept):
     assert 150 < len(text) <= 300
 
 
+def test_truncation_keeps_the_header_where_the_system_prompt_is_in_the_last_turn(tiny):
+    asked = {"style": "Plain.", "direction": "She runs.", "context_shift": True}
+    text = seen(tiny, "It rained. " * 200, 512, STRICT["system in the last turn"], **asked)[0]
+    assert text.startswith(f"<user>{ASKED}<assistant>")
+
+
 def test_a_model_that_would_end_its_reply_at_once_writes_on(library, tmp_path):
     path = write_speaker(tmp_path, PLAIN + REPLY, [["?", "Yes"]])
     with Model(library, path), EntropySampler(path, seed=1, loop_guard=False) as sampler:
         assert sampler.generate("?", 20, raw=True) == "Yes"
         *_, last = sampler.stream("?", 20, raw=True, style="Plain.")
     assert (last.result.finish_cause, last.result.warnings) == ("max_tokens", ())
+
+
+def test_a_grammar_decides_for_itself_how_soon_the_text_may_end(tiny):
+    assert seen(tiny, STORY, style="Plain.")[2].min_tokens > 0
+    assert seen(tiny, STORY, style="Plain.", grammar="root ::= [0-9]+")[2].min_tokens == 0
+
+
+def test_a_rewrite_that_cannot_be_shown_changes_nothing(tiny):
+    prompt = RawPrompt([*STORY.encode()], "Then he left.")
+    asked = {"negative_prompt": "Dull."}
+    assert seen(tiny, prompt, rewrite="He was sad.", **asked) == seen(tiny, prompt, **asked)
+
+
+def test_a_rewrite_says_that_it_drops_the_negative_prompt(tiny):
+    with EntropySampler(tiny.path, rewrite="He was sad.", profile_strength=0) as sampler:
+        *_, own = sampler.stream("So", 1, raw=True, negative_prompt="Dull.")
+        *_, prose = sampler.stream("So", 1, raw=True, preset="prose", profile_strength=0)
+    assert own.result.warnings == ("negative_prompt is not used, since a passage is rewritten.",)
+    assert prose.result.warnings == ()
+
+
+def test_a_blank_line_before_a_rewritten_paragraph_does_not_end_it(library, tmp_path):
+    script = ["?", "\n\n", "Short.", " \n\n", "More."]
+    with EntropySampler(write_speaker(tmp_path, PLAIN + REPLY + "?", [script])) as sampler:
+        assert sampler.generate("Hi", rewrite="A.") == "\n\nShort. "
 
 
 @pytest.mark.parametrize(("suffix", "text"), [("Then", "“No way” "), ("”, I said.", "“No way")])
