@@ -15,6 +15,7 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.job import Job
+from entropy_sampler.engine.plan import plan
 from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.errors import GenerationError, PromptError, SettingsError, StorageError
 from entropy_sampler.events import Event, Finished, Result, Token
@@ -180,9 +181,10 @@ class EntropySampler:
                 try:
                     parsed = self._parse_prompt(prompt, system, is_raw, suffix)
                     tokens, layout = self._runtime.encoder.encode(parsed, chosen)
+                    requests.append(replace(shared, prompt=tokens, layout=layout))
+                    plan(requests[-1], self._engine.capabilities)
                 except PromptError as error:
                     raise PromptError(f"prompt {number} of {len(prompts)}: {error}") from error
-                requests.append(replace(shared, prompt=tokens, layout=layout))
         return self._results_of(number_choices(requests), parallel)
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:

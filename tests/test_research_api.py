@@ -80,6 +80,8 @@ def test_a_prompt_given_twice_gets_two_texts(sampler):
 def test_every_prompt_is_checked_first_and_closing_frees_the_rest(sampler):
     with pytest.raises(PromptError, match="prompt 2 of 2: the prompt has 5000 tokens"):
         sampler.generate_many(["Hi", "x" * 5000], raw=True)
+    with pytest.raises(PromptError, match=r"prompt 2 of 2: .* The contrasts take the rest"):
+        sampler.generate_many(["Hi", "x" * sampler.max_length], raw=True, contrast_premise=1)
     with pytest.raises(PromptError, match="a list of prompts"):
         sampler.generate_many("Hi")
     assert list(sampler.generate_many([])) == []
