@@ -9,7 +9,7 @@ from entropy_sampler.engine.request import Request
 from entropy_sampler.engine.transcript import Transcript
 from entropy_sampler.engine.work import Decode, Decoding
 from entropy_sampler.sampling.logprobs import score_token
-from entropy_sampler.text.sentences import ends_sentence, quote_left_open, starts_in_sentence
+from entropy_sampler.text.sentences import ends_sentence, starts_in_sentence, unclosed_quote
 from entropy_sampler.text.vocabulary import text_of, tokenize_continuation
 from llama_capi import Vocab
 
@@ -46,7 +46,7 @@ class Joins:
         }
         self._is_in_sentence = starts_in_sentence(suffix)
         self._follows_space = not suffix[0].isspace()
-        self._suffix = suffix
+        self._is_in_quote = request.layout.is_in_quote
         self._needs_space = request.layout.is_before_word and not request.settings.has_grammar
         self._best: _Join | None = None
         self._scored_draw = 0
@@ -84,7 +84,7 @@ class Joins:
         fits_grammar = transcript.constraint is None or transcript.constraint.is_satisfied
         if not (fits_grammar and (is_last or self._can_join(ending))):
             return
-        if open_quote(self._vocab, transcript.tokens, self._suffix):
+        if not self._is_in_quote and open_quote(self._vocab, transcript.tokens):
             return
         space = " " if self._needs_space and not ending[-1:].isspace() else ""
         logprob = yield from self._logprob_of(self._suffix_tokens[space])
@@ -112,8 +112,9 @@ class Joins:
         return sum(each.logprob for each in scored) / len(tokens)
 
 
-def open_quote(vocab: Vocab, tokens: Sequence[int], suffix: str) -> str:
-    """The mark that is needed to close a quotation between these tokens and the suffix."""
-    recent = text_of(vocab, tokens[-_PARAGRAPH_TOKENS:])
-    has_whole_paragraph = "\n" in recent or len(tokens) <= _PARAGRAPH_TOKENS
-    return quote_left_open(recent, suffix) if has_whole_paragraph else ""
+def open_quote(vocab: Vocab, tokens: Sequence[int]) -> str:
+    """The mark that would close a quotation which these tokens end in."""
+    # A control token ends a paragraph, since some templates put no line break between turns.
+    recent = b"".join(vocab.piece(token) or b"\n" for token in tokens[-_PARAGRAPH_TOKENS:])
+    _, line_break, paragraph = recent.decode(errors="replace").rpartition("\n")
+    return unclosed_quote(paragraph) if line_break or len(tokens) <= _PARAGRAPH_TOKENS else ""

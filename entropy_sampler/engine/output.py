@@ -70,11 +70,12 @@ class Output:
         if end is not None and self.stop_string is None:
             self.logprobs.append(end)
         tail, settings = self._stream.push(b"", final=True), self._request.settings
-        suffix = self._request.layout.suffix
+        layout = self._request.layout
         if self.stop_string is not None and self.stop_string not in settings.stop:
             self.stop_string, cause = None, "end"
-        if suffix and self.token_ids and not (settings.has_grammar or self.stop_string):
-            tail += open_quote(self._vocab, self._prompt + self.token_ids, suffix)
+        may_close = layout.suffix and not (layout.is_in_quote or settings.has_grammar)
+        if may_close and self.token_ids and not self.stop_string:
+            tail += open_quote(self._vocab, self._prompt + self.token_ids)
         if self._needs_space("".join(self._texts) + tail, cause):
             tail += " "
         result = Result(

@@ -18,7 +18,7 @@ from entropy_sampler.prompt.tokenizer import (
     PromptTokenizer,
     check_prompt_tokens,
 )
-from entropy_sampler.text.sentences import needs_space_before, starts_in_sentence
+from entropy_sampler.text.sentences import needs_space_before, starts_in_sentence, unclosed_quote
 from llama_capi import Model
 
 _NEGATIVE_CONTEXT_TOKENS = 128
@@ -47,6 +47,7 @@ class PromptEncoder:
         """Adds the memory, lays the prompt out, heals its end, adds the negative, and truncates."""
         suffix = prompt.suffix[:SUFFIX_CHARACTERS]
         self.tokenizer.tokenize(suffix)  # Raises for invalid Unicode.
+        is_in_quote = bool(unclosed_quote(prompt.suffix.partition("\n")[0]))
         shown = suffix[: self.limit // 4]  # A character may take a token.
         instruction = manuscript.instruction_for(settings.direction, shown, settings.rewrite)
         rewrites = bool(settings.rewrite) and self._builder.can_rewrite(prompt)
@@ -63,7 +64,7 @@ class PromptEncoder:
             )
         check_prompt_tokens(tokens, self.tokenizer.vocab)
 
-        layout = replace(layout, is_before_word=needs_space_before(suffix))
+        layout = replace(layout, is_before_word=needs_space_before(suffix), is_in_quote=is_in_quote)
         if not layout.is_infill:
             scope = _healing_scope(prompt, settings, layout, self.tokenizer.vocab.piece(tokens[-1]))
             tokens, healing = heal(tokens, self.tokenizer.vocab, scope)
@@ -148,9 +149,10 @@ class PromptEncoder:
                 text = text[-_NEGATIVE_CONTEXT_TOKENS * MAX_CHARACTERS_PER_TOKEN :]
                 tokens = heal(tokenizer.tokenize_raw(text), tokenizer.vocab, scope)[0]
         if isinstance(prompt, ChatPrompt):
-            last = prompt.messages[-2 if prompt.messages[-1]["role"] == "assistant" else -1 :]
+            last = [m for m in prompt.messages if m["role"] not in ("system", "assistant")][-1:]
+            last += [m for m in prompt.messages[-1:] if m["role"] == "assistant"]
             size = min(_NEGATIVE_CONTEXT_TOKENS * 4, share)  # In characters.
-            turn = [{**m, "content": m["content"][-size:]} for m in last if m["role"] != "system"]
+            turn = [{**m, "content": m["content"][-size:]} for m in last]
             system = {"role": "system", "content": settings.negative_prompt}
             text = self.chat.render([system, *turn], replace(prompt.options, tools=None)).text
             negative = heal(tokenizer.tokenize_rendered(text), tokenizer.vocab, scope)[0]

@@ -39,6 +39,8 @@ class PromptLayout:
     """The suffix's first words, if the model has been shown them and might copy them."""
     is_before_word: bool = False
     """Whether the suffix starts with a word, so that the completion must end in a space."""
+    is_in_quote: bool = False
+    """Whether the suffix starts inside a quotation, so that the completion may leave one open."""
     negative: tuple[int, ...] = ()
     """The negative prompt's tokens, formatted like the real prompt."""
     reply: Reply = field(default_factory=Reply)

@@ -44,9 +44,3 @@ def needs_space_before(text: str) -> bool:
     """Whether it starts with a word, in a script that has spaces between words."""
     word = _FIRST_LETTER.match(text)
     return bool(word and (word[1].isdigit() or continues_word(b"a", word[1].encode())))
-
-
-def quote_left_open(text: str, suffix: str) -> str:
-    """The mark that would close a quotation which `text` ends in, and `suffix` does not close."""
-    is_closed = unclosed_quote(suffix.partition("\n")[0])
-    return "" if is_closed else unclosed_quote(text.rpartition("\n")[2])

@@ -125,6 +125,15 @@ def test_a_formatted_chat_s_negative_prompt_has_neither_style_nor_direction(tiny
     assert negative == f"Dull.\n\n{chat}"
 
 
+@pytest.mark.parametrize("reply", ["", "So"])
+def test_a_chat_s_negative_prompt_has_the_user_s_turn_though_a_system_message_follows(tiny, reply):
+    turns = [("user", "Hi"), ("assistant", "Yes?"), ("user", "Go"), ("system", "Be brief.")]
+    turns += [("assistant", reply)] if reply else []
+    chat = ChatPrompt([{"role": role, "content": content} for role, content in turns])
+    negative = seen(tiny, chat, negative_prompt="Dull.")[1]
+    assert negative == f"<system>Dull.<user>Go<assistant>{reply}"
+
+
 @pytest.mark.parametrize(("n_keep", "kept"), [(-2, ""), (0, ""), (6, "NOTES.")])
 def test_truncation_keeps_the_header_and_what_n_keep_counts(tiny, n_keep, kept):
     story = "NOTES." + " It rained." * 200
@@ -172,11 +181,18 @@ def test_a_blank_line_before_a_rewritten_paragraph_does_not_end_it(library, tmp_
         assert sampler.generate("Hi", rewrite="A.") == "\n\nShort. "
 
 
-@pytest.mark.parametrize(("suffix", "text"), [("Then", "“No way” "), ("”, I said.", "“No way")])
-def test_a_gap_never_ends_inside_a_quotation(library, tmp_path, suffix, text):
+def test_a_gap_never_ends_inside_a_quotation(library, tmp_path):
     path = write_speaker(tmp_path, PLAIN + REPLY, [["?", "“No", " way"]])
     with EntropySampler(path, seed=1) as sampler:
-        assert sampler.generate("?", suffix=suffix) == text
+        assert sampler.generate("?", suffix="Then") == "“No way” "
+        assert sampler.generate("?", suffix="”, I said.") == "“No way"
+        assert sampler.generate("?", suffix=f"I said, “{'no, ' * 150}never.”") == "“No way” "
+
+
+def test_a_quotation_in_an_earlier_turn_is_not_the_gap_s_to_close(library, tmp_path):
+    template = (PLAIN + REPLY).replace("<{{", "<|im_start|><{{")
+    with EntropySampler(write_speaker(tmp_path, template, [["?", "No."]]), seed=1) as sampler:
+        assert sampler.generate("?", suffix="Then he spoke.\n“Go on") == "No. "
 
 
 def test_a_gap_does_not_copy_the_words_that_follow_it(library, tmp_path):
