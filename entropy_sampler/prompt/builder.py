@@ -16,7 +16,6 @@ from entropy_sampler.prompt.tokenizer import PromptTokenizer
 
 SUFFIX_CHARACTERS = 512
 _MIN_PASSAGE_TOKENS = 128  # A chat model often takes a manuscript for a reply that is finished.
-_MARK = "\ufdd3"
 
 
 class EncodedPrompt(NamedTuple):
@@ -102,9 +101,10 @@ class PromptBuilder:
         rendered = self.chat.render(chat.messages, chat.options, system).text
         tokens, skipped = self._tokenize_rendered(rendered, may_truncate)
         # The later turns stay, since some templates put the system prompt in the last.
-        marked = [chat.messages[0], {"role": "assistant", "content": _MARK}, *chat.messages[2:]]
-        probe = self.chat.render(marked, chat.options, system).text
-        header = self._shared_tokens(probe.partition(_MARK)[0], tokens)
+        roles = ["assistant", *(message["role"] for message in chat.messages[2:])]
+        request = replace(chat, messages=chat.messages[:1])
+        opening, _ = truncation.probe_turns(self.chat, request, roles, system)
+        header = self._shared_tokens(opening, tokens)
         layout = PromptLayout(opening=header, header=header, dropped=skipped, has_instructions=True)
         return EncodedPrompt(tokens, layout)
 

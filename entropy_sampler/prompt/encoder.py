@@ -1,7 +1,6 @@
 """Turns a prompt into the tokens that the engine starts from, in one pass."""
 
 from dataclasses import replace
-from itertools import takewhile
 
 from entropy_sampler.chat.renderer import ChatRenderer, check_messages
 from entropy_sampler.config.options import LoadOptions
@@ -104,13 +103,12 @@ class PromptEncoder:
         overhead = len(tokenizer.tokenize(manuscript.paragraphs(settings.style, instruction)))
         if isinstance(prompt, ChatPrompt):
             check_messages(prompt.messages)
-            system = list(takewhile(lambda each: each["role"] == "system", prompt.messages))
-            history = prompt.messages[len(system) :]
+            system = prompt.system_messages
+            history = list(prompt.messages[len(system) :])
             empty = replace(prompt, messages=[*system, {"role": "user", "content": "..."}])
             builder = MemoryBuilder(tokenizer, settings, overhead + len(self.tokenize(empty)))
             turns = [index for index, each in enumerate(history) if each["role"] == "user"]
             memory = builder.for_chat([each["content"] for each in history], turns)
-            history = list(history)
             if memory.cut:
                 index, lost = memory.cut
                 history[index] = {**history[index], "content": history[index]["content"][lost:]}

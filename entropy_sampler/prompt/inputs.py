@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import ClassVar
 
 from entropy_sampler.chat.repair import Message
@@ -26,6 +27,11 @@ class ChatPrompt:
     options: ChatOptions = field(default_factory=ChatOptions)
     suffix: str = ""
     is_scored: ClassVar[bool] = False
+
+    @property
+    def system_messages(self) -> list[Message]:
+        """Those that come before the first turn."""
+        return list(takewhile(lambda message: message["role"] == "system", self.messages))
 
 
 Prompt = RawPrompt | ChatPrompt

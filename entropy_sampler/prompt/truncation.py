@@ -4,8 +4,8 @@ import bisect
 import math
 import os
 import re
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from entropy_sampler.chat.renderer import ChatRenderer
 from entropy_sampler.config.settings import Settings
@@ -56,23 +56,30 @@ def end_of_turn(vocab: Vocab) -> bytes:
     return pattern and b"(?:" + pattern + rb")\s*"
 
 
+def probe_turns(
+    renderer: ChatRenderer, start: ChatPrompt, roles: Sequence[str], style: str
+) -> tuple[str, str]:
+    """Renders `start` and a marker for each role, and splits the text at the first marker.
+
+    Templates do not say where their turns begin, so that is the only way to see.
+    """
+    marked = [{"role": role, "content": mark} for role, mark in zip(roles, _MARKS, strict=False)]
+    probe = renderer.render([*start.messages, *marked], start.options, style).text
+    header, _, rest = probe.partition(_MARKS[0])
+    return header, rest
+
+
 def find_turns(
     renderer: ChatRenderer, prompt: ChatPrompt, style: str, rendered: str
 ) -> tuple[str, bytes]:
-    """The text before the first turn's content, and a pattern for the break between two turns.
-
-    Templates do not say where their turns begin, so a short chat of markers is rendered to see.
-    """
-    system = takewhile(lambda message: message["role"] == "system", prompt.messages)
-    roles = ("user", "assistant", "user")
-    marked = [{"role": role, "content": mark} for role, mark in zip(roles, _MARKS, strict=True)]
+    """The text before the first turn's content, and a pattern for the break between two turns."""
+    system = replace(prompt, messages=prompt.system_messages)
     try:
-        probe = renderer.render([*system, *marked], prompt.options, style).text
+        header, rest = probe_turns(renderer, system, ("user", "assistant", "user"), style)
     except PromptError:
         return "", b""
-    header = probe.partition(_MARKS[0])[0]
     opening = os.path.commonprefix([header, rendered])  # noqa: RUF071 - these are not paths
-    between = probe.partition(_MARKS[1])[2].partition(_MARKS[2])[0].rstrip(" ")
+    between = rest.partition(_MARKS[1])[2].partition(_MARKS[2])[0].rstrip(" ")
     # The part of a turn's header that is not in the opening must stay with the turn.
     missing = header[len(opening) :].rstrip(" ")
     before = re.escape(between.removesuffix(missing).encode())
