@@ -7,9 +7,12 @@ from typing import Any
 
 from entropy_sampler.text.subschemas import (
     Schema,
+    allowed_values,
     below,
+    json_type,
     listed,
     mapping,
+    named_types,
     names,
     referred_to,
     walk,
@@ -17,10 +20,6 @@ from entropy_sampler.text.subschemas import (
 
 _MAX_STEPS = 200_000
 _MAX_DEPTH = 16
-_TYPES = {
-    dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null",
-    int: "number", float: "number",
-}  # fmt: skip
 _BOUNDS = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
 
 
@@ -106,7 +105,7 @@ def _values_differ(one: Schema, other: Schema) -> bool:
     types, other_types = _types(one), _types(other)
     if types and other_types and not types & other_types:
         return True
-    values, other_values = _values(one), _values(other)
+    values, other_values = allowed_values(one), allowed_values(other)
     if values and other_values and not any(value in other_values for value in values):
         return True
     return any(
@@ -120,15 +119,7 @@ def _is_below(one: Schema, other: Schema, minimum: str, maximum: str) -> bool:
     return isinstance(top, int | float) and isinstance(bottom, int | float) and top < bottom
 
 
-def _values(schema: Schema) -> list[Any]:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else []
-
-
 def _types(schema: Schema) -> set[str]:
     """The allowed types; empty if the schema does not say. Integers count as numbers."""
-    if values := _values(schema):
-        return {_TYPES[type(value)] for value in values}
-    named = schema.get("type", [])
-    listed_types = named if isinstance(named, list) else [named]
-    return {"number" if name == "integer" else str(name) for name in listed_types}
+    types = set[str]().union(*map(json_type, allowed_values(schema))) or named_types(schema)
+    return {"number" if name == "integer" else name for name in types}

@@ -84,11 +84,19 @@ def types_of(schemas: list[Schema], root: Schema) -> set[str]:
     """The JSON types that a value with these schemas may have; empty if they do not say."""
     types: set[str] = set()
     for schema in walk(schemas, partial(parts, root=root)):
-        named, values = schema.get("type", []), schema.get("enum")
-        types.update(map(str, named if isinstance(named, list) else [named]))
-        values = [schema["const"]] if "const" in schema else values
-        types = types.union(*map(json_type, values if isinstance(values, list) else ()))
+        types = types.union(named_types(schema), *map(json_type, allowed_values(schema)))
     return types
+
+
+def named_types(schema: Schema) -> set[str]:
+    named = schema.get("type", [])
+    return set(map(str, named if isinstance(named, list) else [named]))
+
+
+def allowed_values(schema: Schema) -> list[Any]:
+    """Its `const` or `enum`; empty if it has neither."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
 
 
 def json_type(value: object) -> set[str]:
