@@ -29,7 +29,7 @@ class LarkWriter:
     def text(self, text: str) -> str:
         """Exactly this text. A control token's name stands for that token."""
         parts = filter(lambda part: part != "", self._split(text))
-        return " ".join(f"<[{p}]>" if isinstance(p, int) else _literal(p) for p in parts)
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else literal(p) for p in parts)
 
     def json(self, schema: Mapping[str, Any]) -> str:
         source = adapt_schema(json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
@@ -41,7 +41,7 @@ class LarkWriter:
     def text_until(self, ending: str) -> str:
         """Any text, and then `ending`."""
         if not self.has_control_token(ending):
-            return self._define(f"[lazy]: {ANY_TEXT} {_literal(ending)}")
+            return self._define(f"[lazy]: {ANY_TEXT} {literal(ending)}")
         plain = str(self._split(ending)[0])
         # One lexeme, since any text would take in the plain start of the ending too.
         lexeme = "/(.|\\n)*" + "".join(f"\\x{{{ord(each):x}}}" for each in plain) + "/"
@@ -63,5 +63,6 @@ class LarkWriter:
         return [*parts, text]
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def literal(text: str) -> str:
+    """Lark's strings are JSON's, except that they cannot hold a bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,6 +1,5 @@
 """Translates GBNF to llguidance's Lark, accepting the same language as llama.cpp does."""
 
-import json
 from collections import defaultdict
 from itertools import count, pairwise
 
@@ -15,6 +14,7 @@ from entropy_sampler.grammar.expressions import (
     Text,
     Tokens,
 )
+from entropy_sampler.grammar.lark import literal
 from entropy_sampler.grammar.lexemes import choose_lexemes
 from entropy_sampler.grammar.token_classes import TokenClasses
 
@@ -99,7 +99,7 @@ class _Writer:
     def _definition(self, node: Node, in_lexeme: bool) -> str:
         match node:
             case Text(text):
-                return " ".join(map(_quoted, [text] if in_lexeme or not text else text))
+                return " ".join(map(literal, [text] if in_lexeme or not text else text))
             case Characters(()):
                 return "/(?s:.)/"
             case Characters(spans, is_negated):
@@ -119,7 +119,3 @@ class _Writer:
 
 def _is_loop(node: Node) -> bool:
     return isinstance(node, Repeat) and node.low <= 1 and node.high is None
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -133,3 +133,10 @@ def test_one_mask_of_a_very_wide_grammar_is_cut_short(smol):
     constraint = Constraint(Settings(grammar=f"root ::= ({choices}) root?"), smol.vocab)
     with pytest.raises(ConstraintError, match="too many of its rules apply at once"):
         constraint.allowed()
+
+
+def test_the_text_around_a_grammar_may_hold_any_character(tiny):
+    constraint = Constraint(Settings(grammar='root ::= "a"'), tiny.vocab, header='"\x7f\\')
+    for token in b'"\x7f\\a':
+        constraint.accept(token)
+    assert constraint.is_complete
