@@ -65,6 +65,8 @@ class EntropySampler:
         paths = {"model": model, "lib": lib}
         paths |= {name: loading.get(name) for name in ("profile", "draft_model")}
         loading |= {name: _as_text(name, path) for name, path in paths.items() if path is not None}
+        if not isinstance(chat_template, str | None):
+            raise SettingsError("chat_template is Jinja source or a name. Give a file's text.")
         cache_file = None
         if prompt_cache and prompt_cache is not True:
             check_cache_path(cache_file := user_path(_as_text("prompt_cache", prompt_cache)))
@@ -144,7 +146,7 @@ class EntropySampler:
         max_new_tokens: int | None = None,
         *,
         system: str | None = None,
-        raw: bool | Sequence[bool] = False,
+        raw: bool | Iterable[bool] = False,
         suffix: str | None = None,
         future_score: ScoreFunction | str | None = None,
         parallel: int = 8,
@@ -163,7 +165,7 @@ class EntropySampler:
             raise SettingsError(f"parallel must be a whole number from 1, not {parallel!r}.")
         chosen = self._settings_for(max_new_tokens, preset, settings, future_score)
         prompts = list(prompts)
-        raws = list(raw) if isinstance(raw, Sequence) else [raw] * len(prompts)
+        raws = list(raw) if isinstance(raw, Iterable) else [raw] * len(prompts)
         if len(raws) != len(prompts):
             raise PromptError(f"raw has {len(raws)} values for {len(prompts)} prompts.")
         shared = Request(

@@ -77,6 +77,17 @@ def test_a_prompt_given_twice_gets_two_texts(sampler):
     assert results[2].text == sampler.generate("Hi", raw=True)
 
 
+def test_raw_may_be_a_column_of_a_table(sampler):
+    results = dict(sampler.generate_many(["Hi"] * 2, 1, raw=np.array([False, True])))
+    prompts = [results[index].prompt_token_ids for index in range(2)]
+    assert prompts == [sampler.encode("Hi"), sampler.encode("Hi", raw=True)]
+
+
+def test_a_chat_template_s_path_is_refused(tiny, tmp_path):
+    with pytest.raises(SettingsError, match="Jinja source"):
+        EntropySampler(tiny.path, chat_template=tmp_path / "chat.jinja")
+
+
 def test_every_prompt_is_checked_first_and_closing_frees_the_rest(sampler):
     with pytest.raises(PromptError, match="prompt 2 of 2: the prompt has 5000 tokens"):
         sampler.generate_many(["Hi", "x" * 5000], raw=True)
