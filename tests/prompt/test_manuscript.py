@@ -186,13 +186,17 @@ def test_a_gap_never_ends_inside_a_quotation(library, tmp_path):
     with EntropySampler(path, seed=1) as sampler:
         assert sampler.generate("?", suffix="Then") == "“No way” "
         assert sampler.generate("?", suffix="”, I said.") == "“No way"
-        assert sampler.generate("?", suffix=f"I said, “{'no, ' * 150}never.”") == "“No way” "
 
 
-def test_a_quotation_in_an_earlier_turn_is_not_the_gap_s_to_close(library, tmp_path):
-    template = (PLAIN + REPLY).replace("<{{", "<|im_start|><{{")
-    with EntropySampler(write_speaker(tmp_path, template, [["?", "No."]]), seed=1) as sampler:
+@pytest.mark.parametrize("turn_break", ["<|im_start|>", "{{ '\\n' }}"])
+def test_a_quotation_that_opens_in_the_suffix_does_not_count_for_the_gap(
+    library, tmp_path, turn_break
+):
+    template = (PLAIN + REPLY).replace("<{{", turn_break + "<{{")
+    path = write_speaker(tmp_path, template, [["?", "No."], ["!", "“No", " way"]])
+    with EntropySampler(path, seed=1) as sampler:
         assert sampler.generate("?", suffix="Then he spoke.\n“Go on") == "No. "
+        assert sampler.generate("!", suffix=f"I said, “{'no, ' * 150}never.”") == "“No way” "
 
 
 def test_a_gap_does_not_copy_the_words_that_follow_it(library, tmp_path):
