@@ -39,10 +39,17 @@ class PromptLayout:
     """The suffix's first words, if the model has been shown them and might copy them."""
     is_before_word: bool = False
     """Whether the suffix starts with a word, so that the completion must end in a space."""
+    is_in_quote: bool = False
+    """Whether the suffix starts inside a quotation, so that the completion may leave one open."""
     negative: tuple[int, ...] = ()
     """The negative prompt's tokens, formatted like the real prompt."""
     reply: Reply = field(default_factory=Reply)
     """How a chat's reply is laid out: its reasoning, and the tools that it may call."""
+
+    @property
+    def has_added_text(self) -> bool:
+        """Whether the prompt can hold text of ours, such as the suffix or a passage to rewrite."""
+        return self.is_chat or self.has_instructions or self.header > 0
 
     def kept_tokens(self, settings: Settings, prompt_length: int, adds_bos: bool) -> int:
         """How many tokens at the start always stay. As in llama.cpp, a BOS is not counted."""
