@@ -47,6 +47,9 @@ _OFF_AT_ONE = re.compile(
 _NO_EFFECT = re.compile(
     r"name|description|version|add_bos_token|\w+_special_tokens|samplers_priorities"
 )
+# Their 0 is no limit for the ranges, and off for the target.
+_ZERO_IS_MINUS_ONE = ("repeat_last_n", "dry_penalty_last_n", "adaptive_target")
+_SWITCHES = (*_ZERO_IS_MINUS_ONE, "do_sample", "dynamic_temperature", "temperature_last")
 _WEBUI_ORDER = "penalties dry top_n_sigma temperature top_k top_p typ_p tfs_z min_p xtc"
 
 # Indexed by KoboldCpp's sampler id. 1 is top-a, which we lack; min-p runs with top-p.
@@ -73,6 +76,7 @@ def translate_preset(text: str, path: Path) -> tuple[dict[str, Any], list[str]]:
     keys = {str(key).lower().replace("-", "_"): value for key, value in table.items()}
     rest = {_RENAMED.get(key, key): value for key, value in keys.items() if value is not None}
     try:
+        rest |= {key: _unquoted(key, rest[key]) for key in _SWITCHES if key in rest}
         values = _order(rest, is_yaml) | _temperature(rest) | _bans(rest, path)
         if isinstance(rest.get("dry_sequence_breakers"), str):
             values["dry_sequence_breakers"] = _breakers(rest.pop("dry_sequence_breakers"))
@@ -140,6 +144,14 @@ def _check_yaml_text(text: str, path: Path) -> None:
         raise SettingsError(f"{path} is not valid YAML: {cause}, at line {line}.")
 
 
+def _unquoted(key: str, value: Any) -> Any:
+    """`Settings` converts values in quotes too, but these are tested before it sees them."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError(f"{key} is {value[:40]!r}") from None
+
+
 def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
     """Removes from `rest`, and returns, the keys that correspond to our settings."""
     # Their negative prompt depends on guidance_scale, and their files must not name code to run.
@@ -147,14 +159,10 @@ def _take_settings(rest: dict[str, Any]) -> dict[str, Any]:
     if isinstance(rest.get("logit_bias"), list):  # SillyTavern's is keyed by text, not by ids.
         names.remove("logit_bias")
     values = {name: rest.pop(name) for name in list(rest) if name in names}
-    for name in ("repeat_last_n", "dry_penalty_last_n"):
-        if values.get(name) == 0:  # They use 0 for no limit; for us it is off.
-            values[name] = -1
-    if values.get("adaptive_target") == 0:
-        values["adaptive_target"] = -1
+    values |= {name: -1 for name in _ZERO_IS_MINUS_ONE if values.get(name) == 0}
     if not values.get("json_schema"):
         values.pop("json_schema", None)
-    if rest.pop("do_sample", True) is False:
+    if not rest.pop("do_sample", True):
         values["top_k"] = 1
     return values
 

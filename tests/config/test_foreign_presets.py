@@ -88,6 +88,15 @@ def test_dynamic_temperature_in_both_spellings(tmp_path):
     assert {(each.temperature, each.dynatemp_range) for each in (tavern, webui)} == {(1.25, 0.75)}
 
 
+def test_numbers_and_switches_may_be_in_quotes(tmp_path):
+    table = TAVERN | {"adaptive_target": 0, "do_sample": False, "samplers": None}
+    quoted = {key: str(value) for key, value in table.items() if isinstance(value, int | float)}
+    expected = read(tmp_path, "p.json", json.dumps(table))
+    assert read(tmp_path, "p.json", json.dumps(table | quoted)) == expected
+    with pytest.raises(SettingsError, match="wrong kind: dynamic_temperature is 'maybe'"):
+        read(tmp_path, "p.json", json.dumps(table | {"dynatemp": "maybe"}))
+
+
 def test_they_are_found_by_name_and_ours_wins(tmp_path, monkeypatch):
     monkeypatch.setenv("ENTROPY_SAMPLER_CONFIG", str(tmp_path))
     (tmp_path / "presets").mkdir()
