@@ -2,8 +2,10 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from entropy_sampler.errors import PromptError, StorageError
@@ -14,6 +16,7 @@ from entropy_sampler.terminal import counted, notice
 
 CHAPTER_SUFFIXES = (".txt", ".md", ".markdown", ".docx")
 _OTHER_DOCUMENTS = (".doc", ".rtf", ".odt", ".pages", ".pdf", ".epub")
+_ENDS = {"prolog": -math.inf, "epilog": math.inf}
 
 
 def read_manuscript(path: Path) -> str:
@@ -45,19 +48,34 @@ def chapter_names(names: Iterable[str], folder: str) -> list[str]:
             chapters.append(name)
     if not chapters:
         raise PromptError(f"{folder} has no file that ends in {', '.join(CHAPTER_SUFFIXES)}.")
-    unnumbered = (name for name in chapters if not (_place(name) or re.search(r"\d", name)))
-    if len(chapters) > 1 and (odd := next(unnumbered, None)):
+    chapters.sort(key=lambda name: (_position(name), name))
+    for one, other in pairwise(chapters):
+        _check_order(one, other, folder)
+    return chapters
+
+
+def _position(name: str) -> list[tuple[float, str]]:
+    """A path's numbers, each with any single letter that follows it, as in `3a`.
+
+    The words around them differ, as in `Ch2` and `Chapter 3`, so only two words count.
+    """
+    found = re.findall(r"(?:^|/)(prolog|epilog)|(\d+)([a-z](?![^\W\d_]))?", name.casefold())
+    return [(_ENDS[word] if word else int(digits), letter) for word, digits, letter in found]
+
+
+def _check_order(one: str, other: str, folder: str) -> None:
+    first, second = _position(one), _position(other)
+    # A file that is alone in its folder may go by the folder's number.
+    if second[: len(first)] == first and not _position(PurePosixPath(one).name):
         raise PromptError(
-            f"{folder} has {odd}, whose name does not say where it belongs. Number the chapters "
+            f"{folder} has {one}, whose name does not say where it belongs. Number the chapters "
             "in digits, and move other files out."
         )
-    return sorted(chapters, key=lambda name: (_place(name), natural_order(name)))
-
-
-def _place(name: str) -> int:
-    """-1 for a prologue, 1 for an epilogue, and else 0."""
-    word = PurePosixPath(name.casefold()).stem
-    return -1 if word.startswith("prolog") else 1 if word.startswith("epilog") else 0
+    if first == second:
+        raise PromptError(
+            f"{folder} has {one} and {other}, whose names give them the same place. Move a copy "
+            "out, or number them apart, as in 3a and 3b."
+        )
 
 
 def natural_order(name: str) -> list[str]:
