@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from entropy_sampler.errors import PromptError
 from entropy_sampler.files.json_text import parse_json
 from entropy_sampler.files.manuscripts import manuscript_text
-from entropy_sampler.files.reading import read_bytes, read_text
+from entropy_sampler.files.reading import read_bytes, read_text, without_fence
 from entropy_sampler.terminal import notice
 from entropy_sampler.text.notes import ALWAYS, IN_CHAT, KEYS_LINE
 
-_PNG = b"\x89PNG\r\n\x1a\n"
+_PICTURE = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF....WEBP")
 _CARD_FIELDS = {"description": "", "personality": "Personality: ", "scenario": "Scenario: "}
 _UNUSED_CARD_FIELDS = ("first_mes", "mes_example", "system_prompt", "post_history_instructions")
+_MISTYPED_KEYS_LINE = re.compile(r"(?im)^(?!keys:)[-#*_ \t]*+keys[*_ \xa0]*+[:\uff1a].*")
 _REGEX_KEY = re.compile(r"/.+/[a-z]*")
 
 
@@ -34,13 +35,15 @@ def read_notes(path: Path) -> str:
 
 def notes_from(data: bytes, name: str) -> Notes:
     """The result starts with a `Keys:` line, so it can follow other notes."""
-    is_card = data.startswith(_PNG)
+    is_card = _PICTURE.match(data)
     if is_card:
         text = read_text(io.BytesIO(_embedded_card(data, name)), name)
     elif not (text := manuscript_text(data, name).strip()):
         raise PromptError(f"{name} is empty.")
-    if not (is_card or name.lower().endswith(".json") or re.match(r'\{\s*"', text)):
-        return Notes(text if KEYS_LINE.match(text) else f"Keys: {ALWAYS}\n{text}")
+    if text.startswith("```"):
+        text = without_fence(text)
+    if not (is_card or name.lower().endswith(".json") or re.match(r'\s*\{\s*"', text)):
+        return _plain_notes(text.strip(), name)
     try:
         value = parse_json(text)
     except ValueError as error:
@@ -55,6 +58,16 @@ def notes_from(data: bytes, name: str) -> Notes:
     return Notes(notes, f"{name} has {', '.join(unused)}, which are not used." if unused else "")
 
 
+def _plain_notes(text: str, name: str) -> Notes:
+    warning = ""
+    if line := _MISTYPED_KEYS_LINE.search(text):
+        warning = (
+            f"in {name}, {line[0][:60]!r} does not start a note. Begin that line with exactly "
+            "`Keys:`, with no indent, bold, italics or heading."
+        )
+    return Notes(text if KEYS_LINE.match(text) else f"Keys: {ALWAYS}\n{text}", warning)
+
+
 def _converted(value: Any, unused: dict[str, None]) -> Iterator[str]:
     card = value.get("data") or value  # Cards have had `data` since their second version.
     name = "" if "entries" in card else card.get("name") or ""
@@ -63,6 +76,8 @@ def _converted(value: Any, unused: dict[str, None]) -> Iterator[str]:
         unused |= dict.fromkeys(key for key in _UNUSED_CARD_FIELDS if card.get(key))
         first_name = [word for word in name.split()[:1] if word.lower() not in ("the", "a", "an")]
         yield _note([name, *first_name, IN_CHAT], "\n".join([f"{name}:", *fields]), name)
+    elif fields and "entries" not in card:
+        unused["details of a character without a name"] = None
     entries = (card.get("character_book") or card).get("entries") or ()
     for entry in entries.values() if isinstance(entries, Mapping) else entries:
         if entry.get("disable") or entry.get("enabled") is False or not entry.get("content"):
@@ -96,4 +111,7 @@ def _embedded_card(png: bytes, name: str) -> bytes:
                 return base64.b64decode(png[found.end() : found.start() + 4 + length])
             except ValueError:
                 raise PromptError(f"the character card in {name} is damaged.") from None
-    raise PromptError(f"{name} is a picture with no character card in it. Export the card again.")
+    raise PromptError(
+        f"{name} is a picture with no character card that can be read. "
+        "Export the card again, as PNG or JSON."
+    )
