@@ -1,12 +1,12 @@
 """Parses lists of phrases, for bans and profiles, in the formats that people share them in."""
 
-import json
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from entropy_sampler.errors import SettingsError
+from entropy_sampler.files.json_text import parse_json
 from entropy_sampler.files.reading import without_fence
 
 _KEYS_OF_LISTS = ("banned_strings", "banned_tokens", "global_banned_tokens")
@@ -17,13 +17,19 @@ _QUOTED_ITEMS = re.compile(
 )
 _IN_QUOTES = re.compile(r'["\u201c](.*)["\u201d],?')
 _OPENS_LIST = re.compile(r"(?:\w++\s*+[=:]\s*+)?[\[{]")
+_LONE_BRACKET = re.compile(r"[\]}],?")
+_HEADING = re.compile(r"(?:ban(?:ned)?[ _])?(?:word|phrase|string|term|text|n-?gram)s?", re.I)
 _BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.):])\s++(?=.*\w)|^\d++(?:[.)]|\t)(?=[^\W\d])")
-_WEIGHT = re.compile(r"(?<=[^\d\s])(?:(?:[,;\t] ?|: | {2,8})-?\d[\d.eE+-]{0,30}){1,8}$")
+_NUMBER = r"-?\d[\d.eE+-]{0,30}"
+_WEIGHT = re.compile(
+    rf'(?<=[^\d\s])(?:(?: ?[,;\t] ?|: | {{2,8}})(?:{_NUMBER}|"{_NUMBER}")){{1,8}}[,;]*+$'
+)
 _TRAILING_SEPARATOR = re.compile(r"(?<=[^,;\s])[,;\uff0c\u3001]+$")
 _SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a |"}
 _TOKEN_IDS = re.compile(r"\[\s*+\d{1,10}(?:\s*+,\s*+\d{1,10})*+\s*+\]")
 _LIKELY_MISTAKES = {
     "a regular expression": re.compile(r"\\[bsw]|\(\?[:i]|\.\*\??\s?\w|\w\|\w.{0,200}\)"),
+    "a comment": re.compile(r"^(?:#|//) \w"),
     "a macro": re.compile(r"\{\{\w+\}\}"),
     "several phrases, which need a line each": re.compile(r"^(?:[^,;\t]++[,;\t]){2,}+[^,;\t]"),
     "two columns": re.compile(r"[^\d\s][,;\uff0c][^\W_]|\t"),
@@ -42,8 +48,8 @@ def parse_phrase_list(text: str, source: str) -> PhraseList:
         text = without_fence(text)
     try:
         is_json = text.lstrip().startswith(("[", "{")) and not _TOKEN_IDS.fullmatch(text.strip())
-        value = json.loads(text) if is_json else None
-    except (ValueError, RecursionError):
+        value = parse_json(text) if is_json else None
+    except ValueError:
         value = None
     if isinstance(value, dict) and value.keys() & _KEYS_OF_LISTS:
         lists = [value[key] for key in _KEYS_OF_LISTS if key in value]
@@ -64,7 +70,12 @@ def split_token_ids(entries: Sequence[str]) -> PhraseList:
 
 
 def phrase_warnings(phrases: Sequence[str], source: str) -> Iterator[str]:
-    """Warnings about phrases that look like a formatting mistake, and would never match."""
+    """Warnings about phrases that look like a formatting mistake."""
+    if len(phrases) > 1 and _HEADING.fullmatch(phrases[0]):
+        yield (
+            f"warning: in {source}, {phrases[0]!r} is read as a phrase. "
+            "If it is a heading, delete it."
+        )
     for kind, pattern in _LIKELY_MISTAKES.items():
         if found := next(filter(pattern.search, phrases), None):
             yield (
@@ -91,17 +102,32 @@ def _phrases_from_json(value: Any, source: str) -> list[str]:
 
 def _parse_lines(text: str, source: str) -> list[str]:
     lines = [line for each in text.split("\n") if (line := each.strip())]
-    if len(lines) > 2 and _OPENS_LIST.fullmatch(lines[0]) and lines[-1] in ("]", "}"):
-        lines = lines[1:-1]
-    for decoration in (_BULLET, _WEIGHT):  # Strip these only if at least half the lines have them.
-        if 2 * sum(1 for line in lines if decoration.search(line)) >= len(lines):
-            lines = [decoration.sub("", line) for line in lines]
+    code = [line for line in lines if not line.startswith(("//", "#"))]
+    if len(code) > 2 and _OPENS_LIST.fullmatch(code[0]) and code[-1] in ("]", "}"):
+        lines = code[1:-1]
+        if any(map(_LONE_BRACKET.fullmatch, lines)):  # Its brackets and weights would be phrases.
+            _check_json(text, source)
+    if _most_have(_BULLET, lines):
+        lines = [_BULLET.sub("", line) for line in lines]
+    if _most_have(_WEIGHT, lines):  # In such a table, a lone comma is an empty row.
+        lines = [_WEIGHT.sub("", line) for line in lines if line.strip(",;")]
     if len(lines) > 1 and all(line.startswith(f"{n} ") for n, line in enumerate(lines, 1)):
         lines = [line.partition(" ")[2].strip() for line in lines]
-    if 2 * sum(1 for line in lines if _TRAILING_SEPARATOR.search(line)) >= len(lines):
+    if _most_have(_TRAILING_SEPARATOR, lines):
         lines = [_TRAILING_SEPARATOR.sub("", line) for line in lines]
     _check_one_column(lines, source)
     return [phrase for line in lines for phrase in _parse_line(line)]
+
+
+def _most_have(pattern: re.Pattern[str], lines: list[str]) -> bool:
+    return 2 * sum(1 for line in lines if pattern.search(line)) >= len(lines)
+
+
+def _check_json(text: str, source: str) -> None:
+    try:
+        parse_json(text)
+    except ValueError as error:
+        raise SettingsError(f"{source} is not valid JSON: {error}.") from None
 
 
 def _check_one_column(lines: list[str], source: str) -> None:
@@ -128,6 +154,6 @@ def _parse_line(line: str) -> list[str]:
 
 def _unescaped(text: str) -> str:
     try:
-        return str(json.loads('"' + text.replace("\\'", "'") + '"'))
+        return str(parse_json('"' + text.replace("\\'", "'") + '"'))
     except ValueError:
         return text

@@ -16,6 +16,7 @@ MAX_PROMPTS = 10_000
 _COLUMNS = {"prompt": "prompt", "prompts": "prompt", "text": "prompt", "question": "prompt"}
 _COLUMNS |= {"kind": "kind", "raw": "raw", "answer": "answer", "answers": "answer"}
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum)\W*+(\d++\W*+)?", re.IGNORECASE)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -50,15 +51,16 @@ def read_prompt_file(path: Path, *, raw: bool = False) -> dict[Place, Prompt]:
     """`raw` is the default for prompts that have no `raw` column."""
     prompts: dict[Place, Prompt] = {}
     for place, record in read_records(path, Columns("prompt", _COLUMNS)):
+        where = f"{path}, {place.name}"
         try:
-            prompts[place] = _to_prompt(record, raw)
+            prompts[place] = prompt = _to_prompt(record, raw)
         except ValueError as error:
-            raise PromptError(f"{path}, {place.name}: {error}.") from None
-        if answer := next(filter(_AMBIGUOUS_NUMBER.fullmatch, prompts[place].answers), None):
+            raise PromptError(f"{where}: {error}.") from None
+        if _TOTAL.fullmatch(prompt.text):
+            notice(f"warning: {where} is read as a prompt. If it is a total, delete it.")
+        if answer := next(filter(_AMBIGUOUS_NUMBER.fullmatch, prompt.answers), None):
             reading = "thousands" if "," in answer else "decimals"
-            notice(
-                f"warning: {path}, {place.name}: {answer} is ambiguous, and is read as {reading}."
-            )
+            notice(f"warning: {where}: {answer} is ambiguous, and is read as {reading}.")
         if len(prompts) > MAX_PROMPTS:
             raise PromptError(f"{path} has more prompts than the limit of {MAX_PROMPTS:,}.")
     if not prompts:

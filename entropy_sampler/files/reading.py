@@ -1,4 +1,4 @@
-"""Reads text files, detecting their Unicode encoding and refusing binary documents."""
+"""Reads Unicode text files, and names the binary documents that it refuses."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _DOCUMENTS = {
     b"{\\rtf": "an RTF document",
     b"%PDF-": "a PDF document",
     b"PK\3\4": "a ZIP-based file, such as Word's .docx, Excel's .xlsx, .odt, .pages or .epub",
-    b"\xd0\xcf\x11\xe0": "an Office document, such as Word's .doc or Excel's .xls",
+    b"\xd0\xcf\x11\xe0": "an Office document, such as a .doc or .xls, or one with a password",
 }
 
 
@@ -51,9 +51,9 @@ def explain_odd_character(character: str) -> str | None:
     return f"the {unicodedata.name(character).lower()} has to be {fix}"
 
 
-def read_text(file: BinaryIO, name: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
+def read_text(file: BinaryIO, name: str) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32, and normalises line endings."""
-    return _decode(_read_up_to(file, name, max_bytes), name)
+    return _decode(_read_up_to(file, name, MAX_TEXT_BYTES), name)
 
 
 def _read_up_to(file: BinaryIO, name: str, max_bytes: int) -> bytes:
@@ -75,7 +75,8 @@ def _decode(data: bytes, name: str) -> str:
         raise PromptError(f"{name} {_describe_decode_error(error)}") from None
     if "\0" in text:
         raise PromptError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined keep each one's byte order mark.
+    return re.sub("(?:\r\n?|\n)\ufeff?", "\n", text)
 
 
 def _describe_decode_error(error: UnicodeDecodeError) -> str:

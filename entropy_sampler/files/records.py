@@ -13,10 +13,8 @@ from typing import Any
 from entropy_sampler.errors import PromptError
 from entropy_sampler.files.json_text import parse_json
 from entropy_sampler.files.reading import MAX_TEXT_BYTES, read_text_file, without_fence
-from entropy_sampler.terminal import notice
 
 _HEADER_SEARCH_ROWS = 20
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum)\W*+(\d++\W*+)?", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{"|\[\s*\{\s*")')
 _JSON_LIST = re.compile(
     r"""\s*+[\[{][\s\[{]*+(?:"(?:[^"\\]|\\.)*+"|'[^']*+')\s*+[,:\]](?:.*[\]}])?\s*+""", re.DOTALL
@@ -60,6 +58,12 @@ class Columns:
     def named_in(self, cells: Sequence[str]) -> set[str]:
         """The columns that these header cells name."""
         return set(self.to_row([(cell, None) for cell in cells]))
+
+    def repeated_in(self, cells: Sequence[str]) -> str | None:
+        """A column that two header cells name, where neither wins."""
+        numbered = [(cell, number) for number, cell in enumerate(cells)]
+        last, first = self.to_row(numbered), self.to_row(numbered[::-1])
+        return next((name for name in last if last[name] != first[name]), None)
 
 
 def read_records(path: Path, columns: Columns, max_bytes: int = MAX_TEXT_BYTES) -> _Records:
@@ -125,6 +129,11 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = text.split("\n")
     delimiter, header_line, names = _find_header(text, path, columns)
+    if repeated := columns.repeated_in(names):
+        raise PromptError(
+            f"{path}, line {header_line} has two columns that could be `{repeated}`. "
+            "Rename or delete one."
+        )
     is_all_quoted = lines[header_line - 1].lstrip().startswith('"')
     end = header_line
     while end < len(lines):
@@ -147,9 +156,7 @@ def _table_records(text: str, path: Path, columns: Columns) -> _Records:
                 f"{where} is not valid CSV: it has more cells than the header. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
-        if _TOTAL.fullmatch(next(filter(None, map(str.strip, row)), "")):
-            notice(f"warning: {where} is read as a {columns.key}. If it is a total, delete it.")
-        if "".join(row).strip():
+        if "".join(row).strip() and row != names:  # Files that were joined repeat their header.
             yield place, columns.to_row(list(zip(names, row, strict=False)))
 
 

@@ -1,4 +1,4 @@
-"""Parses hand-parsed or pasted TOML, with helpful error messages."""
+"""Parses hand-written or pasted TOML, with helpful error messages."""
 
 import re
 import tomllib
