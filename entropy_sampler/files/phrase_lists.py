@@ -19,6 +19,7 @@ _IN_QUOTES = re.compile(r'["\u201c](.*)["\u201d],?')
 _OPENS_LIST = re.compile(r"(?:\w++\s*+[=:]\s*+)?[\[{]")
 _LONE_BRACKET = re.compile(r"[\]}],?")
 _HEADING = re.compile(r"(?:ban(?:ned)?[ _])?(?:word|phrase|string|term|text|n-?gram)s?", re.I)
+_TOTAL = re.compile(r"(?:grand )?totals?:?", re.I)
 _BULLET = re.compile(r"^(?:[-*+\u2022]|\d++[.):])\s++(?=.*\w)|^\d++(?:[.)]|\t)(?=[^\W\d])")
 _NUMBER = r"-?\d[\d.eE+-]{0,30}"
 _WEIGHT = re.compile(
@@ -71,11 +72,12 @@ def split_token_ids(entries: Sequence[str]) -> PhraseList:
 
 def phrase_warnings(phrases: Sequence[str], source: str) -> Iterator[str]:
     """Warnings about phrases that look like a formatting mistake."""
-    if len(phrases) > 1 and _HEADING.fullmatch(phrases[0]):
-        yield (
-            f"warning: in {source}, {phrases[0]!r} is read as a phrase. "
-            "If it is a heading, delete it."
-        )
+    for index, kind, pattern in ((0, "heading", _HEADING), (-1, "total", _TOTAL)):
+        if len(phrases) > 1 and pattern.fullmatch(phrases[index]):
+            yield (
+                f"warning: in {source}, {phrases[index]!r} is read as a phrase. "
+                f"If it is a {kind}, delete it."
+            )
     for kind, pattern in _LIKELY_MISTAKES.items():
         if found := next(filter(pattern.search, phrases), None):
             yield (

@@ -68,3 +68,8 @@ def test_joined_files_lose_each_byte_order_mark(tmp_path, name, line):
     parts = (f"{line.format(text)}\r\n".encode("utf-8-sig") for text in "AB")
     (path := tmp_path / name).write_bytes(b"".join(parts))
     assert list(read_prompt_file(path).values()) == [Prompt("A"), Prompt("B")]
+
+
+def test_a_last_phrase_that_may_be_a_total_is_named():
+    (warning,) = phrase_warnings([*PHRASES, "Total"], "list")
+    assert "If it is a total" in warning
