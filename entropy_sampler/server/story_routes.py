@@ -20,6 +20,7 @@ from entropy_sampler.server.story_store import StoryStore, open_store
 router = APIRouter(include_in_schema=False)
 
 _LIMIT_FACTOR = 8  # These bodies hold whole books.
+_ID_SUFFIXES = (":bookmark", ":file")  # With a story's id, they name its other records.
 _Id = Annotated[str, Field(max_length=200)]
 
 
@@ -34,9 +35,10 @@ class _Record(Body):
     trail: list[_Id] = Field([], fail_fast=True)
 
     def checked(self) -> Json:
-        special = {"story": self.story, "bookmark": f"{self.story}:bookmark"}
-        is_reserved = self.id == self.story or self.id.endswith((":bookmark", ":file"))
-        if self.id != special[self.type] if self.type in special else is_reserved:
+        ids = {"story": self.story, "bookmark": f"{self.story}:bookmark"}
+        is_taken = self.id == self.story or self.id.endswith(_ID_SUFFIXES)
+        is_right = self.id == ids[self.type] if self.type in ids else not is_taken
+        if not is_right or self.story.endswith(_ID_SUFFIXES):
             raise ApiError(400, f"a record of type {self.type} has the wrong id.", param="records")
         return self.model_dump(exclude_unset=True)
 

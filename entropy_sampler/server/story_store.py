@@ -2,7 +2,7 @@
 
 A record is a JSON object with an `id`, a `type` and its `story`. The page makes those of the types
 `story`, `version` and `bookmark`, which static/story.js describes. A `file` record says which
-version the story's file has, and an `erased` one that the story is gone.
+version the story's file has and what it has been named, and an `erased` one that the story is gone.
 """
 
 import hashlib
@@ -17,6 +17,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
+
+import pydantic_core
 
 from entropy_sampler.errors import PromptError, StorageError
 from entropy_sampler.files.reading import read_text
@@ -98,7 +100,8 @@ class StoryStore:
 
     def put(self, records: Iterable[Record], tab: str = "") -> None:
         for change, record in enumerate(records, self.last_change + 1):
-            row = [record["id"], record["story"], record["type"], change, tab, json.dumps(record)]
+            text = pydantic_core.to_json(record, inf_nan_mode="null").decode()
+            row = [record["id"], record["story"], record["type"], change, tab, text]
             self._run("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def merge(self, records: Iterable[Record]) -> None:
@@ -129,40 +132,46 @@ class StoryStore:
 
         A crash may come between any two steps, so this goes only by what it finds.
         """
-        row = self._run("SELECT text, digest FROM texts WHERE story = ?", [story]).fetchone()
-        if row is None:
+        if not self._run("SELECT 1 FROM texts WHERE story = ?", [story]).fetchone():
             return
-        (text, digest), about = row, self._get(story)
+        about = self._get(story)
         path = self._folder / file_name(story, about.get("name", ""))
-        old = self._folder / Path(self._get(f"{story}:file").get("name") or path.name).name
-        if old != path and old.exists() and not path.exists():
-            old.rename(path)
-        data = path.read_bytes() if path.exists() else None
-        if data is not None and _digest(data) != digest and data != text.encode():
-            self._add_edit(story, text, edited := read_text(io.BytesIO(data), path.name))
-            self._run("UPDATE texts SET text = ? WHERE story = ?", [text := edited, story])
+        names = sorted({*self._get(f"{story}:file").get("names", ()), path.name})
+        self._update_file_record(story, name=path.name, names=names)
+        text, data = self._read_file(story, path)
+        # An editor that had the file open before the story was renamed saves it by the old name.
+        for other in (self._folder / name for name in names):
+            if other.exists() and not (path.exists() and other.samefile(path)):
+                self._commit()
+                other.replace(path)
+                text, data = self._read_file(story, path)
         if about.get("isDeleted"):
-            self._connection.commit()  # The last edit must be stored before its file goes.
-            self._run("BEGIN IMMEDIATE")
+            self._commit()
             path.unlink(missing_ok=True)
-        elif data is None or not _has_text(data, text):
+            return
+        if data is None or not _has_text(data, text):
             with write_atomically(path, private=True) as file:
                 file.write(data := text.encode())
-        if data is not None and _digest(data) != digest:
-            self._run("UPDATE texts SET digest = ? WHERE story = ?", [_digest(data), story])
-        self._update_file_record(story, name=path.name)
-        # An editor that had the file open before the story was renamed saves it by the old name.
-        for other in self._folder.glob(f"*-{path.name.rpartition('-')[2]}"):
-            if path.exists() and not other.samefile(path):
-                self._connection.commit()  # An edit to the file must be stored before it goes.
-                self._run("BEGIN IMMEDIATE")
-                other.replace(path)
-                self.sync_file(story)
-                break
+        self._run(
+            "UPDATE texts SET digest = :digest WHERE story = :story AND digest IS NOT :digest",
+            {"digest": _digest(data), "story": story},
+        )
+
+    def _commit(self) -> None:
+        """For an edit to be stored before the file that has it goes."""
+        self._connection.commit()
+        self._run("BEGIN IMMEDIATE")
+
+    def _read_file(self, story: str, path: Path) -> tuple[str, bytes | None]:
+        """The story's text, with any edit in the file, and the file's bytes if it exists."""
+        rows = self._run("SELECT text, digest FROM texts WHERE story = ?", [story])
+        (text, digest), data = rows.fetchone(), path.read_bytes() if path.exists() else None
+        if data is None or _digest(data) == digest or _has_text(data, text):
+            return text, data
+        self._add_edit(story, text, edited := read_text(io.BytesIO(data), path.name))
+        return edited, data
 
     def _add_edit(self, story: str, before: str, after: str) -> None:
-        if before == after:
-            return
         file, trail, now = self._get(f"{story}:file"), self._trail(story), int(time.time() * 1000)
         parent = self._get(file["version"])
         head = len(os.path.commonprefix([before, after]))  # noqa: RUF071 - these are not paths
@@ -180,7 +189,7 @@ class StoryStore:
         version["hasDiverged"] = trail[-1:] != [parent["id"]]
         trail = [*([] if version["hasDiverged"] else trail[-49:]), version["id"]]
         self.put([version, self._get(f"{story}:bookmark") | {"trail": trail, "time": now}])
-        self._update_file_record(story, version=version["id"], time=now)
+        self.set_text(story, version["id"], after)
 
     def _update_file_record(self, story: str, **fields: object) -> None:
         stored = self._get(f"{story}:file")

@@ -311,6 +311,7 @@ def test_without_a_store_the_page_says_why_and_keeps_the_text(each_browser, tiny
 
 
 def test_what_format_2_left_in_the_browser_is_moved_whole_and_once(tab, server):
+    """Story 0 was renamed in one tab after another had deleted it."""
     stored = json.loads((Path(__file__).parents[1] / "fixtures/playground-2.json").read_text())
     tab.page.goto(f"{server.url}/static/icon.svg")
     tab.page.evaluate(
@@ -326,7 +327,7 @@ def test_what_format_2_left_in_the_browser_is_moved_whole_and_once(tab, server):
           };
           request.onsuccess = () => resolve(request.result.close());
         })""",
-        stored["records"],
+        [{"type": "story", "id": "0", "story": "0", "kind": "write"}, *stored["records"]],
     )
     tab.open().page.click("#show-stories")
     moved = json.loads(tab.download("#back-up")[1])["records"]

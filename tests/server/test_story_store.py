@@ -138,3 +138,35 @@ def test_an_editor_that_saves_by_a_storys_old_name_is_heard(tiny, tmp_path):
     assert [(file.name[:4], file.read_text()) for file in tmp_path.glob("*.md")] == [
         ("Quay", "Thrice")
     ]
+
+
+def test_another_file_whose_name_ends_like_a_storys_is_left_alone(tiny, tmp_path):
+    with serving(tiny.path, "--stories", tmp_path) as server:
+        server.post(ROUTE, **saving("Once"))
+        (file,) = tmp_path.glob("*.md")
+        # A writer's copy, macOS's metadata and Emacs's lock.
+        others = {"Copy of ": b"Once", "._": b"\0\5\26\7", ".#": b"me@host.1"}
+        for prefix, data in others.items():
+            file.with_name(prefix + file.name).write_bytes(data)
+        assert not server.post(ROUTE, **saving("Twice", 1))["problem"]
+    assert file.read_text() == "Twice"
+    assert {each: file.with_name(each + file.name).read_bytes() for each in others} == others
+
+
+def test_a_file_that_cannot_be_read_follows_its_story_through_new_names(tiny, tmp_path):
+    with serving(tiny.path, "--stories", tmp_path) as server:
+        server.post(ROUTE, **saving("Once"))
+        next(tmp_path.glob("*.md")).write_bytes(edited := "Één".encode("cp1252"))
+        for name in ("Quay", "Pier"):
+            assert "UTF-8" in server.post(ROUTE, **saving("Once", name=name))["problem"]
+    assert [(f.name[:4], f.read_bytes()) for f in tmp_path.glob("*.md")] == [("Pier", edited)]
+
+
+def test_no_record_makes_the_store_unreadable(tiny, tmp_path):
+    with serving(tiny.path, "--stories", tmp_path) as server:
+        server.post(ROUTE, **saving("Once"))
+        forged = {"type": "story", "id": "s:file", "story": "s:file", "name": "stories.sqlite"}
+        assert_error(server.send(ROUTE, {"tab": "t", "records": [forged]}), 400, "wrong id")
+        record = '{"type": "story", "id": "s", "story": "s", "size": 1e999}'
+        assert server.send(ROUTE, data=f'{{"tab": "t", "records": [{record}]}}').ok
+        assert server.post(ROUTE, tab="u")["before"][-2]["size"] is None

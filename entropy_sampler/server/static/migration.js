@@ -62,7 +62,9 @@ export async function migrateRecords(store) {
   for (const [id, own] of Map.groupBy([...(await find("type", "story")), ...(await find("type", "bookmark"))], ({ story }) => story)) {
     const time = Math.max(...own.map(({ time }) => time ?? 0));
     if (moved.get(id) === time) continue;
-    await store.merge(await find("story", id));
+    const all = await find("story", id);
+    // Without its first version, it is what one tab saved after another had deleted the story.
+    if (all.some(({ base }) => base === null)) await store.merge(all);
     moved.set(id, time);
   }
 }
