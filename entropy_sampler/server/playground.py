@@ -63,8 +63,8 @@ async def setup(request: Request) -> Json:
         "context": backend.encoder.limit,
         "has_chat": backend.encoder.chat.source is not None,
         "declarations": [_declaration(field) for field in dataclasses.fields(Settings)],
-        "defaults": vars(backend.defaults),
-        "presets": {name: vars(settings) for name, settings in backend.presets.items()},
+        "defaults": _described(backend.defaults),
+        "presets": {name: _described(settings) for name, settings in backend.presets.items()},
     }
 
 
@@ -111,6 +111,11 @@ def _context_usage(backend: Backend, parsed: CompletionRequest) -> Json:
         "start": layout.window_start or 0,
         "prompt": backend.tokenizer.decode(tokens) + healed,
     }
+
+
+def _described(settings: Settings) -> Json:
+    """The values, and the `future_score` that a request's own alpha or wave would bring."""
+    return vars(settings) | {"score_with_alpha": settings.updated({"alpha": 0}).future_score}
 
 
 def _declaration(field: "dataclasses.Field[Any]") -> Json:

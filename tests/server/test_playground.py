@@ -78,6 +78,18 @@ def test_a_changed_alpha_shows_that_it_weighs_the_entropy(tab):
     expect(score).to_have_value("entropy")
 
 
+def test_a_changed_alpha_leaves_a_score_that_the_server_was_given(browser, tiny):
+    with (
+        letter_server(tiny, "--future-score", "certainty") as server,
+        fresh_tab(browser, server) as tab,
+    ):
+        tab.open().set(alpha="0.5")
+        expect(tab.page.locator("#set-future_score")).to_have_value("certainty")
+        tab.intercept("pass")
+        tab.write()
+        assert "future_score" not in tab.page.evaluate("sent[0]")
+
+
 def test_write_inspect_branch_and_undo(tab, server):
     page, reply = tab.page, served(server, prompt="Once")
     assert tab.write() == "Once" + reply["text"]

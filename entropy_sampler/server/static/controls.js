@@ -72,7 +72,7 @@ export class Controls {
   value(name) {
     // The server adds a request's bans to its own.
     if (name === "banned_strings") return [...new Set([...this.#base[name], ...(this.#values[name] ?? [])])];
-    return this.#values[name] ?? this.#pageDefaults[name] ?? this.#base[name];
+    return this.#values[name] ?? this.#defaultOf(name);
   }
 
   // The settings as request fields. Throws if a control holds an invalid value.
@@ -104,15 +104,14 @@ export class Controls {
   }
 
   // Unlike the server, the page defaults to a length limit, context shift and recall.
-  // As on the server, a changed alpha or wave weighs the entropy, unless a score is named too.
   get #pageDefaults() {
-    const weighsEntropy = this.#base.future_score === "certainty" && ("alpha" in this.#values || this.#values.wave_period > 0);
-    return {
-      context_shift: true,
-      recall: true,
-      ...(this.#base.max_tokens < 0 && { max_tokens: DEFAULT_MAX_TOKENS }),
-      ...(weighsEntropy && { future_score: "entropy" }),
-    };
+    return { context_shift: true, recall: true, ...(this.#base.max_tokens < 0 && { max_tokens: DEFAULT_MAX_TOKENS }) };
+  }
+
+  // What a setting is if it is left alone.
+  #defaultOf(name) {
+    const hasAlpha = "alpha" in this.#values || this.#values.wave_period > 0;
+    return this.#pageDefaults[name] ?? this.#base[name === "future_score" && hasAlpha ? "score_with_alpha" : name];
   }
 
   #accepts(name, value) {
@@ -161,7 +160,7 @@ export class Controls {
       for (const each of [input, ...sliders].filter((other) => other !== source)) {
         each[type === "switch" ? "checked" : "value"] = type === "switch" ? this.value(name) : show(this.value(name));
       }
-      control.classList.toggle("edited", show(this.value(name)) !== show(this.#pageDefaults[name] ?? this.#base[name]));
+      control.classList.toggle("edited", show(this.value(name)) !== show(this.#defaultOf(name)));
     });
     control.oninput = ({ target }) => {
       const value = read(target);
