@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from entropy_sampler.chat.reasoning import FORMATS, HARMONY, ReasoningFormat
 from entropy_sampler.chat.repair import Message
-from entropy_sampler.chat.replies import Reply, ReplyParser, Start, text_of
+from entropy_sampler.chat.replies import Reply, ReplyParser, Start, joined_text
 from entropy_sampler.chat.tools.calls import CallFormat
 from entropy_sampler.chat.variables import ChatOptions, simplified, tool_variables
 from entropy_sampler.errors import PromptError
@@ -141,11 +141,11 @@ class ChatFormatter:
             bare = content.lstrip().removeprefix(tags.opening)
             parser = ReplyParser(Reply(tags, "start" if has_header else "reasoning"))
             parts = parser.push(bare, final=True)
-            content = text_of(parts, "content")
+            content = joined_text(parts, "content")
             message = {
                 **message,
                 "content": content,
-                "reasoning_content": text_of(parts, "reasoning"),
+                "reasoning_content": joined_text(parts, "reasoning"),
             }
         if not (reasoning := message.get("reasoning_content")) or "reasoning_content" in source:
             return message

@@ -70,19 +70,20 @@ def _names_as_text(messages: list[Message]) -> list[Message]:
 def _one_call_per_turn(messages: list[Message]) -> list[Message]:
     """Splits parallel tool calls into separate turns, each just before its result."""
     changed: list[Message] = []
-    waiting: dict[object, Message] = {}
+    waiting: list[Message] = []
     for message in messages:
         if message["role"] != "tool":
-            changed += waiting.values()
-            waiting = {}
-        elif turn := waiting.pop(message.get("tool_call_id"), None):
-            changed.append(turn)
+            changed += waiting
+            waiting = []
+        elif waiting:  # Ids may be missing or repeated, and the calls then go in order.
+            ids, own = [t["tool_calls"][0].get("id") for t in waiting], message.get("tool_call_id")
+            changed.append(waiting.pop(ids.index(own) if own in ids else 0))
         if len(calls := message.get("tool_calls") or []) > 1:
-            for call in calls:
-                waiting[call.get("id")] = {"role": "assistant", "content": "", "tool_calls": [call]}
-            message = {**message, "tool_calls": waiting.pop(calls[0].get("id"))["tool_calls"]}
-        changed.append(message)
-    return changed + list(waiting.values())
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls]
+            waiting[0] = {**message, "tool_calls": calls[:1]}
+        else:
+            changed.append(message)
+    return changed + waiting
 
 
 def _reply_after_results(messages: list[Message]) -> list[Message]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import regex
 
 from entropy_sampler.chat.reasoning import THINK, ReasoningFormat
-from entropy_sampler.chat.tools.calls import Tools, as_regex
+from entropy_sampler.chat.tools.calls import CallFormat, Tools, as_regex
 from entropy_sampler.chat.tools.parser import head_regex, parse_call
 
 Start = Literal["start", "reasoning", "header", "answer"]
@@ -56,8 +56,21 @@ class Part(NamedTuple):
     name: str = ""
 
 
-def text_of(parts: Iterable[Part], kind: Kind) -> str:
+def joined_text(parts: Iterable[Part], kind: Kind) -> str:
     return "".join(part.text for part in parts if part.kind == kind)
+
+
+@dataclass
+class _OpenCall:
+    """The call that is being read. Its head, the text before its arguments, is known."""
+
+    form: CallFormat
+    name: str
+    head_end: int
+    parsed: int = 0
+    """How long the text was when it was last parsed."""
+    sent: int | None = None
+    """How much of the arguments is out. None until the call's first part is."""
 
 
 class ReplyParser:
@@ -77,12 +90,9 @@ class ReplyParser:
         elif reply.has_begun or (has_headers and reply.starts_in == "answer"):
             self._state = "content"
         self._skips_space = self._state == "reasoning" and not reply.has_begun
-        self._text = self._gap = self._space = ""
-        self._has_content = self._is_reasoning_open = self._is_cut = False
-        self._calls = 0
-        self._head: regex.Match[str] | None = None
-        self._sent: int | None = None  # How much of the call's arguments.
-        self._parsed = 0
+        self._text = self._gap = ""
+        self._has_content = self._has_called = self._is_reasoning_open = False
+        self._call: _OpenCall | None = None
 
     @property
     def is_reasoning(self) -> bool:
@@ -90,10 +100,13 @@ class ReplyParser:
 
     def push(self, text: str, *, final: bool = False, is_cut: bool = False) -> list[Part]:
         """Consumes `text`, and returns what is now certain. A limit ended a reply that `is_cut`."""
-        self._is_cut = is_cut
         self._text += text
         parts: list[Part] = []
-        while self._read_call(parts, final) if self._head else self._read_text(parts, final):
+        while (
+            self._read_call(self._call, parts, final, is_cut)
+            if self._call
+            else self._read_text(parts, final)
+        ):
             pass
         return [part for part in parts if part.text or part.name]
 
@@ -106,24 +119,24 @@ class ReplyParser:
             found = pattern.match(text, len(text) - len(text.lstrip()), partial=True)
             if found and found.partial and (not final or self._state == "after call"):
                 return False
-            self._space = ""
             if not found or found.partial:
                 self._state = "reasoning" if self._is_reasoning_open else "content"
                 return True
+            done = found.start()
         else:
             found = pattern.search(text, partial=not final)
             before = text[: found.start()] if found else text
             is_whole = bool(found and not found.partial)
             may_end = self._tools and (is_whole or not final)
-            self._space = before[len(before.rstrip()) :]
             self._add(parts, before := before.rstrip() if self.is_reasoning or may_end else before)
+            self._text = text[(done := len(before)) :]
             if not (found and is_whole):
-                self._text = text[len(before) :]
                 return False
         following = _group_of(found)
-        if following.startswith("call"):
-            self._head = pattern.match(text := text[found.start() :])
-            self._text, self._sent, self._parsed = text, None, 0
+        if self._tools and following.startswith("call"):
+            form = self._tools.format.variants[int(following.removeprefix("call"))]
+            self._call = _OpenCall(form, found.groupdict().get("name") or "", found.end() - done)
+            self._text = text[done:]  # With the space before it, in case it is no call.
         else:
             self._text = text[found.end() :]
             self._skips_space |= "reasoning" in (following, self._state)
@@ -142,30 +155,29 @@ class ReplyParser:
             parts.append(Part("content", self._gap + text))
             self._gap, self._has_content = "", True
 
-    def _read_call(self, parts: list[Part], final: bool) -> bool:
-        text, head, tools = self._text, self._head, self._tools
-        if not (head and tools) or (len(text) < self._parsed * _GROWTH and not final):
+    def _read_call(self, current: _OpenCall, parts: list[Part], final: bool, is_cut: bool) -> bool:
+        text, tools = self._text, self._tools
+        if not tools or (len(text) < current.parsed * _GROWTH and not final):
             return False
-        form = tools.format.variants[int(_group_of(head).removeprefix("call"))]
-        name = head.groupdict().get("name") or ""
-        call = parse_call(form, tools, name, text, head.end(), final and not self._is_cut)
-        self._parsed = len(text)
+        is_whole = final and not is_cut
+        call = parse_call(current.form, tools, current.name, text, current.head_end, is_whole)
+        current.parsed = len(text)
         is_early = self._streams_calls and not final and call.name not in ("", *tools.custom)
-        if self._sent is not None:
-            parts.append(Part("arguments", call.arguments[self._sent :]))
-            self._sent = max(self._sent, len(call.arguments))
-        elif (is_early or call.end is not None) and (tools.is_parallel or not self._calls):
+        if current.sent is not None:
+            parts.append(Part("arguments", call.arguments[current.sent :]))
+            current.sent = max(current.sent, len(call.arguments))
+        elif (is_early or call.end is not None) and (tools.is_parallel or not self._has_called):
             parts.append(Part("call", call.arguments, call.name))
-            self._sent = len(call.arguments)
+            current.sent = len(call.arguments)
         if call.end is None and not final:
             return False
-        self._head = None
-        if call.end is None and self._sent is None:  # It is text, and a call may still follow.
+        self._call = None
+        if call.end is None and current.sent is None:  # It is text, and a call may still follow.
             self._state = "reasoning" if self.is_reasoning else "content"
-            self._add(parts, self._space + text[: (end := max(1, head.end()))])
+            self._add(parts, text[: (end := max(1, current.head_end))])
             self._text = text[end:]
             return True
-        self._text, self._calls = text[call.end or call.parsed :], self._calls + 1
+        self._text, self._has_called = text[call.end or call.parsed :], True
         self._is_reasoning_open |= self.is_reasoning
         self._state, self._skips_space = "after call", True
         self._gap = "\n" if self._has_content else ""
@@ -191,9 +203,9 @@ def _patterns(tags: ReasoningFormat, tools: Tools | None) -> dict[str, "regex.Pa
     for number, form in enumerate(tools.format.variants if tools else ()):
         first += group(f"call{number}", head_regex(form, form.start))
         anywhere += first[-1:] if form.start else []
+        further += group("between", as_regex(form.end))
         if form.between is not None:
             further += group(f"call{number}", head_regex(form, form.between))
-        further += group("between", as_regex(form.end))
     has_headers = bool(tags.answer_header)
     opening, closing = fixed("reasoning", tags.opening), fixed("between", tags.closing)
     ignored = fixed("between", *tags.ignored) + (closing if has_headers else [])

@@ -60,21 +60,21 @@ class ChatTemplate:
         """The prompt text. Messages that the template would reject or drop are repaired first."""
         # Llama 3's and FireFunction's templates take the date only by these names.
         date = {"date_string": self._now("%d %b %Y"), "datetime": self._now("%b %d %Y")}
-        render = partial(
-            self._render_with_ending,
-            ending,
-            {**date, **self._needed_variables, **(variables or {})},
-        )
+        variables = {**date, **self._needed_variables, **(variables or {})}
+        render = partial(self._render_with_ending, ending, variables)
         renders_fully = partial(_renders_fully, render)
-        if renders_fully(messages):
-            return render(messages)
-        if fixed := repaired(messages, renders_fully):
-            return render(fixed)
-        render(messages)  # The template's own error is more specific than ours.
-        raise PromptError(
-            "the chat template would leave some of the messages out of the prompt. "
-            "Give another with --chat-template, or use a raw prompt."
-        )
+        fixed = messages if renders_fully(messages) else repaired(messages, renders_fully)
+        if fixed is None:
+            render(messages)  # The template's own error is more specific than ours.
+            raise PromptError(
+                "the chat template would leave some of the messages out of the prompt. "
+                "Give another with --chat-template, or use a raw prompt."
+            )
+        text = render(fixed)
+        if fixed[-1]["role"] == "tool" and ending != "none":
+            with suppress(PromptError):  # A template may refuse the examples.
+                return text + self._missing_opening(text, variables)
+        return text
 
     def _now(self, pattern: str) -> str:
         return (self._date or datetime.now()).strftime(pattern)
@@ -93,9 +93,7 @@ class ChatTemplate:
     ) -> str:
         *earlier, last = messages
         if last["role"] != "assistant" or ending != "reply":
-            text = self._render(messages, variables, opens_reply=ending != "none")
-            is_after_result = last["role"] == "tool" and ending != "none"
-            return text + self._missing_opening(text, variables) if is_after_result else text
+            return self._render(messages, variables, opens_reply=ending != "none")
         if last.get(AFTER_PROMPT):
             return self._render(earlier, variables, opens_reply=True) + str(last["content"])
         # The marker also stops the template from trimming trailing whitespace.
@@ -108,17 +106,19 @@ class ChatTemplate:
             )
         return text
 
+    @cached_property
+    def _end_of_turn(self) -> str:
+        reply = {"role": "assistant", "content": _END_OF_CONTENT, "reasoning_content": ""}
+        text = self._render([*GREETING, reply], self._needed_variables, opens_reply=False)
+        return text.partition(_END_OF_CONTENT)[2]
+
     def _missing_opening(self, text: str, variables: Mapping[str, Any]) -> str:
         """After text, a call and its result, Gemma 4's template ends the turn and opens none."""
-        reply = {"role": "assistant", "content": _END_OF_CONTENT, "reasoning_content": ""}
-        closed, opened, answered = (
-            self._render([*GREETING, *more], variables, opens_reply=opens_reply)
-            for more, opens_reply in (((), False), ((), True), ([reply], False))
-        )
-        end_of_turn = answered.partition(_END_OF_CONTENT)[2]
+        if not (self._end_of_turn.strip() and text.endswith(self._end_of_turn)):
+            return ""
+        closed, opened = (self._render(GREETING, variables, opens_reply=o) for o in (False, True))
         opening = opened[len(closed) :] if opened.startswith(closed) else ""
-        is_closed = end_of_turn.strip() and text.endswith(end_of_turn)
-        return opening if is_closed and not text.endswith(opening) else ""
+        return "" if text.endswith(opening) else opening
 
     def _render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, opens_reply: bool

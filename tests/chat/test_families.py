@@ -7,7 +7,7 @@ from os.path import commonprefix
 import pytest
 
 from entropy_sampler import Settings
-from entropy_sampler.chat.replies import ReplyParser, text_of
+from entropy_sampler.chat.replies import ReplyParser, joined_text
 from entropy_sampler.chat.tools.formats import FORMATS
 from entropy_sampler.grammar.constraint import Constraint
 from entropy_sampler.prompt.encoder import PromptEncoder
@@ -151,8 +151,8 @@ def test_rendered_reasoning_is_parsed_back(encoders):
                 text = whole[len(commonprefix([prompt, whole])) :]  # noqa: RUF071
                 for pieces in ([text], text):
                     parts, calls = parsed(reply, pieces)
-                    assert text_of(parts, "reasoning").startswith("Um, so."), text
-                    assert calls or text_of(parts, "content").startswith("Answer."), text
+                    assert joined_text(parts, "reasoning").startswith("Um, so."), text
+                    assert calls or joined_text(parts, "content").startswith("Answer."), text
 
     for_each(encoders, check)
     assert len(set(seen)) > 35

@@ -10,7 +10,7 @@ from support.templates import PLAIN
 
 from entropy_sampler import EntropySampler, Token
 from entropy_sampler.chat.reasoning import FORMATS, HARMONY
-from entropy_sampler.chat.replies import ReplyParser, text_of
+from entropy_sampler.chat.replies import ReplyParser, joined_text
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt
@@ -39,7 +39,7 @@ def read(engine, template=None, preset=None, messages=USER, **settings):
     drain(engine)
     parts = [part for piece in run.result.text for part in reader.push(piece)]
     parts += reader.push("", final=True)
-    return text_of(parts, "reasoning"), text_of(parts, "content"), run
+    return joined_text(parts, "reasoning"), joined_text(parts, "content"), run
 
 
 @pytest.mark.parametrize("is_control", [False, True])

@@ -1,12 +1,16 @@
 """Conversations of every shape reach the model whole, whatever its template would make of them."""
 
+import json
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.templates import PLAIN, REPLY, STRICT
+from support.templates import PLAIN, REPLY, STRICT, with_tools
 
 from entropy_sampler import EntropySampler, PromptError
 from entropy_sampler.chat.template import ChatTemplate
+from entropy_sampler.chat.tools.formats import HERMES
 from entropy_sampler.chat.variables import ChatOptions
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.prompt.encoder import PromptEncoder
@@ -72,6 +76,11 @@ def test_calls_are_written_out_for_a_template_that_would_drop_them():
     )
 
 
+def test_a_result_keeps_its_role_in_a_template_that_needs_a_system_message():
+    source = "{{ raise_exception('no') if messages[0].role != 'system' }}" + with_tools(HERMES)
+    assert ChatTemplate(source).render([*chat("S"), *called("f")]).endswith("<tool>f said")
+
+
 def test_calls_take_turns_where_the_template_shows_only_one():
     source = (
         "{% for m in messages %}<{{ m.role }}>"
@@ -79,6 +88,8 @@ def test_calls_take_turns_where_the_template_shows_only_one():
     )
     expected = "<user>U<assistant>f<tool>f said<assistant>g<tool>g said"
     assert ChatTemplate(source).render(called("f", "g")) == expected
+    without_ids = json.loads(re.sub(r'id": "\w"', 'id": null', json.dumps(called("f", "g"))))
+    assert ChatTemplate(source).render(without_ids) == expected
 
 
 def render(model, source, messages, **options):

@@ -13,7 +13,7 @@ from support.serving import assert_error, serving
 from support.templates import PLAIN, with_tools
 
 from entropy_sampler.chat.reasoning import HARMONY
-from entropy_sampler.chat.replies import Reply, ReplyParser, text_of
+from entropy_sampler.chat.replies import Reply, ReplyParser, joined_text
 from entropy_sampler.chat.tools.calls import Tools
 from entropy_sampler.chat.tools.formats import FORMATS
 from entropy_sampler.config.presets import build_settings
@@ -61,7 +61,8 @@ def calls_in(parts):
     starts = [at for at, part in enumerate(parts) if part.name]
     groups = (parts[start:stop] for start, stop in pairwise([*starts, None]))
     return [
-        (call.name, json.loads(call.text + text_of(rest, "arguments"))) for call, *rest in groups
+        (call.name, json.loads(call.text + joined_text(rest, "arguments")))
+        for call, *rest in groups
     ]
 
 
@@ -71,7 +72,7 @@ def read(name, pieces, schema=PARAMETERS, **options):
         Reply(HARMONY if name == "Harmony" else None, "start", tools=tools), **options
     )
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", final=True)
-    return text_of(parts, "content"), calls_in(parts)
+    return joined_text(parts, "content"), calls_in(parts)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,16 @@ def read(name, pieces, schema=PARAMETERS, **options):
             1,
         ),
         ("Harmony", f" to=functions.weather<|channel|>commentary<|message|>{ARGUMENTS}", "", 1),
+        ("Harmony", f"<|channel|>commentary to=weather json<|message|>{ARGUMENTS}", "", 1),
+        ("Harmony", f" to=weather<|channel|>commentary<|message|>{ARGUMENTS}", "", 1),
+        ("Harmony", "<|channel|>commentary to=python<|message|>print(1)", "print(1)", 0),
         ("Harmony", "No channel at all", None, 0),
+        (
+            "Qwen3-Coder",
+            f"<tool_call>\n{XML}\n</tool_call>\n<tool_call><function=f><parameter=a>",
+            "<tool_call><function=f><parameter=a>",
+            1,
+        ),
     ],
 )
 def test_a_reply_is_read_the_same_however_it_arrives(name, text, content, count):
@@ -185,7 +195,7 @@ def call_for(engine, template, seed, **fields):
     run = Run(engine, tokens, layout=layout, seed=seed, reasoning_budget=3, max_tokens=600)
     drain(engine)
     parts = ReplyParser(layout.reply).push(run.result.text, final=True)
-    reply = SimpleNamespace(content=text_of(parts, "content"), calls=calls_in(parts))
+    reply = SimpleNamespace(content=joined_text(parts, "content"), calls=calls_in(parts))
     return reply, encoder.tokenizer.decode(tokens)
 
 
@@ -333,7 +343,7 @@ def test_a_strict_tool_holds_only_its_calls(library, make_engine, tmp_path, name
 def test_a_call_that_the_limit_cut_is_no_call():
     parser = ReplyParser(Reply(tools=Tools([], {"weather": PARAMETERS}, FORMATS["Qwen3-Coder"])))
     text = XML.partition("<parameter=days>")[0]
-    assert text_of(parser.push(text, final=True, is_cut=True), "content") == text
+    assert joined_text(parser.push(text, final=True, is_cut=True), "content") == text
 
 
 def test_an_optional_string_keeps_its_quotes():
@@ -341,3 +351,12 @@ def test_an_optional_string_keeps_its_quotes():
     for written, value in (('"a" or "b"', '"a" or "b"'), ("null", None)):
         text = f"<function=weather><parameter=a>{written}</parameter></function>"
         assert read("Qwen3-Coder", text, schema)[1] == [("weather", {"a": value})]
+
+
+@pytest.mark.parametrize("ids", [("a", "b"), ("a", "a"), (None, None)])
+def test_each_result_is_named_after_its_own_call(ids):
+    calls = [{"id": each, "function": {"name": name}} for each, name in zip(ids, "fg", strict=True)]
+    results = [{"role": "tool", "tool_call_id": each, "content": "Done."} for each in ids]
+    messages = [*USER, {"role": "assistant", "tool_calls": calls}, *results, results[-1]]
+    prompt = ConversationFields(messages=messages).prompt(None)
+    assert [message["name"] for message in prompt.messages[2:]] == ["f", "g", "g"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.tiny import BOS, IM_END, TEMPLATE
 
 from entropy_sampler import PromptError
-from entropy_sampler.chat.replies import Reply, ReplyParser, text_of
+from entropy_sampler.chat.replies import Reply, ReplyParser, joined_text
 from entropy_sampler.chat.template import ChatTemplate
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.prompt.inputs import ChatPrompt, RawPrompt
@@ -157,7 +157,7 @@ def test_reasoning_is_split_the_same_however_it_arrives(parts, is_inside):
         parser = ReplyParser(Reply(starts_in="reasoning" if is_inside else "start"))
         found = [part for piece in pieces for part in parser.push(piece)]
         found += parser.push("", final=True)
-        assert (text_of(found, "reasoning"), text_of(found, "content")) == expected
+        assert (joined_text(found, "reasoning"), joined_text(found, "content")) == expected
 
 
 @pytest.mark.parametrize("filters", ["", "| trim"])

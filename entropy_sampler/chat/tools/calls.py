@@ -55,6 +55,8 @@ class CallFormat:
     """For a format without a `start`: text that shows that a call has begun."""
     ends_reasoning: bool = False
     """Whether the model may begin a call without closing its reasoning."""
+    is_ambiguous: bool = False
+    """Whether other text has the same tags, so that only a tool's name tells a call from it."""
     others: tuple["CallFormat", ...] = ()
     """Other ways in which such a model writes a call."""
 

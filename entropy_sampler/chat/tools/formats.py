@@ -53,6 +53,10 @@ def _deepseek(call: str) -> CallFormat:
 _QWEN = _function_tags("tool_call")
 _QWEN_WITHOUT_START = replace(_QWEN, start="<function=", call="$name>\n$arguments</function>")
 _LLAMA_3 = CallFormat("", "<?<|python_tag|>?>$object", object=_NAMED_PARAMETERS)
+_HARMONY = (
+    "<?<|channel|>$id?> to=functions.$name$id<?<|channel|>$id?><?<|constrain|>$id?>"
+    "<|message|>$arguments"
+)
 _MUSE = _invoke_tags("function_calls", "atem:")
 _COMMAND = CallFormat(
     "<|START_ACTION|>[",
@@ -143,13 +147,10 @@ FORMATS = {
     "Harmony": CallFormat(  # gpt-oss and LLM-jp.
         "",
         "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
-        signs=("to=functions.",),
+        signs=("to=functions.", "commentary to="),
         others=(
-            CallFormat(
-                "",
-                "<?<|channel|>$id?> to=functions.$name$id<?<|channel|>$id?><?<|constrain|>$id?>"
-                "<|message|>$arguments",
-            ),
+            CallFormat("", _HARMONY),
+            CallFormat("", _HARMONY.replace("functions.", ""), is_ambiguous=True),
         ),
     ),
     "Muse": replace(

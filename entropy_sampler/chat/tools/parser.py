@@ -54,7 +54,8 @@ def parse_call(form: CallFormat, tools: Tools, name: str, text: str, at: int, fi
 
 def _needs_known_name(form: CallFormat) -> bool:
     """Without a tag, only a tool's name tells a call from an answer."""
-    return not ("<" in form.start or "[" in form.start or "<|message|>" in form.call)
+    has_tag = "<" in form.start or "[" in form.start or "<|message|>" in form.call
+    return form.is_ambiguous or not has_tag
 
 
 class _CallReader(LiteralReader):

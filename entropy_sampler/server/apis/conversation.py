@@ -13,7 +13,7 @@ from entropy_sampler.chat.tools.literals import as_json
 from entropy_sampler.chat.variables import ChatOptions, Ending
 from entropy_sampler.prompt.inputs import ChatPrompt
 from entropy_sampler.server.apis.tool_fields import ToolFields
-from entropy_sampler.server.bodies import Body
+from entropy_sampler.server.bodies import Body, validate
 from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOLS
 
@@ -102,8 +102,9 @@ class Message(Body):
         return {"role": role, "content": text, **extras}
 
 
-class ConversationFields(ToolFields):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class TemplateFields(Body):
+    """What every chat API takes beside its messages and tools."""
+
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -115,18 +116,31 @@ class ConversationFields(ToolFields):
     thinking: Any = None
     reasoning: Any = None
 
-    def _conversation(self) -> list[dict[str, Any]]:
+    def with_messages(self, **parts: Any) -> "ConversationFields":
+        """These fields, with the messages and tools of another API in the chat API's form."""
+        own = {name: getattr(self, name) for name in TemplateFields.model_fields}
+        return validate(own | parts, ConversationFields)
+
+
+class ConversationFields(TemplateFields, ToolFields):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+
+    def _template_messages(self) -> list[dict[str, Any]]:
+        """Some templates name the tool that a result is from. Calls with one id go in order."""
         messages = [message.for_template() for message in self.messages]
-        names: dict[str, str] = {}
-        for message in messages:  # Some templates name the tool that a result is from.
-            names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
-            if name := names.get(message.get("tool_call_id", "")):
-                message.setdefault("name", name)
+        unanswered: dict[str, list[str]] = {}
+        for message in messages:
+            calls = message.get("tool_calls", ())
+            unanswered |= {call["id"]: [] for call in calls}
+            for call in calls:
+                unanswered[call["id"]].append(call["function"]["name"])
+            if names := unanswered.get(message.get("tool_call_id", "")):
+                message.setdefault("name", names.pop(0) if names[1:] else names[0])
         return messages
 
     def prompt(self, renderer: ChatRenderer) -> ChatPrompt:
         options = ChatOptions(self._variables(), self.offered_tools(renderer), self._ending())
-        return ChatPrompt(self._conversation(), options)
+        return ChatPrompt(self._template_messages(), options)
 
     def _variables(self) -> dict[str, Any]:
         given = (self.chat_template_kwargs or {}).items()
