@@ -60,7 +60,4 @@ def create_app(backend: Backend, *, is_loopback: bool) -> FastAPI:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    converted = as_api_error(error)
-    if request.url.path.startswith("/v1/messages"):  # As Anthropic's errors have.
-        converted.body["type"] = "error"
-    return converted.response()
+    return as_api_error(error).response(request.url.path)

@@ -36,8 +36,10 @@ class ApiError(Exception):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self.headers)
+    def response(self, path: str) -> JSONResponse:
+        """On Anthropic's routes, the body has a `type` too."""
+        kind = {"type": "error"} if path.startswith("/v1/messages") else {}
+        return JSONResponse(kind | self.body, self.status, self.headers)
 
 
 class ShuttingDownError(GenerationError):

@@ -92,6 +92,8 @@ class GenerationFields(ConstraintFields, _SettingFields):
     return_progress: Any = None
     thinking_budget_tokens: Any = None
     reasoning_budget_tokens: Any = None
+    reasoning: Any = None
+    thinking: Any = None
 
     # Settings that clients send in more forms than their declaration allows.
     seed: int | None = None
@@ -171,16 +173,18 @@ class GenerationFields(ConstraintFields, _SettingFields):
         """The fields that may be compiled to a grammar."""
         return [getattr(self, name, None) for name in (*ConstraintFields.model_fields, "tools")]
 
-    def reasoning_budgets(self) -> list[Any]:
+    def _reasoning_budgets(self) -> list[Any]:
         """The values of the aliases of `reasoning_budget`, in order of precedence."""
-        return [self.reasoning_budget_tokens, self.thinking_budget_tokens]
+        nested = [each for each in (self.reasoning, self.thinking) if isinstance(each, dict)]
+        inner = [each.get(key) for each in nested for key in ("max_tokens", "budget_tokens")]
+        return [self.reasoning_budget_tokens, self.thinking_budget_tokens, *inner]
 
     def settings(self, tokenize: Callable[[str], list[int]]) -> dict[str, Any]:
         """The request's values by setting name, with None for those that it leaves alone."""
         changes = {field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)}
         limits = (self.max_completion_tokens, self.n_predict, self.max_tokens, self.max_new_tokens)
         changes["max_tokens"] = next((_clip(n, -1) for n in limits if n is not None), None)
-        budgets = [each for each in self.reasoning_budgets() if type(each) is int]
+        budgets = [each for each in self._reasoning_budgets() if type(each) is int]
         if budgets and changes["reasoning_budget"] is None:
             changes["reasoning_budget"] = _clip(budgets[0], -1)
         if self.n_keep is not None:

@@ -25,7 +25,8 @@ async def _loading(scope: Scope, receive: Receive, send: Send) -> None:
         pass
     response: Response = HTMLResponse(_PAGE, 503, _HEADERS)
     if "text/html" not in Headers(scope=scope).get("accept", ""):
-        response = ApiError(503, "Loading model. Try again shortly.", headers=_HEADERS).response()
+        error = ApiError(503, "Loading model. Try again shortly.", headers=_HEADERS)
+        response = error.response(scope["path"])
     await response(scope, receive, send)
 
 

@@ -16,6 +16,7 @@ from entropy_sampler.chat.tools.formats import HERMES
 CITY = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
 TOOL = {"name": "weather", "input_schema": CITY}
+LONG_NAMESPACE = {"type": "namespace", "name": "a" * 1000, "tools": [{}] * 1000}
 USER = [{"role": "user", "content": "?"}]
 CALL = ['{"name": "weather", ', '"arguments": {"input": "Os', "lo", '"}}', "</tool_call>"]
 ARGUMENTS = {"input": "Oslo"}
@@ -188,6 +189,7 @@ def test_a_chat_takes_a_custom_tool_and_a_subset_of_tools(server):
         ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("responses", {"input": [{"content": [{"type": "input_image"}]}]}, "input_image"),
         ("responses", {"input": "a", "tools": [{"type": "function"}]}, "tools.0"),
+        ("responses", {"input": "a", "tools": [LONG_NAMESPACE]}, "128 characters"),
         ("responses", {"input": "a", "tool_choice": {"type": "web_search"}}, "tool_choice"),
     ],
 )
@@ -222,3 +224,45 @@ def test_a_billing_header_and_a_tools_picture_do_no_harm(claude):
     fields = {"model": "x", "messages": [*USER, {"role": "user", "content": [result]}]}
     systems = ("Hi", "x-anthropic-billing-header: cch=1;\nHi")
     assert len({claude.count_tokens(system=s, **fields).input_tokens for s in systems}) == 1
+
+
+@pytest.mark.parametrize(("route", "key"), [("responses", "input"), ("messages", "messages")])
+def test_the_chats_switches_work_in_every_api(server, route, key):
+    def count(messages, **fields):
+        counter = "input_tokens" if route == "responses" else "count_tokens"
+        return server.post(f"/v1/{route}/{counter}", **{key: messages}, **fields)["input_tokens"]
+
+    for switch in ({}, {"enable_thinking": False}, {"reasoning_effort": "none"}):
+        reply = server.post(f"/v1/{route}", **{key: USER}, max_tokens=50, **switch)
+        assert ('"Hm"' in json.dumps(reply)) == (not switch)
+    begun = [*USER, {"role": "assistant", "content": "<think>Hm"}]
+    fields = {"messages": begun, "continue_final_message": False}
+    expected = server.post("/v1/chat/completions/input_tokens", **fields)["input_tokens"]
+    assert count(begun, continue_final_message=False) == expected != count(begun)
+
+
+def test_a_call_that_the_limit_cut_is_an_incomplete_item(server):
+    events = server.stream("/v1/responses", input="?", tools=[FUNCTION], max_output_tokens=7)
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"]
+    assert [item["status"] for item in done] == ["completed", "completed", "incomplete"]
+
+
+def test_a_response_repeats_a_tool_with_a_number_that_is_too_large(server):
+    tool = '{"type": "function", "name": "f", "parameters": {"maximum": 1e999}}'
+    response = server.send("/v1/responses", data=f'{{"input": "!", "tools": [{tool}]}}')
+    assert response.json()["tools"][0]["parameters"] == {"maximum": None}
+
+
+def test_a_guards_refusal_has_anthropics_shape_too(server):
+    response = server.send("/v1/messages", {}, headers={"Origin": "https://site.example"})
+    assert (response.status_code, response.json()["type"]) == (403, "error")
+
+
+def test_the_texts_around_a_call_become_one_reply(server):
+    call = {"type": "function_call", "name": "weather", "arguments": json.dumps(ARGUMENTS)}
+    texts = [{"role": "assistant", "content": text} for text in ("One", "", "Two")]
+    items = [*USER, texts[0], call, *texts[1:], {"type": "function_call_output", "output": "Wet!"}]
+    reply = HISTORY[2] | {"content": "One\nTwo", "reasoning_content": None}
+    counted = server.post("/v1/responses/input_tokens", input=items, tools=[FUNCTION])
+    assert counted == chat_tokens(server, [*USER, reply, HISTORY[3]])

@@ -11,21 +11,16 @@ from pydantic import Field
 from entropy_sampler.events import Result
 from entropy_sampler.server.apis.chat import count_tokens
 from entropy_sampler.server.apis.chat_replies import Block, BlockFormatter
-from entropy_sampler.server.apis.conversation import (
-    Content,
-    ConversationFields,
-    Part,
-    text_of_content,
-)
+from entropy_sampler.server.apis.conversation import Content, Part, TemplateFields, text_of_content
 from entropy_sampler.server.backend import Backend
-from entropy_sampler.server.bodies import Body, openapi_body, validate
+from entropy_sampler.server.bodies import Body, openapi_body
 from entropy_sampler.server.constraints import ResponseFormat
 from entropy_sampler.server.encoding import Json
 from entropy_sampler.server.errors import ApiError
 from entropy_sampler.server.fields import GenerationFields, Stops
 from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOLS
 from entropy_sampler.server.request import CompletionRequest
-from entropy_sampler.server.responses import generate, handle
+from entropy_sampler.server.responses import generate
 
 router = APIRouter()
 
@@ -63,9 +58,8 @@ class InputMessage(Body):
         texts, thoughts, calls = list[str](), list[str](), list[Json]()
         for block in self.content:
             if block.type == "tool_result":
-                text = ("Error: " if block.is_error else "") + text_of_content(
-                    block.content, is_result=True
-                )
+                text = text_of_content(block.content, is_result=True)
+                text = f"Error: {text}" if block.is_error else text
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
             elif block.type == "tool_use":
                 function = {"name": block.name, "arguments": block.input}
@@ -98,24 +92,20 @@ class OutputConfig(Body):
     format: ResponseFormat | None = None
 
 
-class MessagesFields(GenerationFields):
+class MessagesFields(TemplateFields, GenerationFields):
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Content = None
     tools: list[InputTool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice | None = None
-    thinking: dict[str, Any] | None = None
     stop_sequences: Stops = None
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
     def model_post_init(self, _context: Any) -> None:
-        nested = self.output_config.format if self.output_config else None
-        self.response_format = nested or self.output_format or self.response_format
+        config = self.output_config or OutputConfig()
+        self.response_format = config.format or self.output_format or self.response_format
+        self.reasoning_effort = config.effort or self.reasoning_effort
         self.stopping_strings = self.stop_sequences or self.stopping_strings
-
-    def reasoning_budgets(self) -> list[Any]:
-        return [*super().reasoning_budgets(), (self.thinking or {}).get("budget_tokens")]
 
 
 def parse(fields: MessagesFields, backend: Backend) -> CompletionRequest:
@@ -123,20 +113,15 @@ def parse(fields: MessagesFields, backend: Backend) -> CompletionRequest:
     system = _BILLING_HEADER.sub("", system)
     messages = [each for message in fields.messages for each in message.as_openai()]
     own = [tool for tool in fields.tools or () if tool.type in (None, "custom")]
-    conversation = {
-        "messages": [{"role": "system", "content": system}, *messages] if system else messages,
-        "tools": [{"function": t.model_dump() | {"parameters": t.input_schema}} for t in own],
-        "tool_choice": {"function": {"name": choice.name}}
-        if choice.type == "tool"
-        else choice.type,
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "thinking": fields.thinking,
-        "reasoning_effort": fields.output_config and fields.output_config.effort,
-        "chat_template_kwargs": fields.chat_template_kwargs,
-    }
+    conversation = fields.with_messages(
+        messages=[{"role": "system", "content": system}, *messages] if system else messages,
+        tools=[{"function": t.model_dump() | {"parameters": t.input_schema}} for t in own],
+        tool_choice={"function": {"name": choice.name}} if choice.type == "tool" else choice.type,
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+    )
     return CompletionRequest(
         fields=fields,
-        prompts=[validate(conversation, ConversationFields).prompt(backend.encoder.chat)],
+        prompts=[conversation.prompt(backend.encoder.chat)],
         skipped_tools=[str(t.type) for t in fields.tools or () if t.type not in (None, "custom")],
     )
 
@@ -222,7 +207,4 @@ async def messages(request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens", **openapi_body(MessagesFields))
 async def input_tokens(request: Request) -> Json:
-    def count(backend: Backend, fields: MessagesFields) -> int:
-        return count_tokens(parse(fields, backend), backend)
-
-    return {"input_tokens": await handle(request, MessagesFields, count)}
+    return await count_tokens(request, MessagesFields, parse)

@@ -1,6 +1,6 @@
 """OpenAI's chat completions API, and llama-server's routes that render or count a chat prompt."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
@@ -15,6 +15,7 @@ from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.bodies import openapi_body
 from entropy_sampler.server.encoding import Json, token_entry
 from entropy_sampler.server.errors import as_llama_error, unsupported
+from entropy_sampler.server.formatter import F
 from entropy_sampler.server.generation import Generation
 from entropy_sampler.server.options import MAX_LOGPROBS
 from entropy_sampler.server.request import CompletionRequest
@@ -32,11 +33,6 @@ class ChatFields(ConversationFields, OpenAiFields):
     audio: Any = None
     modalities: Any = None
 
-    def reasoning_budgets(self) -> list[Any]:
-        nested = [each for each in (self.reasoning, self.thinking) if isinstance(each, dict)]
-        keys = ("max_tokens", "budget_tokens")
-        return super().reasoning_budgets() + [each.get(key) for each in nested for key in keys]
-
 
 def parse(fields: ChatFields, backend: Backend) -> CompletionRequest:
     if fields.audio or fields.modalities not in (None, [], ["text"]):
@@ -51,9 +47,16 @@ def parse(fields: ChatFields, backend: Backend) -> CompletionRequest:
     )
 
 
-def count_tokens(parsed: CompletionRequest, backend: Backend) -> int:
-    style = backend.settings_for(parsed.fields).style
-    return len(backend.encoder.tokenize(parsed.prompts[0], style))
+async def count_tokens(
+    request: Request, body: type[F], parse: Callable[[F, Backend], CompletionRequest]
+) -> Json:
+    """For each chat API's route that counts the tokens of a request's prompt."""
+
+    def count(backend: Backend, fields: F) -> Json:
+        prompt, style = parse(fields, backend).prompts[0], backend.settings_for(fields).style
+        return {"input_tokens": len(backend.encoder.tokenize(prompt, style))}
+
+    return await handle(request, body, count)
 
 
 class ChatFormatter(OpenAiFormatter[ChatFields]):
@@ -156,8 +159,4 @@ async def apply_template(request: Request) -> Json:
 @router.post("/v1/chat/completions/input_tokens", **openapi_body(ChatFields))
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def input_tokens(request: Request) -> Json:
-    def count(backend: Backend, fields: ChatFields) -> Json:
-        tokens = count_tokens(parse(fields, backend), backend)
-        return {"object": "response.input_tokens", "input_tokens": tokens}
-
-    return await handle(request, ChatFields, count)
+    return {"object": "response.input_tokens"} | await count_tokens(request, ChatFields, parse)

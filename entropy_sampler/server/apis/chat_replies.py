@@ -34,6 +34,7 @@ class ParsedReply:
     def __init__(self, reply: Reply, *, is_streamed: bool) -> None:
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
+        self.is_cut = False
         self._parser = ReplyParser(reply, streams_calls=is_streamed)
         self._custom = reply.tools.custom if reply.tools else frozenset()
 
@@ -44,8 +45,8 @@ class ParsedReply:
     def push(self, event: Token | Finished) -> list[tuple[Block, str, bool]]:
         """Each new text, with its block, and whether it is that block's first."""
         was_reasoning = self._parser.is_reasoning
-        is_cut = isinstance(event, Finished) and event.result.finish_reason == "length"
-        parts = self._parser.push(event.text, final=isinstance(event, Finished), is_cut=is_cut)
+        self.is_cut = isinstance(event, Finished) and event.result.finish_reason == "length"
+        parts = self._parser.push(event.text, final=isinstance(event, Finished), is_cut=self.is_cut)
         if isinstance(event, Token) and (was_reasoning or self._parser.is_reasoning):
             self.reasoning_tokens += 1
         return [self._add(part) for part in parts]

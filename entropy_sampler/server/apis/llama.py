@@ -44,12 +44,12 @@ class LlamaFields(_NativeFields):
     @field_validator("prompt", mode="before")
     @classmethod
     def _unwrap_prompt_objects(cls, prompt: Any) -> Any:
-        def text_of(item: Any) -> Any:
+        def unwrap(item: Any) -> Any:
             if isinstance(item, dict) and item.get("multimodal_data"):
                 raise ValueError("images and audio are not supported by this server")
             return item.get("prompt_string", item) if isinstance(item, dict) else item
 
-        return list(map(text_of, prompt)) if isinstance(prompt, list) else text_of(prompt)
+        return list(map(unwrap, prompt)) if isinstance(prompt, list) else unwrap(prompt)
 
     def prompts(self) -> list[Prompt]:
         """A list with a token id in it is one prompt; any other list is several."""

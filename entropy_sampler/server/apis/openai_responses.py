@@ -9,17 +9,17 @@ from pydantic import Field
 from entropy_sampler.events import Result
 from entropy_sampler.server.apis.chat import count_tokens
 from entropy_sampler.server.apis.chat_replies import Block, BlockFormatter
-from entropy_sampler.server.apis.conversation import Content, ConversationFields, text_of_content
+from entropy_sampler.server.apis.conversation import Content, TemplateFields, text_of_content
 from entropy_sampler.server.apis.openai import OpenAiFields
 from entropy_sampler.server.backend import Backend
-from entropy_sampler.server.bodies import Body, openapi_body, validate
+from entropy_sampler.server.bodies import Body, openapi_body
 from entropy_sampler.server.constraints import ResponseFormat
 from entropy_sampler.server.encoding import Json
 from entropy_sampler.server.errors import ApiError, unsupported
 from entropy_sampler.server.generation import Generation
-from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOLS
+from entropy_sampler.server.options import MAX_MESSAGES, MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 from entropy_sampler.server.request import CompletionRequest
-from entropy_sampler.server.responses import generate, handle
+from entropy_sampler.server.responses import generate
 
 router = APIRouter()
 
@@ -51,16 +51,14 @@ class TextOptions(Body):
     format: ResponseFormat | None = None
 
 
-class ResponsesFields(OpenAiFields):
+class ResponsesFields(TemplateFields, OpenAiFields):
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: dict[str, Any] | None = None
     text: TextOptions | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
@@ -74,6 +72,9 @@ class ResponsesFields(OpenAiFields):
                 flat.append(tool)
                 continue
             space = str(tool.get("name"))
+            if len(space) > MAX_TOOL_NAME_LENGTH:  # Before it is copied for each of its tools.
+                message = f"a namespace's name has over {MAX_TOOL_NAME_LENGTH} characters."
+                raise ApiError(400, message, param="tools")
             own = (each for each in inner if isinstance(each, dict))
             flat += [e | {"name": f"{space}.{e.get('name')}", "namespace": space} for e in own]
         return flat
@@ -94,15 +95,15 @@ def parse(fields: ResponsesFields, backend: Backend) -> CompletionRequest:
     elif isinstance(choice, dict):
         choice = next(iter(_nested([choice])), choice)
     items = [Item(type="message", content=given)] if isinstance(given, str) else given
-    conversation = {
-        "messages": [*system, *_messages(items)],
-        "tools": _nested(tools),
-        "tool_choice": choice,
-        **fields.model_dump(include={"parallel_tool_calls", "reasoning", "chat_template_kwargs"}),
-    }
+    conversation = fields.with_messages(
+        messages=[*system, *_messages(items)],
+        tools=_nested(tools),
+        tool_choice=choice,
+        parallel_tool_calls=fields.parallel_tool_calls,
+    )
     return CompletionRequest(
         fields=fields,
-        prompts=[validate(conversation, ConversationFields).prompt(backend.encoder.chat)],
+        prompts=[conversation.prompt(backend.encoder.chat)],
         skipped_tools=[str(t.get("type")) for t in tools if t.get("type") not in _TOOL_TYPES],
     )
 
@@ -120,7 +121,7 @@ def _messages(items: list[Item]) -> list[Json]:
     def reply(*, unless_it_has: tuple[str, ...]) -> Json:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or any(map(last.get, unless_it_has)):
-            messages.append({"role": "assistant", "tool_calls": []})
+            messages.append({"role": "assistant", "content": [], "tool_calls": []})
         return messages[-1]
 
     for item in items:
@@ -137,11 +138,10 @@ def _messages(items: list[Item]) -> list[Json]:
             message_text = f"an input item of type {item.type!r} is not supported by this server."
             raise ApiError(400, message_text, param="input")
         elif item.role == "assistant":
-            message = reply(
-                unless_it_has=() if messages and messages[-1].get("tool_calls") else ("content",)
-            )
-            texts = (message.get("content"), text_of_content(item.content))
-            message["content"] = "\n".join(filter(None, texts))
+            has_called = messages and messages[-1].get("tool_calls")
+            parts = reply(unless_it_has=() if has_called else ("content",))["content"]
+            if text := text_of_content(item.content):
+                parts.append({"type": "text", "text": text})
         else:
             messages.append({"role": item.role, "content": item.content})
     return messages
@@ -151,6 +151,8 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
     def __init__(self, fields: ResponsesFields, backend: Backend, generation: Generation) -> None:
         super().__init__(fields, backend, generation)
         self._numbers = count()
+        # In this mode, a number such as 1e999 becomes null.
+        self._given = fields.model_dump(mode="json", include={"tools", "tool_choice"})
         self._namespaces = {str(t.get("name")): t.get("namespace") for t in fields.flat_tools()}
 
     def started(self) -> list[Json]:
@@ -198,7 +200,8 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
 
     def _item(self, block: Block, *, is_done: bool) -> Json:
         kind, _, _, key = _NAMES[block.kind]
-        status = "completed" if is_done else "in_progress"
+        is_cut = self.reply.is_cut and block is self.reply.blocks[-1]
+        status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
         item: Json = {"type": kind, "id": _item_id(block), "status": status}
         if not block.name:
             more: Json = {"summary": []} if block.kind == "reasoning" else {"role": "assistant"}
@@ -219,15 +222,14 @@ class ResponsesFormatter(BlockFormatter[ResponsesFields]):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "tools": fields.tools or [],
-            "tool_choice": fields.tool_choice or "auto",
+            "tools": self._given["tools"] or [],
+            "tool_choice": self._given["tool_choice"] or "auto",
             "parallel_tool_calls": fields.parallel_tool_calls is not False,
         }
         if result is None:
             return response
         prompt, output = len(result.prompt_token_ids), len(result.token_ids)
-        cached = result.stats.cached_tokens
-        is_cut = result.finish_reason == "length"
+        cached, is_cut = result.stats.cached_tokens, self.reply.is_cut
         return response | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -261,8 +263,5 @@ async def responses(request: Request) -> Response:
 @router.post("/v1/responses/input_tokens", **openapi_body(ResponsesFields))
 @router.post("/responses/input_tokens", include_in_schema=False)
 async def input_tokens(request: Request) -> Json:
-    def tokens(backend: Backend, fields: ResponsesFields) -> int:
-        return count_tokens(parse(fields, backend), backend)
-
-    total = await handle(request, ResponsesFields, tokens)
-    return {"object": "response.input_tokens", "input_tokens": total}
+    counted = await count_tokens(request, ResponsesFields, parse)
+    return {"object": "response.input_tokens"} | counted

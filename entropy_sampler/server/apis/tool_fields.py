@@ -8,11 +8,11 @@ from entropy_sampler.chat.renderer import ChatRenderer
 from entropy_sampler.chat.tools.calls import Tools
 from entropy_sampler.server.bodies import Body
 from entropy_sampler.server.errors import ApiError, unsupported
-from entropy_sampler.server.options import MAX_TOOLS
+from entropy_sampler.server.options import MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 
 
 class Function(Body):
-    name: str = Field(pattern=r'^[^\s<>\[\]"\\$]{1,128}$')
+    name: str = Field(pattern=r'^[^\s<>\[\]"\\$]+$', max_length=MAX_TOOL_NAME_LENGTH)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
