@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -111,7 +112,17 @@ def validate(value: dict[str, Any], model: type[B]) -> B:
         # A union has an error for each alternative. The most deeply nested is the most useful.
         errors = error.errors(include_input=False, include_url=False)
         deepest = max(errors, key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
-        name = str(deepest["loc"][0])
-        inner = [p for p in deepest["loc"][1:] if isinstance(p, int) or p in ("role", "content")]
-        path = ".".join(map(str, [name, *inner]))
-        raise ApiError(400, f"{path}: {deepest['msg']}.", param=name) from None
+        path, problem = _path(value, deepest), deepest["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{'.'.join(path)}: {problem}.", param=path[0]) from None
+
+
+def _path(body: dict[str, Any], error: pydantic_core.ErrorDetails) -> list[str]:
+    """The keys that lead to the error. Its `loc` also names the alternatives of unions."""
+    name, *inner = error["loc"]
+    path, value = [name], body.get(str(name), {})
+    for key in inner:
+        with suppress(LookupError, TypeError):
+            value = value[key]
+            path.append(key)
+    missing = inner[-1:] if error["type"] == "missing" else []
+    return [f"{key!s:.40}" for key in path + missing]

@@ -282,6 +282,11 @@ def test_logprobs_under_look_ahead_are_those_of_the_row_before_the_forks(server)
         ({"dry_sequence_breakers": "["}, ["dry_sequence_breakers"]),
         ({"messages": []}, ["messages"]),
         ({"messages": [{"role": "king"}]}, ["messages.0.role"]),
+        ({"messages": [{"role": "user", "name": 1}]}, ["messages.0.name:"]),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]},
+            ["messages.0.tool_calls.0.function.name: Field required"],
+        ),
         ({"messages": [{"role": "user", "content": "X" * 2000}]}, ["2019 tokens", "1024"]),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, ["surrogate"]),
         ({"temperature": -1}, ["temperature", "0 to 100"]),

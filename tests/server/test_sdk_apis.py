@@ -184,7 +184,11 @@ def test_a_chat_takes_a_custom_tool_and_a_subset_of_tools(server):
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("responses", {"input": []}, "at least 1"),
+        ("responses", {"input": []}, "input: List should have at least 1"),
+        ("responses", {"input": [{"role": "king"}]}, "input.0.role:"),
+        ("responses", {"input": [{"content": [{}]}]}, "input.0.content.0.type: Field required"),
+        ("responses", {"input": "a", "text": {"format": {"type": "xml"}}}, "text.format.type:"),
+        ("responses", {"input": "a", "tools": [FUNCTION | {"name": "a b"}]}, "not 'a b'"),
         ("responses", {"input": "a", "n": 2}, "`n`"),
         ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("responses", {"input": [{"content": [{"type": "input_image"}]}]}, "input_image"),
@@ -239,6 +243,11 @@ def test_the_chats_switches_work_in_every_api(server, route, key):
     fields = {"messages": begun, "continue_final_message": False}
     expected = server.post("/v1/chat/completions/input_tokens", **fields)["input_tokens"]
     assert count(begun, continue_final_message=False) == expected != count(begun)
+
+
+def test_a_message_without_blocks_is_an_empty_one(claude):
+    counts = (claude.count_tokens(model="x", messages=[USER[0] | {"content": c}]) for c in ([], ""))
+    assert next(counts) == next(counts)
 
 
 def test_a_call_that_the_limit_cut_is_an_incomplete_item(server):

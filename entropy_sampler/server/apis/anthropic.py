@@ -68,7 +68,7 @@ class InputMessage(Body):
                 thoughts.append(block.thinking)
             elif block.type != "redacted_thinking":
                 texts.append(Part(type=block.type, text=block.text).as_text())
-        if texts or thoughts or calls:
+        if texts or thoughts or calls or not self.content:
             message: Json = {"role": self.role, "content": "\n".join(texts), "tool_calls": calls}
             yield message | {"reasoning_content": "\n".join(thoughts) or None}
 

@@ -38,6 +38,7 @@ class Part(Body):
         return self.text
 
 
+Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 Content = str | Annotated[list[Part], Field(fail_fast=True)] | None
 
 
@@ -77,7 +78,7 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Role
     content: Content = None
     name: str | None = None
     reasoning_content: str | None = None

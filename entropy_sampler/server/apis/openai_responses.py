@@ -9,7 +9,7 @@ from pydantic import Field
 from entropy_sampler.events import Result
 from entropy_sampler.server.apis.chat import count_tokens
 from entropy_sampler.server.apis.chat_replies import Block, BlockFormatter
-from entropy_sampler.server.apis.conversation import Content, TemplateFields, text_of_content
+from entropy_sampler.server.apis.conversation import Content, Role, TemplateFields, text_of_content
 from entropy_sampler.server.apis.openai import OpenAiFields
 from entropy_sampler.server.backend import Backend
 from entropy_sampler.server.bodies import Body, openapi_body
@@ -36,7 +36,7 @@ _STORED = ("previous_response_id", "conversation", "prompt", "background")
 
 class Item(Body):
     type: str = Field("message", max_length=100)
-    role: str = "user"
+    role: Role = "user"
     content: Content = None
     summary: Content = None
     call_id: str | None = None
@@ -52,7 +52,7 @@ class TextOptions(Body):
 
 
 class ResponsesFields(TemplateFields, OpenAiFields):
-    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+    input: str | Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)

@@ -1,8 +1,9 @@
 """Parses a request's tools, as OpenAI's chat API has them."""
 
+import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from entropy_sampler.chat.renderer import ChatRenderer
 from entropy_sampler.chat.tools.calls import Tools
@@ -12,10 +13,17 @@ from entropy_sampler.server.options import MAX_TOOL_NAME_LENGTH, MAX_TOOLS
 
 
 class Function(Body):
-    name: str = Field(pattern=r'^[^\s<>\[\]"\\$]+$', max_length=MAX_TOOL_NAME_LENGTH)
+    name: str = Field(max_length=MAX_TOOL_NAME_LENGTH)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not re.fullmatch(r'[^\s<>\[\]"\\$]+', name):
+            raise ValueError(f'a tool needs a name without spaces or <>[]"\\$, not {name!r}')
+        return name
 
     def for_template(self) -> dict[str, Any]:
         parameters = {"type": "object", "properties": {}, **(self.parameters or {})}
