@@ -78,10 +78,10 @@ def test_a_changed_alpha_shows_that_it_weighs_the_entropy(tab):
     expect(score).to_have_value("entropy")
 
 
-def test_a_changed_alpha_leaves_a_score_that_the_server_was_given(browser, tiny):
+def test_a_changed_alpha_leaves_a_score_that_the_server_was_given(each_browser, tiny):
     with (
         letter_server(tiny, "--future-score", "certainty") as server,
-        fresh_tab(browser, server) as tab,
+        fresh_tab(each_browser, server) as tab,
     ):
         tab.open().set(alpha="0.5")
         expect(tab.page.locator("#set-future_score")).to_have_value("certainty")
