@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from entropy_sampler.config.options import LoadOptions
@@ -24,8 +24,7 @@ from entropy_sampler.runtime.loader import Runtime
 from entropy_sampler.runtime.models import model_name
 from entropy_sampler.terminal import counted, notice, with_progress
 from entropy_sampler.text.profile import Profile
-from entropy_sampler.text.vocabulary import tokenize_continuation
-from entropy_sampler.tuning.batches import Outcome, Task, run_tasks
+from entropy_sampler.tuning.batches import Outcome, Task, run_tasks, tokenize_join
 from entropy_sampler.tuning.cluster import assign, run_on_cluster
 from entropy_sampler.tuning.grid import Axes, plan_configurations
 from entropy_sampler.tuning.options import TuneOptions
@@ -38,10 +37,6 @@ from llama_capi import Model
 DEFAULT_TOKENS = 100
 MAX_SAMPLES = 1_000_000
 _SCORING_PARALLEL = 4
-_PROMPT_SETTINGS = (
-    "style", "direction", "negative_prompt", "contrast_negative", "contrast_manuscript",
-    "token_healing",
-)  # fmt: skip
 _Tasks = tuple[int, Iterable[Task]]
 """The number of tasks, and a lazy iterable of them."""
 
@@ -61,7 +56,7 @@ class Sweep:
     """A Dask client, to run on a cluster."""
 
     def run(self, store: Store) -> None:
-        """Begins or resumes a sweep. Options that are not given keep their stored values."""
+        """Begins or resumes a sweep. Its prompts and date are the stored ones, unless given."""
         prompts = self._prompts(store)
         options, (first_model, _) = self.options, store.first_release_defaults()
         options = replace(
@@ -72,16 +67,21 @@ class Sweep:
             fit="layers" if options.fit == "on" else options.fit,
         )
         scorer = options.for_other_model(self.tuning.scorer) if self.tuning.scorer else options
-        scorer = replace(scorer, draft_model=None, attention=False)
+        is_reasoning_alike = scorer.effective_reasoning == options.effective_reasoning
+        scorer = replace(
+            scorer, draft_model=None, attention=False, reasoning=options.effective_reasoning
+        )
         # Resolve the scorer now, so that a typo fails before hours of generation.
         scorer_path = resolve_model(scorer.model, scorer.lib)
+        # Scores that a release stored under the scorer's own reasoning mode are not reused.
+        fingerprint = model_fingerprint(scorer_path) + ("" if is_reasoning_alike else "-off")
         with self._open(options, self.tuning.parallel) as runtime:
             path = runtime.model.path
             store.pin_inputs({"name": path.name, "fingerprint": model_fingerprint(path)}, prompts)
             store.pin("date", options.date or "", "--date")
             store.pin("reasoning", options.effective_reasoning, "--reasoning")
             store.pin("adaptation", adaptation_fingerprint(options), "--lora or RoPE flag")
-            plan = self._plan(store, runtime, scorer_path.name, model_fingerprint(scorer_path))
+            plan = self._plan(store, runtime, scorer_path.name, fingerprint)
             tasks = _tasks_to_generate(store, plan, runtime)
             for outcome in self._run("Generating", runtime, options, self.tuning.parallel, tasks):
                 store.add_sample(outcome.sample)
@@ -92,21 +92,21 @@ class Sweep:
 
     def _prompts(self, store: Store) -> Sequence[Prompt]:
         tuning, stored = self.tuning, store.prompts() if store.keys() else []
-        if not tuning.suite:
+        suite = [parse_jobs(tuning.suite), tuning.suite_size] if tuning.suite else None
+        if not stored:
+            store.set_fact("suite", suite)
+        if not suite:
             return (
                 self.prompts
                 or (not self.raw and stored)
                 or read_prompts(BUILT_IN_PROMPTS, raw=self.raw)
             )
-        jobs = parse_jobs(tuning.suite)
-        if stored and store.fact("suite") == [jobs, tuning.suite_size]:
+        if stored and store.fact("suite") == suite:
             return stored
         books = user_path(tuning.books) if tuning.books else None
-        prompts = suite_prompts(jobs, tuning.suite_size, books)
+        prompts = suite_prompts(parse_jobs(tuning.suite), tuning.suite_size, books)
         if len(prompts) < 2:
             raise SettingsError("a sweep needs at least two prompts. Raise --suite-size.")
-        if not stored:
-            store.set_fact("suite", [jobs, tuning.suite_size])
         return prompts
 
     def _open(self, options: LoadOptions, parallel: int) -> Runtime:
@@ -184,77 +184,65 @@ def _sample_seed(seed: int, prompt: Prompt, repeat: int) -> int:
     return int.from_bytes(digest[:4]) >> 1
 
 
-def _length(prompt: Prompt, max_tokens: int) -> int:
-    return min(prompt.max_tokens or max_tokens, max_tokens)
-
-
 def _tasks_to_generate(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     settings = {n: c.settings for n, c in zip(plan.settings_ids, plan.configurations, strict=True)}
-    longest = max(each.max_tokens for each in settings.values())
     # A run keeps the layout that it began with, and at first a raw prompt got no style.
     styles_raw = not store.predates("future_score")
-    encode, prompts = cache(partial(_encode, runtime, plan.prompts, longest, styles_raw)), {}
-    for number, each in settings.items():
-        runtime.check_settings(each)
-        prompts[number] = encode(**{name: getattr(each, name) for name in _PROMPT_SETTINGS})
-    plan.save(store)  # After validation, so that a refused sweep does not replace the last plan.
+
+    def task(key: Key) -> Task:
+        own, prompt = settings[key.settings], plan.prompts[key.prompt]
+        length = min(prompt.max_tokens or own.max_tokens, own.max_tokens)
+        own = replace(own, seed=_sample_seed(own.seed, prompt, key.repeat), max_tokens=length)
+        shown = own if styles_raw or not prompt.raw else replace(own, style="")
+        tokens, layout = _encode(runtime, prompt, shown)
+        return key, Request(tokens, own, lists_candidates=False, layout=layout)
+
     stored, wanted = store.keys(), plan.keys_to_generate()
     missing = [key for key in wanted if key not in stored]
+    for each in settings.values():
+        runtime.check_settings(each)
+    for key in missing:
+        if key.repeat == plan.seeds - 1:
+            task(key)  # A prompt that does not fit is refused before hours of generation.
+    plan.save(store)  # After validation, so that a refused sweep does not replace the last plan.
     notice(
         f"{len(plan.configurations)} configurations x {len(plan.prompts)} prompts x "
         f"{counted(plan.seeds, 'seed')}: "
         f"{len(wanted):,} samples, {len(wanted) - len(missing):,} stored."
     )
-
-    def task(key: Key) -> Task:
-        own, prompt = settings[key.settings], plan.prompts[key.prompt]
-        seed = _sample_seed(own.seed, prompt, key.repeat)
-        seeded = replace(own, seed=seed, max_tokens=_length(prompt, own.max_tokens))
-        tokens, layout = prompts[key.settings][key.prompt]
-        return key, Request(tokens, seeded, lists_candidates=False, layout=layout)
-
     return len(missing), map(task, missing)
 
 
 def _tasks_to_score(store: Store, plan: Plan, runtime: Runtime) -> _Tasks:
     scored, samples = store.scores(plan.scorer_fingerprint), store.samples()
     missing = [key for key in plan.keys_to_score() if key not in scored]
-    prompts, warn_once = _encode(runtime, plan.prompts, 1, token_healing="off"), cache(notice)
+    unsteered, warn_once = Settings(token_healing="off", max_tokens=1), cache(notice)
+    prompts = [_encode(runtime, prompt, unsteered).tokens for prompt in plan.prompts]
 
     def task(key: Key) -> Task:
-        prompt = prompts[key.prompt].tokens
-        completion = tokenize_continuation(runtime.model.vocab, samples[key].text)
-        if len(completion) > (room := runtime.encoder.limit - len(prompt)):
+        vocab, limit = runtime.model.vocab, runtime.encoder.limit
+        prompt, completion = tokenize_join(vocab, prompts[key.prompt], samples[key].text)
+        if len(completion) > (room := max(0, limit - len(prompt))):
             warn_once("warning: some samples are scored only up to the context's end.")
-        return key, score_request(prompt, completion[:room])
+        return key, score_request(prompt[:limit], completion[:room])
 
     return len(missing), map(task, missing)
 
 
-def _encode(
-    runtime: Runtime,
-    prompts: Sequence[Prompt],
-    longest: int,
-    styles_raw: bool = True,
-    **changes: Any,
-) -> list[EncodedPrompt]:
+def _encode(runtime: Runtime, prompt: Prompt, settings: Settings) -> EncodedPrompt:
     """No truncation, so that every configuration continues the same text."""
-    settings = Settings(**changes)
-    encoder, encoded = runtime.encoder, []
-    for prompt in prompts:
-        room, parsed = _length(prompt, longest), encoder.from_text(prompt.text, raw=prompt.raw)
-        own = settings if styles_raw or not prompt.raw else replace(settings, style="")
-        try:
-            encoded.append(
-                encoder.encode(ChatPrompt(prompt.messages) if prompt.history else parsed, own)
-            )
-            length: int | str = len(encoded[-1].tokens)
-        except PromptTooLongError as error:
-            length = error.args[0]
-        if isinstance(length, str) or length + room > encoder.limit:
-            raise PromptError(
-                f"the prompt {prompt.text[:40]!r} has {length} tokens and needs {room} more, but "
-                f"the context of {runtime.model.path.name} holds {encoder.limit}. "
-                "Shorten it, lower --max-tokens, or raise --ctx-size."
-            )
-    return encoded
+    encoder, room = runtime.encoder, settings.max_tokens
+    parsed = encoder.from_text(prompt.text, raw=prompt.raw)
+    if prompt.history:
+        parsed = ChatPrompt(prompt.messages)
+    try:
+        encoded = encoder.encode(parsed, replace(settings, context_shift=False))
+        if (length := len(encoded.tokens)) + room <= encoder.limit:
+            return encoded
+    except PromptTooLongError as error:
+        length = error.args[0]
+    raise PromptError(
+        f"the prompt {prompt.text[:40]!r} has {length} tokens and needs {room} more, but "
+        f"the context of {runtime.model.path.name} holds {encoder.limit}. "
+        "Shorten it, lower --max-tokens, or raise --ctx-size."
+    )
