@@ -41,6 +41,15 @@ def estimate(values: Floats) -> Estimate:
     return Estimate(float(values[0]), *np.percentile(defined, [2.5, 97.5]).tolist())
 
 
+def mean_over_prompts(by_prompt: Sequence[Sequence[float]]) -> Estimate:
+    """The mean of all the values. Those of one prompt are resampled together."""
+    if not any(by_prompt):
+        return Estimate()
+    weights = resampling_weights(len(by_prompt))
+    with np.errstate(invalid="ignore"):
+        return estimate((weights @ [*map(sum, by_prompt)]) / (weights @ [*map(len, by_prompt)]))
+
+
 def find_frontier(members: Sequence[int], coherence: Floats, variety: Floats) -> list[int]:
     """The Pareto-optimal members, most coherent first."""
     measured = [index for index in members if not np.isnan(coherence[index] + variety[index])]

@@ -11,7 +11,7 @@ import numpy as np
 from entropy_sampler.sampling.rows import Floats
 from entropy_sampler.terminal import progress
 from entropy_sampler.tuning.findings import Findings, Row
-from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
+from entropy_sampler.tuning.frontier import Estimate, mean_over_prompts
 from entropy_sampler.tuning.store import Key, Store
 
 PASS_MARK = 0.75
@@ -145,10 +145,8 @@ class _Session:
         ]
         points = self.points(f"Judging against {family}", pairs)
         by_prompt = points.reshape(len(findings.reporting), -1)
-        weights = resampling_weights(len(by_prompt))
-        won, read = np.nansum(by_prompt, axis=1), (~np.isnan(by_prompt)).sum(axis=1)
-        with np.errstate(invalid="ignore"):
-            return Match(family, len(pairs), estimate((weights @ won) / (weights @ read)))
+        readable = [each[~np.isnan(each)].tolist() for each in by_prompt]
+        return Match(family, len(pairs), mean_over_prompts(readable))
 
     def points(self, label: str, pairs: Sequence[Pair]) -> Floats:
         """For each pair and order: 1 if ours won, 0 if not, NaN if the reply was unreadable."""

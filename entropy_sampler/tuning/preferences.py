@@ -3,13 +3,14 @@
 import json
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 from entropy_sampler.tuning.findings import Findings, Preference, Row
-from entropy_sampler.tuning.frontier import Estimate, estimate, resampling_weights
+from entropy_sampler.tuning.frontier import Estimate, mean_over_prompts
 from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD
 from entropy_sampler.tuning.store import Store
 
@@ -36,6 +37,19 @@ class Verdict(NamedTuple):
     first_sense: float | None
     second_sense: float | None
 
+    def swapped(self) -> "Verdict":
+        return Verdict(1 - self.first_points, self.second_sense, self.first_sense)
+
+    @property
+    def sense_gap(self) -> float | None:
+        if self.first_sense is None or self.second_sense is None:
+            return None
+        return self.first_sense - self.second_sense
+
+
+_Judged = dict[tuple[int, int], list[tuple[str, Verdict]]]
+"""For each prompt and repeat, each judge with a verdict in which our text is the first."""
+
 
 def stored_ballots(store: Store) -> dict[str, Ballot]:
     return {name: Ballot(*key) for name, key in (store.fact(BALLOTS_FACT) or {}).items()}
@@ -50,8 +64,8 @@ def preferences(findings: Findings, store: Store) -> list[Preference]:
             if ours in names and theirs in names:
                 summarise = partial(_preference, half, names[ours], names[theirs])
                 kinds: defaultdict[str, _Judged] = defaultdict(dict)
-                for ballot, verdicts in judged.items():
-                    kinds[findings.plan.prompts[ballot.prompt].kind][ballot] = verdicts
+                for (prompt, repeat), verdicts in judged.items():
+                    kinds[findings.plan.prompts[prompt].kind][prompt, repeat] = verdicts
                 by_kind = {kind: summarise(kinds[kind]) for kind in sorted(kinds) if len(kinds) > 1}
                 found.append(replace(summarise(judged), by_kind=by_kind))
     return found
@@ -77,44 +91,40 @@ def favourites(findings: Findings, store: Store) -> list[Row]:
     return [favourite(best) for best in findings.best[1:]]
 
 
-_Judged = dict[Ballot, dict[str, Verdict]]
-
-
 def _judged(findings: Findings, store: Store, half: str) -> dict[tuple[int, int], _Judged]:
-    """The verdicts, by pair of settings ids, then by ballot, then by judge."""
+    """By pair of settings ids. Two texts are one pair, even if ballots had them in both orders."""
     ballots, wanted = stored_ballots(store), set(getattr(findings, half))
     found: defaultdict[tuple[int, int], _Judged] = defaultdict(dict)
     for judge in store.judges():
         for name, reply in store.verdicts(judge).items() if judge.startswith(JUDGE_PREFIX) else ():
             ballot = ballots[name]
             if ballot.prompt in wanted and ballot.is_for_both == (half == "both"):
-                by_judge = found[ballot.ours, ballot.theirs].setdefault(ballot, {})
-                by_judge[judge.removeprefix(JUDGE_PREFIX)] = Verdict(*json.loads(reply))
+                verdict = Verdict(*json.loads(reply))
+                verdict = verdict if ballot.is_ours_first else verdict.swapped()
+                judged = found[ballot.ours, ballot.theirs]
+                pair = judged.setdefault((ballot.prompt, ballot.repeat), [])
+                pair.append((judge.removeprefix(JUDGE_PREFIX), verdict))
     return dict(sorted(found.items()))
 
 
 def _preference(half: str, ours: str, theirs: str, judged: _Judged) -> Preference:
-    judges = sorted({judge for by_judge in judged.values() for judge in by_judge})
-    prompts = len({ballot.prompt for ballot in judged})
-    share, gap = _share_won(judged), _sense_gap(judged)
+    judges = sorted({judge for verdicts in judged.values() for judge, _ in verdicts})
+    prompts = len({prompt for prompt, _ in judged})
+    share, gap = _share_won(judged), _mean(judged, lambda verdict: verdict.sense_gap)
     return Preference(half, ours, theirs, len(judged), prompts, share, gap, judges)
 
 
 def _share_won(judged: _Judged) -> Estimate:
-    points: defaultdict[int, list[float]] = defaultdict(list)
-    for ballot, by_judge in judged.items():
-        first = fmean(verdict.first_points for verdict in by_judge.values())
-        points[ballot.prompt].append(first if ballot.is_ours_first else 1 - first)
-    return _widen_to_wilson(_mean_over_prompts(points), len(judged))
+    return _widen_to_wilson(_mean(judged, lambda verdict: verdict.first_points), len(judged))
 
 
-def _sense_gap(judged: _Judged) -> Estimate:
-    gaps: defaultdict[int, list[float]] = defaultdict(list)
-    for ballot, by_judge in judged.items():
-        ratings = ((verdict.first_sense, verdict.second_sense) for verdict in by_judge.values())
-        if leads := [a - b for a, b in ratings if a is not None and b is not None]:
-            gaps[ballot.prompt].append(fmean(leads) if ballot.is_ours_first else -fmean(leads))
-    return _mean_over_prompts(gaps)
+def _mean(judged: _Judged, value_of: Callable[[Verdict], float | None]) -> Estimate:
+    """Each pair counts once, with the mean of its verdicts."""
+    by_prompt: defaultdict[int, list[float]] = defaultdict(list)
+    for (prompt, _), verdicts in sorted(judged.items()):
+        if values := [value for _, each in verdicts if (value := value_of(each)) is not None]:
+            by_prompt[prompt].append(fmean(values))
+    return mean_over_prompts(list(by_prompt.values()))
 
 
 def _widen_to_wilson(share: Estimate, pairs: int) -> Estimate:
@@ -126,11 +136,3 @@ def _widen_to_wilson(share: Estimate, pairs: int) -> Estimate:
     reach = math.sqrt(spread * share.value * (1 - share.value) + spread**2 / 4) / (1 + spread)
     low, high = min(share.low, centre - reach), max(share.high, centre + reach)
     return Estimate(share.value, max(0.0, low), min(1.0, high))
-
-
-def _mean_over_prompts(values: dict[int, list[float]]) -> Estimate:
-    if not values:
-        return Estimate()
-    by_prompt = [values[prompt] for prompt in sorted(values)]
-    weights = resampling_weights(len(by_prompt))
-    return estimate((weights @ [*map(sum, by_prompt)]) / (weights @ [*map(len, by_prompt)]))

@@ -151,3 +151,12 @@ def test_ballots_larger_than_a_prompt_file_may_be_are_read(run):
     (path := run / "large.jsonl").write_text(f"{row}\n" * 21)
     with open_store(run) as store:
         assert read_verdicts(store, path) == 1
+
+
+def test_two_texts_are_one_pair_though_ballots_had_them_in_both_orders(run, tmp_path):
+    written = [*ballots(run, "all"), *ballots(run, "first")]
+    lines = [json.dumps(judged(ballot, "look-ahead0")) for ballot in written]
+    (file := tmp_path / "judge.jsonl").write_text("\n".join(lines))
+    found = json.loads(tune(run, "--verdicts", file, "--json").stdout)["preferences"][0]
+    assert (found["pairs"], found["preferred"]["value"], found["sense_gap"]["value"]) == (24, 1, 2)
+    assert found["preferred"]["low"] == pytest.approx(24 / (24 + 1.96**2))
