@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 from entropy_sampler.config.settings import Settings
@@ -37,8 +39,11 @@ def generate_texts(
 ) -> list[tuple[str, str]]:
     """`count` (prompt, completion) pairs, cycling through the prompts. Reuses saved samples."""
     options, settings, encoder = runtime.options, runtime.settings, runtime.encoder
-    wanted = [(prompts[n % len(prompts)], n // len(prompts)) for n in range(count)]
-    keys = [_digest(prompt.text, prompt.raw, repeat) for prompt, repeat in wanted]
+    wanted: dict[str, Prompt] = {}
+    repeats = Counter[tuple[str, bool]]()  # A prompt that is listed twice gets two texts.
+    for prompt in islice(cycle(prompts), count):
+        wanted[_digest(prompt.text, prompt.raw, repeats[prompt.text, prompt.raw])] = prompt
+        repeats[prompt.text, prompt.raw] += 1
     changed = {name: v for name, v in vars(settings).items() if v != getattr(Settings(), name)}
     name = _digest(
         model_fingerprint(runtime.model.path),
@@ -47,13 +52,11 @@ def generate_texts(
     )
     path = cache_home() / "profile-texts" / f"{name}.jsonl"
     texts = _read_stored(path)
-    missing = [n for n, key in enumerate(keys) if key not in texts]
-    notice(
-        f"{count:,} texts of up to {settings.max_tokens} tokens, {count - len(missing):,} stored."
-    )
+    missing = {key: prompt for key, prompt in wanted.items() if key not in texts}
+    stored = count - len(missing)
+    notice(f"{count:,} texts of up to {settings.max_tokens} tokens, {stored:,} stored.")
     requests = []
-    for number in missing:  # Encode first, so that a bad prompt fails before generation.
-        prompt, key = wanted[number][0], keys[number]
+    for key, prompt in missing.items():  # Encode first, so that a bad prompt fails at once.
         tokens, layout = encoder.encode(encoder.from_text(prompt.text, raw=prompt.raw), settings)
         seeded = replace(settings, seed=int(_digest(settings.seed, key)[:8], 16))
         requests.append((key, Request(tokens, seeded, lists_candidates=False, layout=layout)))
@@ -66,7 +69,7 @@ def generate_texts(
             with path.open("a", encoding="ascii") as file:
                 # The newline comes first, since a killed run may have left a partial line.
                 file.write("\n" + json.dumps(record))
-    return [(prompt.text, texts[key]) for (prompt, _), key in zip(wanted, keys, strict=True)]
+    return [(prompt.text, texts[key]) for key, prompt in wanted.items()]
 
 
 def _read_stored(path: Path) -> dict[str, str]:

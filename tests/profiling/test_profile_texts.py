@@ -1,0 +1,17 @@
+"""The samples that `profile` generates."""
+
+from entropy_sampler.config.options import LoadOptions
+from entropy_sampler.files.prompts import Prompt
+from entropy_sampler.profiling.texts import generate_texts
+from entropy_sampler.runtime.batches import batch_capacity
+from entropy_sampler.runtime.loader import Runtime
+
+
+def test_a_prompt_that_is_listed_twice_gets_two_texts(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("ENTROPY_SAMPLER_HOME", str(tmp_path))
+    options = LoadOptions(model=str(tiny.path), lib=str(tiny.library.path), n_ctx=256, threads=1)
+    changes = {"max_tokens": 10, "ignore_eos": True, "alpha": -1}
+    with Runtime(options, batch_capacity(4), lambda base: base.updated(changes)) as runtime:
+        texts = generate_texts(runtime, [Prompt("A tale."), Prompt("A tale."), Prompt("Hi.")], 6)
+    assert [prompt for prompt, _ in texts] == ["A tale.", "A tale.", "Hi."] * 2
+    assert len(set(texts)) == 6
