@@ -16,6 +16,7 @@ from entropy_sampler.provision.cache import (
     keep_from_pruning,
     make_once,
     read_record,
+    storage_errors,
     write_record,
 )
 from entropy_sampler.provision.filenames import (
@@ -186,6 +187,8 @@ def _download(repository: "Repository", name: HubName, lib: str | None, update: 
     checkpoint = Checkpoint(repository.fetch(small or ["config.json"]), repository.name)
     size = sum(repository.files.get(file, 0) for file in checkpoint.weight_files)
     growth = _SPACE_PER_16_BIT_BYTE.get(_converted_quant(name.quant), _SPACE_TO_QUANTISE)
+    with storage_errors(target.parent):  # By this folder, `models` knows the weights as ours.
+        target.parent.mkdir(parents=True, exist_ok=True)
     folder = repository.fetch([*small, *checkpoint.weight_files], to_convert=int(size * growth))
     _convert(folder, target, name.quant, repository.name, lib, again=update)
     write_record(origin, source=source)

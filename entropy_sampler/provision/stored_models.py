@@ -35,11 +35,11 @@ def stored_models() -> list[StoredModel]:
 
 def find_removable(name: str) -> list[StoredModel]:
     """`name` is one that `stored_models` lists, `owner/repo:QUANT`, or a whole `owner/repo`."""
-    repository, _, quant = name.partition(":")
+    repository, colon, quant = name.partition(":")
     found = [m for m in _own_models() if m.name.lower().startswith(f"{repository.lower()}:")]
     by_ending = {model.name.partition(":")[2]: model for model in found}
-    if quant:
-        chosen = choose_model(list(by_ending), quant, repository)
+    if colon:
+        chosen = quant and choose_model(list(by_ending), quant, repository)
         found = [by_ending[chosen]] if chosen else []
     if not found and (path := recorded_path(name)):  # It may stand for another repository's file.
         found = [model for model in _own_models() if path in model.files]
@@ -66,20 +66,35 @@ def _own_models() -> Iterator[StoredModel]:
         repository = unquote(file.parents[1].name.replace("--", "/", 1))
         yield StoredModel(f"{repository}:{file.stem.rpartition('-')[2]}", "converted", (file,))
 
-    downloads = defaultdict[str, list[Path]](list)
-    # Other programs use the Hub's cache too. Our refs and records say what we fetched.
     records = cache_home().glob("models/*/*.json")
     recorded = {Path(file) for record in records for file in read_record(record, "files") or ()}
-    for ref in sorted(download_cache().glob(f"models--*/refs/{OUR_REF}*")):
-        repository = ref.parents[1].name.removeprefix("models--").replace("--", "/", 1)
-        snapshot = ref.parents[1] / "snapshots" / ref.name.removeprefix(OUR_REF)
-        for file in sorted(filter(Path.is_file, snapshot.rglob("*"))):
-            first_part = parts_of(file.relative_to(snapshot).as_posix())[0]
-            if file in recorded or file.suffix == ".safetensors":
-                name = first_part if file in recorded else "safetensors"
-                downloads[f"{repository}:{name}"].append(file)
-    for name, files in downloads.items():
-        yield StoredModel(name, "downloaded", tuple(files))
+    converted = {path.parent.name.partition("@")[0] for path in cache_home().glob("models/*/v*/")}
+    for folder in sorted(download_cache().glob("models--*")):
+        name = folder.name.removeprefix("models--")
+        for ending, files in _downloads(folder, recorded, name in converted).items():
+            yield StoredModel(f"{name.replace('--', '/', 1)}:{ending}", "downloaded", tuple(files))
+
+
+def _downloads(folder: Path, recorded: set[Path], is_converted: bool) -> dict[str, list[Path]]:
+    """Our files of one repository, by model, with the versions that an update has replaced.
+
+    Other programs use the Hub's cache too. Our refs and records say what we fetched.
+    """
+    refs = sorted(folder.glob(f"refs/{OUR_REF}*"))
+    snapshots = [folder / "snapshots" / ref.name.removeprefix(OUR_REF) for ref in refs]
+    names = {
+        file: file.relative_to(snapshot).as_posix()
+        for snapshot in snapshots
+        for file in sorted(filter(Path.is_file, snapshot.rglob("*")))
+    }
+    ours = {name for file, name in names.items() if file in recorded}
+    downloads = defaultdict[str, list[Path]](list)
+    for file, name in names.items():
+        if name in ours:
+            downloads[parts_of(name)[0]].append(file)
+        elif is_converted and name.endswith(".safetensors") and "/" not in name:
+            downloads["safetensors"].append(file)
+    return downloads
 
 
 def _parts(first: Path) -> Iterator[Path]:

@@ -178,3 +178,21 @@ def test_lm_studio_s_models_are_used_in_place(tmp_path):
     write(tmp_path / ".lmstudio-home-pointer", f"{tmp_path / 'studio'}\n")
     write(tmp_path / "studio/settings.json", {"downloadsFolder": str(tmp_path / "disk")})
     assert resolve_model("tales") == moved
+
+
+def test_removing_an_updated_model_frees_every_version(hub, tiny, tmp_path):
+    for version in ("one", "two"):
+        hub.add("a/b", {"m.gguf": tiny.path, "README.md": write(tmp_path / "README.md", version)})
+        assert cli("pull", "a/b", "--update").returncode == 0
+    (blob,) = {path.resolve() for path in tmp_path.glob("cache/hub/**/m.gguf")}
+    assert cli("models", "--remove", "a/b").returncode == 0
+    assert not blob.exists()
+
+
+def test_only_what_was_named_and_is_ours_is_removed(hub, tiny):
+    hub.add("a/b", {"m-Q8_0.gguf": tiny.path})
+    ours = Path(cli("pull", "a/b:Q8_0").stdout.strip())
+    anothers = write(ours.with_name("model.safetensors"), "Transformers fetched this")
+    assert_refused(cli("models", "--remove", "a/b:"), "not in the cache")
+    assert cli("models", "--remove", "a/b").returncode == 0
+    assert (ours.exists(), anothers.exists()) == (False, True)
