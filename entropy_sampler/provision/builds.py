@@ -10,7 +10,7 @@ import llama_capi
 from entropy_sampler.errors import LibraryError
 from entropy_sampler.provision import machine, native
 from entropy_sampler.provision.backends import Backend, can_compile, gpu_backends, needs_cuda_12
-from entropy_sampler.provision.cache import cache_home, make_once, read_record, write_record
+from entropy_sampler.provision.cache import cache_home, make_once, read_fields, write_record
 from entropy_sampler.provision.probe import library_problem
 from entropy_sampler.terminal import notice
 
@@ -101,9 +101,7 @@ def prebuilt_builds(backend: Backend) -> list[Build]:
 
 def cached_build() -> Build | None:
     """The build that `setup` last chose, or else the fastest that is installed."""
-    kind, backend, patched = (
-        read_record(_choice_file(), k) for k in ("kind", "backend", "patched")
-    )
+    kind, backend, patched = map(read_fields(_choice_file()).get, ("kind", "backend", "patched"))
 
     def rank(build: Build) -> tuple[bool, ...]:
         has_no_card = build.backend == "cuda" and not machine.has_nvidia_gpu()
@@ -123,7 +121,7 @@ def prefer_build(build: Build, *, is_named: bool) -> None:
 
 
 def is_choice_named() -> bool:
-    return bool(read_record(_choice_file(), "is_named"))
+    return bool(read_fields(_choice_file()).get("is_named"))
 
 
 def install_best_build(*, force: bool = False, patched: bool = True) -> Build:

@@ -115,13 +115,17 @@ def storage_errors(folder: Path) -> Iterator[None]:
         raise
 
 
-def read_record(path: Path, key: str) -> Any:
-    """A value that `write_record` stored, or None if the record is missing or damaged."""
+def read_fields(path: Path) -> dict[str, Any]:
+    """What `write_record` stored, or nothing if the record is missing or damaged."""
     try:
-        record = json.loads(path.read_bytes())
-        return record[key] if record["version"] == _RECORD_VERSION else None
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        return record if record["version"] == _RECORD_VERSION else {}
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return {}
+
+
+def read_record(path: Path, key: str) -> Any:
+    return read_fields(path).get(key)
 
 
 def write_record(path: Path, **values: object) -> None:

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub. huggingface_hub handles HF_TOKEN, locks and resuming."""
+"""Downloads from the Hugging Face Hub. huggingface_hub handles HF_TOKEN, locks and retries."""
 
 import hashlib
 import textwrap

@@ -147,3 +147,5 @@ def _unpack(archive: Path, folder: Path) -> None:
             elif content := members.extractfile(member):
                 with target.open("wb") as file:
                     shutil.copyfileobj(content, file)
+                if member.mode & 0o100:  # Such as llama-server, which `bench serve` runs.
+                    target.chmod(0o755)

@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
-from support.driving import cli
+from support.driving import cli, posix_only
 from support.fake_github import FakeGitHub, tar_of
 
 from entropy_sampler import LibraryError
@@ -161,3 +163,14 @@ def test_no_name_in_an_archive_leaves_the_folder(tmp_path):
         releases._unpack(tmp_path / name, folder)
     unpacked = {file.name: file.read_bytes() for file in folder.iterdir()}
     assert unpacked == {"one.so": b"1", "two.dll": b"2", "llama.dll": b"3"}
+
+
+@posix_only
+def test_a_program_in_the_archive_can_be_run(tmp_path):
+    modes = {"llama-server": 0o755, "LICENSE": 0o644}
+    with tarfile.open(tmp_path / CPU, "w:gz") as archive:
+        for name, mode in modes.items():
+            (member := tarfile.TarInfo(f"{TOP}/{name}")).mode = mode
+            archive.addfile(member, io.BytesIO())
+    releases._unpack(tmp_path / CPU, tmp_path)
+    assert [os.access(tmp_path / name, os.X_OK) for name in modes] == [True, False]
