@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +13,14 @@ from entropy_sampler.commands.flags import Given, JsonFlag, PresetFlag, with_fla
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.config.settings import Settings
-from entropy_sampler.errors import SettingsError, TuningError, how_to_install
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.terminal import notice
-from entropy_sampler.tuning.options import JUDGE_KEY_VARIABLE, BallotKind, TuneOptions
+from entropy_sampler.tuning.options import (
+    JUDGE_KEY_VARIABLE,
+    BallotKind,
+    TuneOptions,
+    require_extra,
+)
 
 _SWEEP_OPTIONS = {
     "rivals",
@@ -96,9 +100,7 @@ def tune(
         raise SettingsError("--books and --suite-size are for a suite. Give --suite writing.")
     if chosen.judge_model and not chosen.judge:
         raise SettingsError("--judge-model needs the judge's URL, as --judge.")
-
-    if not (find_spec("matplotlib") and find_spec("spellchecker")):
-        raise TuningError(f"tune needs matplotlib and pyspellchecker. {how_to_install('tune')}")
+    require_extra()
 
     from entropy_sampler.tuning import cluster, console, exports, reporting
     from entropy_sampler.tuning.ballots import INSTRUCTIONS, read_verdicts, write_ballots

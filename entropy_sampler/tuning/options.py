@@ -1,9 +1,11 @@
 """The options of `entropy-sampler tune`."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 from entropy_sampler.config.declared import Declared, declare
+from entropy_sampler.errors import TuningError, how_to_install
 
 JUDGE_KEY_VARIABLE = "ENTROPY_SAMPLER_JUDGE_KEY"
 BallotKind = Literal["choosing", "reporting", "all", "first"]
@@ -51,3 +53,9 @@ class TuneOptions(Declared):
         f"Its key: ${JUDGE_KEY_VARIABLE}.",
     )
     judge_model: str | None = declare(None, "The judge's model. Default: the first that it lists.")
+
+
+def require_extra() -> None:
+    """Call it before importing `reporting`."""
+    if not (find_spec("matplotlib") and find_spec("spellchecker")):
+        raise TuningError(f"tune needs matplotlib and pyspellchecker. {how_to_install('tune')}")

@@ -1,11 +1,9 @@
-"""A figure and a table for a paper. A point's number in the figure is its row's in the table."""
+"""A table for a paper. A row's number is its point's in the figure."""
 
-import io
 import re
 
 from entropy_sampler.terminal import printable
 from entropy_sampler.tuning.findings import Findings, Row
-from entropy_sampler.tuning.plots import draw_frontiers
 from entropy_sampler.tuning.summary import with_interval
 
 _HEADER = ("#", "Sampler", "Settings", "Variety", "Coherence", "Rows per token")
@@ -14,16 +12,6 @@ _TEX_NAMES = {
     "\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "<": "textless",
     ">": "textgreater", "|": "textbar",
 }  # fmt: skip
-
-
-def figure_pdf(findings: Findings) -> bytes:
-    import matplotlib
-
-    output = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse Type 3 fonts.
-        figure = draw_frontiers(findings, numbered=shown_rows(findings))
-        figure.savefig(output, format="pdf", metadata={"CreationDate": None})
-    return output.getvalue()
 
 
 def table_markdown(findings: Findings) -> str:

@@ -2,14 +2,13 @@
 
 import io
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from entropy_sampler.tuning.findings import Findings, Row
 from entropy_sampler.tuning.grid import GRID, LOOK_AHEAD, REFERENCE
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 # The Okabe-Ito palette, plus a marker each, for colour-blind readers.
 _STYLES = {
@@ -33,24 +32,23 @@ _AXIS_LABELS = {
 
 
 def plot_frontiers(findings: Findings, measure: str = "variety", *, choosing: bool = False) -> str:
-    import matplotlib
-
-    output = io.StringIO()
+    output, figure = io.StringIO(), _draw_frontiers(findings, measure, choosing=choosing)
     with matplotlib.rc_context({"svg.hashsalt": "frontier", "svg.fonttype": "none"}):
-        figure = draw_frontiers(findings, measure, choosing=choosing)
         figure.savefig(output, format="svg", metadata={"Date": None, "Creator": None})
     return output.getvalue()
 
 
-def draw_frontiers(
-    findings: Findings,
-    measure: str = "variety",
-    *,
-    choosing: bool = False,
-    numbered: Sequence[Row] = (),
-) -> "Figure":
+def figure_pdf(findings: Findings, numbered: Sequence[Row]) -> bytes:
+    output, figure = io.BytesIO(), _draw_frontiers(findings, "variety", numbered=numbered)
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse Type 3 fonts.
+        figure.savefig(output, format="pdf", metadata={"CreationDate": None})
+    return output.getvalue()
+
+
+def _draw_frontiers(
+    findings: Findings, measure: str, *, choosing: bool = False, numbered: Sequence[Row] = ()
+) -> Figure:
     """`measure` against coherence. Lines join the points that the choosing half picked."""
-    from matplotlib.figure import Figure
 
     def place(row: Row) -> tuple[float, float] | None:
         x, y = (
@@ -82,7 +80,7 @@ def draw_frontiers(
 
 
 def _draw_family(
-    axes: "Axes",
+    axes: Axes,
     family: str,
     chosen: Sequence[tuple[float, float]],
     others: Sequence[tuple[float, float]],
@@ -95,7 +93,7 @@ def _draw_family(
     axes.plot(x, y, color=colour, marker=marker, linestyle="none", fillstyle="none", alpha=0.7)
 
 
-def _draw_intervals(axes: "Axes", row: Row, centre: tuple[float, float], measure: str) -> None:
+def _draw_intervals(axes: Axes, row: Row, centre: tuple[float, float], measure: str) -> None:
     colour, _ = _STYLES[row.configuration.family]
     across, up = row.reporting["coherence"], row.reporting[measure]
     if across.low is not None and across.high is not None:

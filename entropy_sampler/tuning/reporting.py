@@ -13,7 +13,7 @@ from entropy_sampler.tuning.judging import Judgement, judge
 from entropy_sampler.tuning.options import TuneOptions
 from entropy_sampler.tuning.page import render_page
 from entropy_sampler.tuning.plan import load_plan
-from entropy_sampler.tuning.plots import plot_frontiers
+from entropy_sampler.tuning.plots import figure_pdf, plot_frontiers
 from entropy_sampler.tuning.preferences import preferences
 from entropy_sampler.tuning.preset_files import RECOMMENDED, write_presets
 from entropy_sampler.tuning.store import Store
@@ -34,8 +34,8 @@ def report(
     plan = load_plan(store)
     scores = store.scores(plan.scorer_fingerprint)
     findings = find(store.fact("model")["name"], plan, store.samples(), scores, max_loss)
-    findings = replace(findings, scout=(store.fact("scout") or {}).get("name"))
-    findings = replace(findings, preferences=preferences(findings, store))
+    scout = (store.fact("scout") or {}).get("name")
+    findings = replace(findings, scout=scout, preferences=preferences(findings, store))
     try:
         if client:
             judge(findings, store, client.name, client.ask)
@@ -64,4 +64,4 @@ def _write_files(
     for name, pieces in files.items():
         exports.write_file(store.folder / name, pieces)
     with write_atomically(store.folder / "figure.pdf") as file:
-        file.write(paper.figure_pdf(findings))
+        file.write(figure_pdf(findings, paper.shown_rows(findings)))
