@@ -1,23 +1,19 @@
 """Runs the greedy loop on a second libllama, in a child process: one process can load only one."""
 
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from typing import TypeVar
 
 from entropy_sampler.bench import methods
-from entropy_sampler.bench.common import describe_setup
+from entropy_sampler.bench.common import describe_library
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.runtime.models import open_model
 from llama_capi import Model
 
 T = TypeVar("T")
-Turn = Callable[[int], tuple[methods.Totals, float]]
-"""Generates that many tokens. Returns the totals after the last one, and the seconds taken."""
 
 # The child's state.
 _open_model = cache(open_model)
@@ -25,23 +21,17 @@ _shared_prefix = cache(lambda tokens: methods.SharedPrefix(list(tokens)) if toke
 _streams: list[methods.TokenStream] = []
 
 
-def take_turn(stream: methods.TokenStream, count: int) -> tuple[methods.Totals, float]:
-    started = time.perf_counter()
-    *_, last = islice(stream, count)
-    return last, time.perf_counter() - started
-
-
 class Baseline:
     def __init__(self, child: ProcessPoolExecutor, options: LoadOptions, lib: str) -> None:
         self._child = child
         self._options = replace(options, lib=lib)
-        self.library: str = self.call(describe_setup)["library"]
+        self.library = self.call(_describe)
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Calls `function(model, options, *arguments)` in the child."""
         return self._child.submit(_call, function, self._options, *arguments).result()
 
-    def start(self, workload: methods.Workload, n_ctx: int) -> Turn:
+    def start(self, workload: methods.Workload, n_ctx: int) -> methods.Turn:
         prefix = tuple(workload.prefix.tokens) if workload.prefix else ()
         self.call(_start, workload.prompt, prefix, n_ctx)
         return lambda count: self._child.submit(_take_turn, count).result()
@@ -49,6 +39,10 @@ class Baseline:
 
 def _call(function: Callable[..., T], options: LoadOptions, *arguments: object) -> T:
     return function(_open_model(options), options, *arguments)
+
+
+def _describe(model: Model, options: LoadOptions) -> str:
+    return describe_library(model.library)
 
 
 def _start(
@@ -61,4 +55,4 @@ def _start(
 
 
 def _take_turn(count: int) -> tuple[methods.Totals, float]:
-    return take_turn(_streams[0], count)
+    return methods.take_turn(_streams[0], count)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 
-from entropy_sampler.bench.common import Arguments, Report, describe_setup
+from entropy_sampler.bench.common import Arguments, Report
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.runtime.engines import open_engine
 from entropy_sampler.runtime.models import open_context, open_model
@@ -41,7 +41,7 @@ def run(args: Arguments) -> Report:
             {"measure": name, "cells_mb": kv, "states_mb": rs, "overhead": (kv + rs) / theirs}
             for name, (kv, rs) in sizes.items()
         ]
-        return {"setup": describe_setup(model, options, context=cells), "results": results}
+        return args.report(results, context=cells)
 
 
 def cache_megabytes(make: Callable[[], Context]) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from entropy_sampler.bench.common import PROMPTS, Arguments, Report, describe_setup, seconds_taken
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report, seconds_taken
 from entropy_sampler.bench.llama_samplers import LlamaChain
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.runtime.models import open_model
@@ -33,13 +33,13 @@ class _PaddedVocab:
     """The model's vocabulary, repeated up to the size of a large model's."""
 
     def __init__(self, vocab: Vocab) -> None:
-        self._vocab = vocab
+        self._vocab, self._size = vocab, max(_VOCAB_SIZE, len(vocab))
         self.end_tokens = vocab.end_tokens
         self.suppressed_tokens = vocab.suppressed_tokens
         self.tokenize = vocab.tokenize
 
     def __len__(self) -> int:
-        return max(_VOCAB_SIZE, len(self._vocab))
+        return self._size
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         return self._vocab.piece(token % len(self._vocab), special=special)
@@ -103,8 +103,5 @@ def run(args: Arguments) -> Report:
                 times[name].append(seconds_taken(steps[name]))
             history.append(token)
             theirs.accept([token])
-        setup = describe_setup(
-            model, options, vocabulary=len(vocab), history=_HISTORY, tokens=tokens
-        )
     results = [{"measure": n, "milliseconds": 1000 * statistics.mean(t)} for n, t in times.items()]
-    return {"setup": setup, "results": results}
+    return args.report(results, vocabulary=len(vocab), history=_HISTORY, tokens=tokens)

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from entropy_sampler.bench.common import PROMPTS, Arguments, Report, describe_setup, prompt_tokens
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report, encode_prompt, prompt_tokens
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request, number_choices
 from entropy_sampler.runtime.batches import batch_capacity, run_batch, score_request
@@ -19,7 +19,7 @@ _DEFAULT_METHODS = ("divergence=0", "divergence=2")
 
 def run(args: Arguments) -> Report:
     """Here a method is a list of settings, such as `divergence=2,temperature=0.8`."""
-    base, results = Settings(max_tokens=args.tokens), []
+    base, results = Settings(max_tokens=args.tokens).updated(args.settings), []
     methods = {
         method: base.updated(dict(pair.partition("=")[::2] for pair in method.split(",")))
         for method in args.methods or _DEFAULT_METHODS
@@ -28,11 +28,11 @@ def run(args: Arguments) -> Report:
         model, engine = runtime.model, runtime.open_engine()
         prompts = [prompt_tokens(model, n, options=args.options) for n in range(args.repeats)]
         for method, settings in with_progress("Generating", methods.items(), len(methods)):
-            requests = [
-                ((n, each.choice), each)
-                for n, prompt in enumerate(prompts)
-                for each in number_choices([Request(prompt, replace(settings, seed=n))] * _CHOICES)
-            ]
+            requests = []
+            for n in range(args.repeats):
+                tokens, layout = encode_prompt(model, n, 0, args.options, settings)
+                request = Request(tokens, replace(settings, seed=n), layout=layout)
+                requests += [((n, r.choice), r) for r in number_choices([request] * _CHOICES)]
             texts = {key: result.text for key, result, _ in run_batch(engine, requests)}
             scoring = [
                 (key, score_request(prompts[key[0]], tokenize_continuation(model.vocab, text)))
@@ -49,5 +49,4 @@ def run(args: Arguments) -> Report:
                 known = [v for each in overlaps if (v := getattr(each, name)) is not None]
                 row[f"shared_{name}"] = statistics.fmean(known) if known else None
             results.append(row | {"coherence": sum(logprobs) / max(1, len(logprobs))})
-        setup = describe_setup(model, args.options, prompts=args.repeats, choices=_CHOICES)
-    return {"setup": setup, "results": results}
+    return args.report(results, prompts=args.repeats, choices=_CHOICES)

@@ -8,10 +8,12 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from entropy_sampler.bench.common import command_line
+from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.server.options import API_KEY_VARIABLE
 
@@ -23,7 +25,7 @@ _TIMEOUT_SECONDS = 600
 class Server:
     port: int
     pid: int
-    name: str = "the server"
+    name: str
 
     @contextmanager
     def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
@@ -60,8 +62,12 @@ class Server:
         return {name.removeprefix("entropy_sampler_"): float(value) for name, _, value in lines}
 
 
+def serving(options: LoadOptions, *flags: str) -> AbstractContextManager[Server]:
+    return running(command_line("serve", *flags, options=options), "the server")
+
+
 @contextmanager
-def running(command: list[str], name: str = Server.name) -> Iterator[Server]:
+def running(command: list[str], name: str) -> Iterator[Server]:
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:

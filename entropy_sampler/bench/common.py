@@ -16,9 +16,9 @@ from entropy_sampler.prompt.builder import EncodedPrompt
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.provision import machine
 from entropy_sampler.provision.models import resolve_model
-from entropy_sampler.runtime.models import thread_count
+from entropy_sampler.runtime.models import find_model, thread_count
 from entropy_sampler.terminal import with_progress
-from llama_capi import Model
+from llama_capi import Library, Model
 
 Report = dict[str, Any]
 """`setup` describes the run. Every other key holds a table, as a list of rows."""
@@ -55,6 +55,20 @@ class Arguments:
     baseline_lib: str | None
     measures_memory: bool
 
+    def report(self, results: list[dict[str, Any]], **details: object) -> Report:
+        """`details` follow the description of the model and the machine."""
+        options, (library, path) = self.options, find_model(self.options)
+        gpus = [device.description for device in library.devices if device.is_gpu]
+        setup = {
+            "model": path.name,
+            **({"draft": resolve_model(options.draft_model).name} if options.draft_model else {}),
+            "library": describe_library(library),
+            "processor": machine.processor_name(),
+            "gpus": gpus if options.n_gpu_layers else [],
+            "threads": thread_count(options),
+        }
+        return {"setup": setup | details, "results": results}
+
 
 def prompt_tokens(
     model: Model, index: int, filler: int = 0, *, options: LoadOptions = _DEFAULT_OPTIONS
@@ -88,17 +102,8 @@ def log_entry(day: int) -> str:
     return f"Day {day}: {_WEATHER[day % len(_WEATHER)]}; {day * 37 % 90} miles made.\n"
 
 
-def describe_setup(model: Model, options: LoadOptions, **details: object) -> dict[str, Any]:
-    gpus = [device.description for device in model.library.devices if device.is_gpu]
-    return {
-        "model": model.path.name,
-        **({"draft": resolve_model(options.draft_model).name} if options.draft_model else {}),
-        "library": f"{model.library.commit} ({' '.join(model.library.features)})",
-        "processor": machine.processor_name(),
-        "gpus": gpus if options.n_gpu_layers else [],
-        "threads": thread_count(options),
-        **details,
-    }
+def describe_library(library: Library) -> str:
+    return f"{library.commit} ({' '.join(library.features)})"
 
 
 def seconds_taken(function: Callable[..., object], *arguments: object) -> float:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from entropy_sampler.bench import common, methods
-from entropy_sampler.bench.common import PROMPTS, Arguments, Report, command_line, describe_setup
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report, command_line
 from entropy_sampler.bench.memory import peak_megabytes
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import GenerationError
@@ -18,8 +18,7 @@ from entropy_sampler.terminal import with_progress
 
 def startup(args: Arguments) -> Report:
     """The median time from starting a command to its first byte of output."""
-    with open_model(args.options) as model:  # This also warms the page cache.
-        setup = describe_setup(model, args.options, repeats=args.repeats)
+    open_model(args.options).close()  # This warms the page cache.
     commands = {
         "--help": command_line("--help"),
         "generate --help": command_line("generate", "--help"),
@@ -27,7 +26,9 @@ def startup(args: Arguments) -> Report:
     }
     timers = {name: partial(_seconds_to_output, command) for name, command in commands.items()}
     times = common.median_seconds(timers, args.repeats)
-    return {"setup": setup, "results": [{"measure": n, "seconds": s} for n, s in times.items()]}
+    return args.report(
+        [{"measure": n, "seconds": s} for n, s in times.items()], repeats=args.repeats
+    )
 
 
 def resume(args: Arguments) -> Report:
@@ -35,7 +36,6 @@ def resume(args: Arguments) -> Report:
     with open_model(args.options) as model:
         text = common.long_text(model, args.tokens)
         tokens = len(model.vocab.tokenize(text))
-        setup = describe_setup(model, args.options, tokens=tokens, repeats=args.repeats)
     with tempfile.TemporaryDirectory() as folder:
         prompt, cache = Path(folder, "prompt.txt"), Path(folder, "cache")
         flags = ("--raw", "-f", str(prompt), f"--prompt-cache={cache}", "-n", "1", "--ignore-eos")
@@ -52,9 +52,9 @@ def resume(args: Arguments) -> Report:
             "resumed after a new line": partial(time_prompt, PROMPTS[0]),
         }
         times = common.median_seconds(timers, args.repeats)
-        setup["cache_mb"] = round(cache.stat().st_size / 2**20)
+        cache_mb = round(cache.stat().st_size / 2**20)
     results = [{"measure": n, "seconds": s, "gain": times["read"] / s} for n, s in times.items()]
-    return {"setup": setup, "results": results}
+    return args.report(results, tokens=tokens, repeats=args.repeats, cache_mb=cache_mb)
 
 
 def memory(args: Arguments) -> Report:
@@ -67,7 +67,7 @@ def memory(args: Arguments) -> Report:
             for count, _ in enumerate(with_progress("Generating", stream, tokens), start=1):
                 if count == 1 or count % max(1, tokens // 5) == 0:
                     results.append({"tokens": count, "peak_memory_mb": peak_megabytes()})
-        return {"setup": describe_setup(model, options), "results": results}
+    return args.report(results)
 
 
 def _seconds_to_output(command: list[str]) -> float:

@@ -3,17 +3,11 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import (
-    Arguments,
-    Report,
-    command_line,
-    describe_setup,
-)
+from entropy_sampler.bench.clients import Server, serving
+from entropy_sampler.bench.common import Arguments, Report
 from entropy_sampler.bench.memory import status_megabytes
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.runtime.models import open_model
@@ -63,19 +57,16 @@ def _inputs(control_token: str) -> dict[str, _Input]:
 
 def run(args: Arguments) -> Report:
     """Each size gets a fresh server, because memory freed by an earlier request would be reused."""
-    options = args.options
     if status_megabytes("self", "VmHWM") is None:
         raise SettingsError("bench growth needs Linux, since it reads memory use from /proc.")
-    with open_model(options) as model:
-        setup = describe_setup(model, options)
+    with open_model(args.options) as model:
         inputs = _inputs(model.vocab.text(min(model.vocab.control_tokens, default=0)))
         if not model.chat_template:
             del inputs["messages"]
-        command = command_line("serve", options=replace(options, model=str(model.path)))
     results = []
     for name, given in with_progress("Timing", inputs.items(), len(inputs)):
         sizes = (given.size // 10, given.size)
-        costs = [_cost(command, given, size, args.repeats) for size in sizes]
+        costs = [_cost(args, given, size) for size in sizes]
         seconds, megabytes = zip(*costs, strict=True)
         results.append(
             {
@@ -86,19 +77,19 @@ def run(args: Arguments) -> Report:
                 "both_mb": megabytes,
             }
         )
-    return {"setup": setup, "results": results}
+    return args.report(results)
 
 
-def _cost(command: list[str], given: _Input, size: int, repeats: int) -> tuple[float, float]:
+def _cost(args: Arguments, given: _Input, size: int) -> tuple[float, float]:
     """The fastest request's seconds, and how far the first request raised peak memory."""
-    with running(command) as server:
+    with serving(args.options) as server:
         _time(server, given, 2)  # A warm-up.
         Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # This resets the peak.
         before = status_megabytes(server.pid, "VmHWM") or 0
         first = _time(server, given, size)
         megabytes = (status_megabytes(server.pid, "VmHWM") or 0) - before
         # Each repeat is a little smaller, so that no compiled grammar is reused.
-        later = [_time(server, given, size - n) for n in range(1, repeats)]
+        later = [_time(server, given, size - n) for n in range(1, args.repeats)]
         return min([first, *later]), megabytes
 
 

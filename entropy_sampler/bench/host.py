@@ -11,10 +11,9 @@ from itertools import product
 from pathlib import Path
 
 from entropy_sampler.bench import methods
-from entropy_sampler.bench.baseline import take_turn
-from entropy_sampler.bench.common import Arguments, Report, describe_setup, encode_prompt
+from entropy_sampler.bench.common import Arguments, Report, encode_prompt
+from entropy_sampler.bench.methods import take_turn
 from entropy_sampler.bench.random_models import Shape, write_random_model
-from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import with_progress
 from llama_capi import Model
@@ -31,30 +30,29 @@ def run(args: Arguments) -> Report:
     cases = list(product([args.context] if args.context else _CONTEXTS, names, (1, args.clients)))
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(Path(folder, "one-layer.gguf"), _SHAPE, "Q4_K")
-        options = replace(args.options, model=str(path))
-        with open_model(options) as model:
+        args = replace(args, options=replace(args.options, model=str(path)))
+        with open_model(args.options) as model:
             prefixes: dict[tuple[int, ...], methods.SharedPrefix] = {}
             results = []
             for context, name, requests in with_progress("Timing", cases, len(cases)):
                 settings = methods.settings_for(name, _TOP_K, 0, args.settings)
-                prompt, layout = encode_prompt(model, 0, 0, options, settings)
+                prompt, layout = encode_prompt(model, 0, 0, args.options, settings)
                 # This vocabulary has no digits, so text would give far too many tokens.
                 filler = tuple(range(1000, 1000 + context))
                 prefix = prefixes.setdefault(filler, methods.SharedPrefix(list(filler)))
                 workload = methods.Workload([*filler, *prompt], settings, prefix, layout, requests)
                 case = {"context": context, "method": name, "requests": requests}
-                results.append(case | _measure(name, model, options, workload, args))
-            setup = describe_setup(model, options, tokens=args.tokens, repeats=args.repeats)
-    return {"setup": setup, "results": results}
+                results.append(case | _measure(name, model, workload, args))
+        return args.report(results, tokens=args.tokens, repeats=args.repeats)
 
 
 def _measure(
-    name: str, model: Model, options: LoadOptions, workload: methods.Workload, args: Arguments
+    name: str, model: Model, workload: methods.Workload, args: Arguments
 ) -> dict[str, float]:
     """The median of `repeats` parts of one completion, each of `tokens` tokens in all."""
     timed = args.tokens * args.repeats
     cells = timed + workload.requests * (_UNTIMED_TOKENS + _CELLS_PER_REQUEST)
-    options = replace(options, n_ctx=len(workload.prompt) + cells)
+    options = replace(args.options, n_ctx=len(workload.prompt) + cells)
     with closing(methods.start(name, model, options, workload)) as stream:
         first = last = take_turn(stream, _UNTIMED_TOKENS * workload.requests)[0]
         own_seconds = []

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
-from entropy_sampler.bench.common import Arguments, Report, describe_setup
+from entropy_sampler.bench.common import Arguments, Report
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.job import Job
 from entropy_sampler.engine.plan import SUFFIX_TOKENS
@@ -39,14 +39,13 @@ class _Gap(NamedTuple):
 def run(args: Arguments) -> Report:
     if args.text is None:
         raise SettingsError("bench joins needs a --text to cut sentences from.")
-    options, gaps = args.options, _cut_gaps(args.text)
+    gaps = _cut_gaps(args.text)
     scores: dict[str, list[tuple[float, float, int]]] = {}
-    with Runtime(options, Capacity(cached_prefixes=2)) as runtime:
+    with Runtime(args.options, Capacity(cached_prefixes=2)) as runtime:
         engine, encoder = runtime.open_engine(), runtime.encoder
         for seed, gap in enumerate(with_progress("Filling gaps", gaps, len(gaps))):
             for way, middle in _fill(engine, encoder, gap, seed).items():
                 scores.setdefault(way, []).append(_score(engine, encoder, gap, middle.rstrip(" ")))
-        setup = describe_setup(runtime.model, options, passages=len(gaps))
     results = []
     for way, rows in scores.items():
         join, later, words = map(statistics.mean, zip(*rows, strict=True))
@@ -55,7 +54,7 @@ def run(args: Arguments) -> Report:
         results.append(
             {"way": way, "words": round(words), "join": join, "later": later, "versus": counts}
         )
-    return {"setup": setup, "results": results}
+    return args.report(results, passages=len(gaps))
 
 
 def _cut_gaps(text: str) -> list[_Gap]:

@@ -12,13 +12,11 @@ from entropy_sampler.bench.common import (
     PROMPTS,
     Arguments,
     Report,
-    describe_setup,
     log_entry,
     median_seconds,
     seconds_taken,
 )
 from entropy_sampler.bench.memory import peak_megabytes
-from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.events import Finished, Result, Token
 from entropy_sampler.prompt.tokenizer import PromptTokenizer
@@ -49,9 +47,8 @@ def manuscript(args: Arguments) -> Report:
         timer = partial(seconds_taken, partial(sampler.generate, **settings))
         timers = {_PART: partial(timer, part, 1), "the whole manuscript": partial(timer, text, 1)}
         times = median_seconds(timers, args.repeats)
-        setup = describe_setup(model, options, words=len(text.split()), tokens_read=len(kept))
     results = [{"prompt": n, "seconds": s, "overhead": s / times[_PART]} for n, s in times.items()]
-    return {"setup": setup, "results": results}
+    return args.report(results, words=len(text.split()), tokens_read=len(kept))
 
 
 def rolling(args: Arguments) -> Report:
@@ -80,7 +77,7 @@ def rolling(args: Arguments) -> Report:
                         "peak_memory_mb": peak_megabytes(),
                     }
                 )
-    return {"setup": _setup(args.options, context=size), "results": results}
+    return args.report(results, context=size)
 
 
 def trimmed_chat(args: Arguments) -> Report:
@@ -95,7 +92,7 @@ def trimmed_chat(args: Arguments) -> Report:
         reused = cached / sum(len(turn.prompt_token_ids) for turn in turns)
         seconds = statistics.mean(turn.stats.prefill_seconds for turn in turns)
         results.append({"n_cache_reuse": reuse, "reused": reused, "seconds": seconds})
-    return {"setup": _setup(args.options, context=size, turns=_CHAT_TURNS), "results": results}
+    return args.report(results, context=size, turns=_CHAT_TURNS)
 
 
 def _trimmed_turns(sampler: EntropySampler) -> Iterator[Result]:
@@ -131,8 +128,3 @@ def _context_size(sampler: EntropySampler) -> int:
     if sampler.max_length < _MIN_CONTEXT:
         raise SettingsError(f"this benchmark needs a --ctx-size of {_MIN_CONTEXT} or more.")
     return sampler.max_length
-
-
-def _setup(options: LoadOptions, **details: int) -> dict[str, Any]:
-    with open_model(options) as model:
-        return describe_setup(model, options, **details)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import cycle, islice
 
-from entropy_sampler.bench.common import Arguments, Report, describe_setup
+from entropy_sampler.bench.common import Arguments, Report
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request
 from entropy_sampler.runtime.batches import batch_capacity, run_batch
@@ -45,4 +45,4 @@ def run(args: Arguments) -> Report:
                     "rows_per_token": rows / max(1, tokens),
                 }
             )
-        return {"setup": describe_setup(runtime.model, options), "results": results}
+    return args.report(results)

@@ -1,8 +1,10 @@
 """The generation methods that `bench` compares. Each is a generator that yields once per token."""
 
+import time
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,15 @@ class Totals:
 
 
 TokenStream = Generator[Totals, None, None]
+Turn = Callable[[int], tuple[Totals, float]]
+
+
+def take_turn(stream: TokenStream, count: int) -> tuple[Totals, float]:
+    """Generates that many tokens. Returns the totals after the last one, and the seconds taken."""
+    started = time.perf_counter()
+    if len(totals := list(islice(stream, count))) < count:
+        raise GenerationError("a method's text ended early. Check its settings, and --ctx-size.")
+    return totals[-1], time.perf_counter() - started
 
 
 class SharedPrefix:

@@ -12,16 +12,8 @@ from http.client import HTTPConnection, HTTPException
 from itertools import count
 from typing import Any, NamedTuple
 
-from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import (
-    PROMPTS,
-    Arguments,
-    Report,
-    child_process,
-    command_line,
-    describe_setup,
-    seconds_taken,
-)
+from entropy_sampler.bench.clients import Server, serving
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report, child_process, seconds_taken
 from entropy_sampler.bench.memory import status_megabytes
 from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import with_progress
@@ -69,13 +61,11 @@ def _neighbours(control_token: str) -> dict[str, _Neighbour]:
 
 def run(args: Arguments) -> Report:
     """Each expensive request is sent again as soon as it is answered. Reports the worst times."""
-    options = args.options
-    with open_model(options) as model:
-        setup = describe_setup(model, options)
+    with open_model(args.options) as model:
         neighbours = _neighbours(model.vocab.text(min(model.vocab.control_tokens, default=0)))
     results: list[dict[str, Any]] = []
     with (
-        running(command_line("serve", options=options)) as server,
+        serving(args.options) as server,
         # In this process the probes would compete with the other clients for the GIL.
         child_process() as prober,
     ):
@@ -94,7 +84,7 @@ def run(args: Arguments) -> Report:
                     "peak_memory_mb": status_megabytes(server.pid, "VmHWM"),
                 }
             )
-    return {"setup": setup, "results": results}
+    return args.report(results)
 
 
 def _cap_memory(process: int) -> None:

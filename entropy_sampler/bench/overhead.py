@@ -14,17 +14,17 @@ from itertools import product, takewhile
 from typing import Any
 
 from entropy_sampler.bench import methods
-from entropy_sampler.bench.baseline import Baseline, Turn, take_turn
+from entropy_sampler.bench.baseline import Baseline
 from entropy_sampler.bench.common import (
     PROMPTS,
     Arguments,
     Report,
     child_process,
-    describe_setup,
     encode_prompt,
     prompt_tokens,
 )
 from entropy_sampler.bench.memory import peak_megabytes
+from entropy_sampler.bench.methods import Turn, take_turn
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import SettingsError
@@ -46,14 +46,12 @@ def run(args: Arguments) -> Report:
     names = _method_names(args)
     costs: dict[int, dict[str, list[_Cost]]] = {top_k: defaultdict(list) for top_k in args.top_ks}
     with open_model(args.options) as model, ExitStack() as stack:
-        setup = describe_setup(model, args.options)
         _check_length(model, args.context + args.tokens)
         # Child processes must load the same files, and download nothing.
         options = replace(args.options, model=str(model.path), lib=str(model.library.path))
         prefix, baseline = _shared_prefix(model, args), None
         if args.baseline_lib:
             baseline = Baseline(stack.enter_context(child_process()), options, args.baseline_lib)
-            setup["baseline"] = baseline.library
             names.insert(0, _BASELINE)
         runs = list(product(range(args.repeats), costs))
         for repeat, top_k in with_progress("Timing", runs, len(runs)):
@@ -80,8 +78,10 @@ def run(args: Arguments) -> Report:
             del result["guesses_kept"]
     if args.measures_memory:
         _add_peak_memory(results, options, args)
-    setup |= {"tokens": args.tokens, "repeats": args.repeats, "context": args.context}
-    return {"setup": setup, "results": results}
+    other = {"baseline": baseline.library} if baseline else {}
+    return args.report(
+        results, **other, tokens=args.tokens, repeats=args.repeats, context=args.context
+    )
 
 
 def _method_names(args: Arguments) -> list[str]:

@@ -12,19 +12,13 @@ from typing import Any
 
 from entropy_sampler.bench import common
 from entropy_sampler.bench.baseline import Baseline
-from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import (
-    Arguments,
-    Report,
-    command_line,
-    describe_setup,
-    prompt_tokens,
-)
+from entropy_sampler.bench.clients import Server, running, serving
+from entropy_sampler.bench.common import Arguments, Report, prompt_tokens
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.errors import GenerationError
 from entropy_sampler.provision.libraries import find_library
-from entropy_sampler.runtime.models import open_context, open_model, thread_count
+from entropy_sampler.runtime.models import max_length, open_context, open_model, thread_count
 from entropy_sampler.terminal import notice, with_progress
 from llama_capi import Batch, Model
 
@@ -39,9 +33,8 @@ def run(args: Arguments) -> Report:
     """Looks for llama-server next to `--baseline-lib` if given, else next to our library."""
     options, clients, tokens = args.options, args.clients, args.tokens
     with open_model(options) as model, ExitStack() as servers:
-        setup = describe_setup(model, options)
-        serve = command_line("serve", "--parallel", str(clients), options=options)
-        ours = servers.enter_context(running(serve))
+        ours = servers.enter_context(serving(options, "--parallel", str(clients)))
+        details: dict[str, object] = {}
         measures: dict[str, _Measure] = {
             "bare decodes": partial(_bare, model, options, tokens),
             "default": partial(throughput, ours, "default", model, tokens),
@@ -50,7 +43,7 @@ def run(args: Arguments) -> Report:
         if args.baseline_lib:
             child = servers.enter_context(common.child_process())
             baseline = Baseline(child, options, args.baseline_lib)
-            setup["baseline"] = baseline.library
+            details["baseline"] = baseline.library
             measures["bare decodes, baseline"] = partial(baseline.call, _bare, tokens)
         if command := _llama_server(model, options, clients, args.baseline_lib):
             theirs = servers.enter_context(running(command, "llama-server"))
@@ -64,7 +57,8 @@ def run(args: Arguments) -> Report:
         for turn, load in enumerate(with_progress("Timing", loads, len(loads))):
             for name in random.Random(turn).sample(list(measures), len(measures)):
                 timings[name, load].append(measures[name](load, turn))
-        turns = _chat_turns(ours, model) if model.chat_template else []
+        text = common.long_text(model, min(_CHAT_TOKENS, max_length(model, options) // 2))
+        turns = _chat_turns(ours, text) if model.chat_template else []
 
     speeds = {key: common.tokens_per_second(each) for key, each in timings.items()}
     results = [
@@ -76,8 +70,8 @@ def run(args: Arguments) -> Report:
         }
         for name in measures
     ]
-    setup |= {"clients": clients, "tokens": tokens, "repeats": args.repeats}
-    return {"setup": setup, "results": results, "chat": turns}
+    details |= {"clients": clients, "tokens": tokens, "repeats": args.repeats}
+    return args.report(results, **details) | {"chat": turns}
 
 
 def _llama_server(model: Model, options: LoadOptions, clients: int, lib: str | None) -> list[str]:
@@ -136,7 +130,7 @@ def _bare(
         return rows * tokens, time.perf_counter() - started
 
 
-def _chat_turns(server: Server, model: Model) -> list[dict[str, Any]]:
+def _chat_turns(server: Server, text: str) -> list[dict[str, Any]]:
     """The time to a second turn's first token, with the first turn cached and without."""
 
     def ask(messages: list[dict[str, str]], **fields: Any) -> tuple[dict[str, Any], str]:
@@ -151,7 +145,7 @@ def _chat_turns(server: Server, model: Model) -> list[dict[str, Any]]:
         }
         return figures, "".join(c["choices"][0]["delta"].get("content", "") for _, c in chunks)
 
-    chat = [{"role": "user", "content": common.long_text(model, _CHAT_TOKENS)}]
+    chat = [{"role": "user", "content": text}]
     chat += [{"role": "assistant", "content": ask(chat)[1]}]
     chat += [{"role": "user", "content": "Now make it sadder, and set it in winter."}]
     return [

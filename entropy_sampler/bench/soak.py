@@ -6,8 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from entropy_sampler.bench.clients import Server, running
-from entropy_sampler.bench.common import PROMPTS, Arguments, Report, command_line, describe_setup
+from entropy_sampler.bench.clients import Server, serving
+from entropy_sampler.bench.common import PROMPTS, Arguments, Report
 from entropy_sampler.bench.memory import status_megabytes
 from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.runtime.models import open_model
@@ -29,13 +29,12 @@ _MALFORMED: tuple[object, ...] = (
 def run(args: Arguments) -> Report:
     options, clients, requests = args.options, args.clients, args.requests
     with open_model(options) as model:
-        setup = describe_setup(model, options, clients=clients)
         routes = ["/v1/completions", "/completion"]
         routes += ["/v1/chat/completions"] if model.chat_template else []
     outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "dropped", "refused", "failed"), 0))
     results = []
     with (
-        running(command_line("serve", options=options)) as server,
+        serving(options) as server,
         ThreadPoolExecutor(clients) as threads,
         progress("Soaking") as show,
     ):
@@ -51,7 +50,7 @@ def run(args: Arguments) -> Report:
                 "memory_mb": status_megabytes(server.pid, "VmRSS"),
             }
             results.append({"requests": outcomes.total(), **outcomes, **leaks})
-    return {"setup": setup, "results": results}
+    return args.report(results, clients=clients)
 
 
 def _send(server: Server, routes: list[str], number: int) -> str:

@@ -9,19 +9,17 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from entropy_sampler.bench import serving
-from entropy_sampler.bench.clients import running
+from entropy_sampler.bench.clients import serving
 from entropy_sampler.bench.common import (
     PROMPTS,
     Arguments,
     Report,
-    command_line,
-    describe_setup,
     prompt_tokens,
     seconds_taken,
     tokens_per_second,
 )
 from entropy_sampler.bench.memory import peak_megabytes
+from entropy_sampler.bench.serving import throughput as server_throughput
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.engine.request import Request
@@ -31,10 +29,9 @@ from entropy_sampler.runtime.models import open_model
 from entropy_sampler.terminal import with_progress
 from entropy_sampler.tuning.batches import run_tasks
 from entropy_sampler.tuning.grid import DEFAULT_GRID, RIVALS, parse_axes, plan_configurations
-from entropy_sampler.tuning.options import TuneOptions
+from entropy_sampler.tuning.options import TuneOptions, require_extra
 from entropy_sampler.tuning.plan import Plan
 from entropy_sampler.tuning.prompts import BUILT_IN_PROMPTS, read_prompts
-from entropy_sampler.tuning.reporting import report
 from entropy_sampler.tuning.store import Key, Sample, Score, Store, open_store
 from llama_capi import Model
 
@@ -46,18 +43,16 @@ def throughput(args: Arguments) -> Report:
     """A sweep and the server take turns. Only the sweep's time includes prefill."""
     options, clients, tokens = args.options, args.clients, args.tokens
     turns, swept, served = _TURNS_PER_REPEAT * args.repeats, [], []
-    serve = command_line("serve", "--parallel", str(clients), options=options)
-    with open_model(options) as model, running(serve) as server:
+    with open_model(options) as model, serving(options, "--parallel", str(clients)) as server:
         sweep = with_progress("Timing", _sweep(model, options, tokens, turns), turns)
         for turn, timing in enumerate(sweep):
             swept.append(timing)
-            served.append(serving.throughput(server, "default", model, tokens, clients, turn))
-        setup = describe_setup(model, options, clients=clients, tokens=tokens)
+            served.append(server_throughput(server, "default", model, tokens, clients, turn))
     results = [
         {"measure": "sweep", "tokens_per_second": tokens_per_second(swept)},
         {"measure": "server", "tokens_per_second": tokens_per_second(served)},
     ]
-    return {"setup": setup, "results": results}
+    return args.report(results, clients=clients, tokens=tokens)
 
 
 def _sweep(
@@ -82,6 +77,9 @@ def _sweep(
 
 def reporting(args: Arguments) -> Report:
     """Writes every report file for samples of random words. No model is loaded."""
+    require_extra()
+    from entropy_sampler.tuning.reporting import report
+
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder)) as store:
         count = _fill(store, args.samples)
         seconds = seconds_taken(report, store, None, None)
