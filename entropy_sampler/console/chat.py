@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from itertools import takewhile
 from pathlib import Path
 
+from entropy_sampler.chat.formatter import with_system_text
 from entropy_sampler.config.presets import build_settings, named_presets
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.console import display
@@ -22,6 +23,8 @@ from entropy_sampler.errors import (
 )
 from entropy_sampler.events import Finished
 from entropy_sampler.files.paths import user_path
+from entropy_sampler.prompt.inputs import ChatPrompt
+from entropy_sampler.prompt.manuscript import instruction_for, with_instruction
 from entropy_sampler.prompt.truncation import first_turn_to_keep
 from entropy_sampler.sampler import EntropySampler
 from entropy_sampler.terminal import counted, notice
@@ -47,6 +50,10 @@ _MAX_EARLIER_TEXT_LENGTH = 16_384
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
+class _ExitError(Exception):
+    """Ends the chat."""
+
+
 class Chat:
     """A chat session. An unsaved conversation goes to `autosave_file` when it is closed."""
 
@@ -62,7 +69,7 @@ class Chat:
         self._trace = trace
         self._conversation = Conversation(system)
         self._first_turn = 0  # The oldest turn that is still in the prompt.
-        self._retries = 0
+        self._retries = 0  # In the whole session, so that no two retries share a seed.
         self._replaced: list[str] = []  # The replies that retries of this turn have replaced.
         self._file: Path | None = None
         self._saved: list[Message] = []
@@ -76,9 +83,11 @@ class Chat:
     def run(self, entries: Iterable[str]) -> None:
         """Handles each message or command. One that fails prints its error and changes nothing."""
         try:
-            for entry in takewhile(lambda entry: entry.lower() not in ("/exit", "/quit"), entries):
+            for entry in entries:
                 try:
                     self._handle(entry)
+                except _ExitError:
+                    break
                 except BrokenPipeError:
                     raise
                 except (EntropySamplerError, OSError) as error:
@@ -92,7 +101,8 @@ class Chat:
             raise PromptError("that line is not UTF-8 text.")
         if entry.startswith("/") and not entry.startswith("//"):
             name, argument = _split_word(entry[1:])
-            if (name := name.lower()) not in _COMMANDS:
+            name = "exit" if name.lower() == "quit" else name.lower()
+            if name not in _COMMANDS:
                 raise PromptError(f"there is no command /{name:.40}. /help lists them.")
             command = getattr(self, f"_do_{name}")
             if _COMMANDS[name][0]:
@@ -102,16 +112,16 @@ class Chat:
             else:
                 command()
         elif entry:
-            self._retries, self._replaced = 0, []
+            self._replaced = []
             self._reply(self._conversation.turns, entry.removeprefix("/"))
 
-    def _reply(self, earlier: list[list[Message]], message: str) -> None:
+    def _reply(self, earlier: list[list[Message]], message: str, retry: int = 0) -> None:
         turn = [{"role": "user", "content": message}]
         conversation = Conversation(self._conversation.system, [*earlier, turn])
         prompt = self._truncate(conversation)
         settings, texts, result = self._sampler.settings, [], None
         # With a fixed seed, a retry would generate the same reply.
-        seed = (settings.seed + self._retries) % 2**63 if settings.seed >= 0 else None
+        seed = (settings.seed + retry) % 2**63 if settings.seed >= 0 else None
         trace = self._trace and dataclasses.replace(self._trace, settings=settings)
         earlier_texts = (*settings.earlier_texts, *self._replaced)[-_MAX_EARLIER_TEXTS:]
         stream = self._sampler.stream(
@@ -127,7 +137,7 @@ class Chat:
                 texts.append(event.text)
                 result = event.result if isinstance(event, Finished) else None
             turn.append({"role": "assistant", "content": "".join(texts)})
-            if texts or not self._retries:  # A retry that wrote nothing replaces nothing.
+            if texts or not retry:  # A retry that wrote nothing replaces nothing.
                 self._conversation = conversation
         if result is None:
             notice("Stopped. The conversation so far is kept.")
@@ -144,7 +154,9 @@ class Chat:
             return [m | {"content": m["content"] or "..."} for m in conversation.messages(first)]
 
         def length_from(first: int) -> int:
-            return len(self._sampler.encode(messages(first)))
+            instruction = instruction_for(settings.direction, "", settings.rewrite)
+            told = with_instruction(ChatPrompt(messages(first)), instruction)
+            return len(self._sampler.encode(with_system_text(told.messages, settings.style)))
 
         if settings.recall or settings.notes:  # Only the prompt layer knows what room those take.
             return messages(0)
@@ -210,12 +222,13 @@ class Chat:
         self._retries += 1
         if self._sampler.settings.divergence:
             self._replaced += [reply["content"][:_MAX_EARLIER_TEXT_LENGTH] for reply in last[1:]]
-        self._reply(earlier, last[0]["content"])
+        self._reply(earlier, last[0]["content"], self._retries)
 
     def _do_undo(self) -> None:
         if not self._conversation.turns:
             raise PromptError("there is nothing to undo.")
         notice(f"Removed: {self._conversation.turns.pop()[0]['content']:.200}")
+        self._first_turn, self._replaced = 0, []  # The turns that it pushed out may fit again.
 
     def _do_clear(self) -> None:
         self._switch_to(Conversation(self._conversation.system), None)
@@ -224,7 +237,7 @@ class Chat:
     def _switch_to(self, conversation: Conversation, file: Path | None) -> None:
         self._autosave()
         self._conversation, self._saved, self._file = conversation, conversation.messages(), file
-        self._first_turn, self._retries, self._replaced = 0, 0, []
+        self._first_turn, self._replaced = 0, []
 
     def _autosave(self) -> None:
         conversation = self._conversation
@@ -258,6 +271,9 @@ class Chat:
         for name, (arguments, description) in _COMMANDS.items():
             notice(f"{f'/{name} {arguments}':<22}{description}")
         notice(_KEYS)
+
+    def _do_exit(self) -> None:
+        raise _ExitError
 
 
 @contextmanager

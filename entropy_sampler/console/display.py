@@ -72,8 +72,9 @@ def print_results(
             heading = textwrap.shorten(prompts[index], 70, placeholder="...")
             print(escape(f"## {index + 1}. {heading}\n\n{result.text}\n"), flush=True)
         notice(
-            f"{done:,} of {len(prompts):,}: prompt {index + 1}, {len(result.token_ids)} tokens, "
-            f"seed {result.seed}, finish: {result.finish_cause}"
+            f"{done:,} of {len(prompts):,}: prompt {index + 1}, "
+            f"{counted(len(result.token_ids), 'token')}, seed {result.seed}, "
+            f"finish: {result.finish_cause}"
         )
 
 
@@ -89,7 +90,7 @@ def report_ending(result: Result) -> None:
     if ending := _ENDINGS.get(result.finish_cause):
         notice(ending.format(result=result, count=len(result.token_ids)))
     count, stats = len(result.token_ids), result.stats
-    parts = [f"{count} token" if count == 1 else f"{count} tokens"]
+    parts = [counted(count, "token")]
     if count > 1:
         parts += [f"{count / stats.seconds:.1f} tokens/s", f"{stats.rows / count:.2f} rows/token"]
     if stats.drafted_tokens:

@@ -109,6 +109,7 @@ def test_a_faulty_entry_gets_its_cause_and_changes_nothing(session, tmp_path):
         "/preset nope": "no preset",
         "/dance": "no command /dance",
         "/undo 2": "takes no argument",
+        "/exit now": "takes no argument",
         f"/load {tmp_path}/none": "cannot read",
         f"/save {novel}": "left as it is",
         f"/save {tmp_path}/no/x": "no folder",
@@ -129,6 +130,30 @@ def test_old_turns_leave_the_prompt_and_stay_in_the_file(session):
     assert "Message 0." not in session.prompts[-1]
     assert session.contents()[1::2] == [f"Message {number}." for number in range(12)]
     assert {len(reply) for reply in session.contents()[2::2]} == {10}
+
+
+@pytest.mark.parametrize("setting", ["style", "direction"])
+def test_old_turns_make_room_for_what_a_setting_adds_to_the_prompt(session, setting):
+    session.say(f"/set {setting} {'Be brief. ' * 6}", *(f"Message {n}." for n in range(8)))
+    assert not session.chat.has_failed
+    assert [len(reply) for reply in session.contents()[1::2]] == [10] * 8
+
+
+def test_undoing_a_long_message_brings_back_the_turns_that_it_pushed_out(session):
+    assert "no longer sees" in session.say("One", "Two", "word " * 40)
+    session.say("/undo", "Three")
+    assert "One" in session.prompts[-1]
+
+
+@pytest.mark.parametrize("between", [["Two", "/undo"], ["word " * 100]], ids=["undone", "refused"])
+def test_a_retry_never_takes_the_seed_of_the_reply_that_it_replaces(session, between):
+    seeds = re.findall(r"seed (\d+)", session.say("One", "/retry", *between, "/retry"))
+    assert [*seeds[:2], seeds[-1]] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("command", ["/EXIT", "/quit", "/ exit"])
+def test_nothing_is_read_after_exit(session, command):
+    assert session.say(command, "Never") == ""
 
 
 def test_ctrl_c_keeps_the_reply_so_far_and_the_cache(session):
