@@ -67,7 +67,7 @@ def read_chat_template(given: Path | None) -> str | None:
     """The file's text, or a name for libllama to look up."""
     if given is None:
         return None
-    is_name = re.fullmatch(r"[a-z0-9-]+", str(given)) and not given.exists()
+    is_name = re.fullmatch(r"([a-z0-9_-]|\.\d)+", str(given)) and not given.exists()
     return str(given) if is_name else read_text_file(given)
 
 

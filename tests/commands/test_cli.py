@@ -14,8 +14,10 @@ from support import tiny as tiny_models
 from support.driving import ROOT, assert_refused, cli, posix_only, start_cli
 
 from entropy_sampler.bench import methods
+from entropy_sampler.commands.flags import read_chat_template
 from entropy_sampler.commands.help import COMMON_OPTIONS
 from entropy_sampler.config.options import LoadOptions
+from llama_capi.chat import built_in_templates
 
 ENDLESS = ("--ignore-eos", "-c", "0")
 
@@ -271,6 +273,12 @@ def test_help_shows_the_common_options_and_help_all_every_one():
     assert "soak  " in cli("bench", "--help-all").stdout
     for command, names in COMMON_OPTIONS.items():
         assert len(options(command, "-h")) == len(names.split()), command
+
+
+def test_every_template_of_libllama_is_taken_by_its_name(library):
+    names = list(built_in_templates(library))
+    assert "chatml" in names
+    assert [read_chat_template(Path(name)) for name in names] == names
 
 
 def test_tune_names_the_install_command_before_it_starts(tmp_path):
