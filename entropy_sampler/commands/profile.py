@@ -104,12 +104,9 @@ def profile(
 
 
 def _text_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    files = sorted(
-        p for p in path.rglob("*") if p.suffix.lower() in (".txt", ".md") and p.is_file()
-    )
-    if not files:
+    from entropy_sampler.tuning.books import text_files
+
+    if not (files := text_files(path) if path.is_dir() else [path]):
         raise PromptError(f"{path} holds no .txt or .md file. Save your texts as plain text.")
     return files
 

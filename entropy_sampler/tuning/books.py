@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, cycle
 from pathlib import Path
 from xml.etree import ElementTree
@@ -50,18 +50,25 @@ def _passage(chance: random.Random, chapters: list[_Chapter], length: int) -> st
 
 def read_book(path: Path) -> list[_Chapter]:
     """A text file, a folder of them, or a checkout from Standard Ebooks."""
-    if path.is_dir() and (files := _in_order(path.rglob("chapter*.xhtml"))):
+    if path.is_dir() and (files := _files_in(path, "chapter*.xhtml")):
         chapters = [_xhtml_paragraphs(file) for file in files]
     else:
-        files = _in_order(path.rglob("*")) if path.is_dir() else [path]
-        texts = (file for file in files if file.suffix.lower() in (".txt", ".md"))
-        chapters = [_text_paragraphs(read_text_file(file)) for file in texts]
+        chapters = [_text_paragraphs(read_text_file(file)) for file in text_files(path)]
     tidied = ([" ".join(each.split()) for each in chapter if each.strip()] for chapter in chapters)
     return [chapter for chapter in tidied if len(chapter) > _MIN_PARAGRAPHS]
 
 
-def _in_order(files: Iterable[Path]) -> list[Path]:
-    return sorted(files, key=lambda file: natural_order(file.as_posix()))
+def text_files(path: Path) -> list[Path]:
+    """The .txt and .md files in a folder, or `path` itself if it is one."""
+    files = _files_in(path, "*") if path.is_dir() else [path]
+    return [file for file in files if file.suffix.lower() in (".txt", ".md")]
+
+
+def _files_in(folder: Path, pattern: str) -> list[Path]:
+    """In order, and without hidden ones, such as macOS's `._NAME` or an editor's `.trash/`."""
+    files = filter(Path.is_file, folder.rglob(pattern))
+    shown = (file for file in files if "/." not in f"/{file.relative_to(folder).as_posix()}")
+    return sorted(shown, key=lambda file: natural_order(file.as_posix()))
 
 
 def _text_paragraphs(text: str) -> _Chapter:

@@ -1,5 +1,7 @@
 """The samples that `profile` generates."""
 
+from support.driving import assert_refused, cli
+
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.files.prompts import Prompt
 from entropy_sampler.profiling.texts import generate_texts
@@ -15,3 +17,8 @@ def test_a_prompt_that_is_listed_twice_gets_two_texts(tiny, tmp_path, monkeypatc
         texts = generate_texts(runtime, [Prompt("A tale."), Prompt("A tale."), Prompt("Hi.")], 6)
     assert [prompt for prompt, _ in texts] == ["A tale.", "A tale.", "Hi."] * 2
     assert len(set(texts)) == 6
+
+
+def test_hidden_files_are_no_baseline(tiny, tmp_path):
+    (tmp_path / "._novel.txt").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X\xff")
+    assert_refused(cli("profile", "-m", tiny.path, "--baseline", tmp_path), "no .txt or .md")

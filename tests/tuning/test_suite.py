@@ -44,6 +44,16 @@ def test_every_form_of_a_novel_gives_the_same_passages(tmp_path, name, data):
     assert [len(passage.split()) for passage in clean] == [308, 1518]
 
 
+def test_a_novel_s_hidden_files_are_not_read(tmp_path):
+    books = shelf(tmp_path / ".shelf", "novel/1.txt")
+    clean = passages(books, [300, 1500])
+    (books / "novel/._1.txt").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X\xff")
+    (books / "novel/.trash").mkdir()
+    (books / "novel/.trash/2.md").write_text(BOOK.upper(), "utf-8")
+    (books / "novel/notes.md").mkdir()
+    assert passages(books, [300, 1500]) == clean
+
+
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
