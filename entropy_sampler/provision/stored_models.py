@@ -36,7 +36,8 @@ def stored_models() -> list[StoredModel]:
 def find_removable(name: str) -> list[StoredModel]:
     """`name` is one that `stored_models` lists, `owner/repo:QUANT`, or a whole `owner/repo`."""
     repository, colon, quant = name.partition(":")
-    found = [m for m in _own_models() if m.name.lower().startswith(f"{repository.lower()}:")]
+    starts = tuple(repository.lower() + mark for mark in (":" if colon else ":@"))  # @ a branch.
+    found = [model for model in _own_models() if model.name.lower().startswith(starts)]
     by_ending = {model.name.partition(":")[2]: model for model in found}
     if colon:
         chosen = quant and choose_model(list(by_ending), quant, repository)

@@ -189,6 +189,15 @@ def test_removing_an_updated_model_frees_every_version(hub, tiny, tmp_path):
     assert not blob.exists()
 
 
+def test_removing_a_repository_removes_what_was_converted_from_its_branches(hub, tmp_path):
+    hub.add("a/b", {file.name: file for file in (tmp_path / "checkpoint").iterdir()}, "draft")
+    assert cli("pull", "hf://a/b@draft").returncode == 0
+    assert listed() == [("converted", "a/b@draft:Q8_0"), ("downloaded", "a/b:safetensors")]
+    assert_refused(cli("models", "--remove", "a/b:Q8_0"), "not in the cache")
+    assert cli("models", "--remove", "a/b").returncode == 0
+    assert listed() == []
+
+
 def test_only_what_was_named_and_is_ours_is_removed(hub, tiny):
     hub.add("a/b", {"m-Q8_0.gguf": tiny.path})
     ours = Path(cli("pull", "a/b:Q8_0").stdout.strip())
