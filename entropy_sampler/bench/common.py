@@ -16,7 +16,7 @@ from entropy_sampler.prompt.builder import EncodedPrompt
 from entropy_sampler.prompt.encoder import PromptEncoder
 from entropy_sampler.provision import machine
 from entropy_sampler.provision.models import resolve_model
-from entropy_sampler.runtime.models import find_model, thread_count
+from entropy_sampler.runtime.models import find_model, gpus_in_use, thread_count
 from entropy_sampler.terminal import with_progress
 from llama_capi import Library, Model
 
@@ -58,7 +58,7 @@ class Arguments:
     def report(self, results: list[dict[str, Any]], **details: object) -> Report:
         """`details` follow the description of the model and the machine."""
         options, (library, path) = self.options, find_model(self.options)
-        gpus = [device.description for device in library.devices if device.is_gpu]
+        gpus = [device.description for device in gpus_in_use(library, options)]
         setup = {
             "model": path.name,
             **({"draft": resolve_model(options.draft_model).name} if options.draft_model else {}),

@@ -61,7 +61,7 @@ def memory(args: Arguments) -> Report:
     """Peak memory after each fifth of one long completion, with the default preset."""
     options, tokens, results = args.options, args.tokens, []
     with open_model(options) as model:
-        settings = Settings(seed=0, ignore_eos=True, max_tokens=tokens)
+        settings = Settings(seed=0, ignore_eos=True, max_tokens=tokens).updated(args.settings)
         workload = methods.Workload(common.prompt_tokens(model, 0, options=options), settings)
         with closing(methods.start("default", model, options, workload)) as stream:
             for count, _ in enumerate(with_progress("Generating", stream, tokens), start=1):

@@ -11,6 +11,7 @@ from entropy_sampler.commands.flags import Given, JsonFlag, with_flags
 from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.files.reading import read_text_file
+from entropy_sampler.terminal import notice
 
 # Each mode's function in `entropy_sampler.bench`, and its help. Only the chosen one is imported,
 # because some need the server's or the tuner's dependencies.
@@ -37,13 +38,10 @@ _MODES = {
 }
 _Mode = Literal[*_MODES]  # type: ignore[valid-type]
 _DEFAULT_TOKENS = {
-    "overhead": 32,
-    "host": 64,
-    "serve": 64,
-    "sweep": 64,
-    "choices": 100,
-    "loops": 700,
-}
+    "overhead": 32, "host": 64, "serve": 64, "sweep": 64, "choices": 100, "loops": 700,
+    "chain": 2000, "memory": 2000, "resume": 2000,
+}  # fmt: skip
+_MODES_WITH_SETTINGS = ("overhead", "host", "memory", "rolling", "choices", "loops")
 MODES_HELP = "\b\nModes (all but the first are mostly for maintainers):\n" + "\n".join(
     f"{mode:<12}{summary}" for mode, (_, summary) in _MODES.items()
 )
@@ -75,14 +73,15 @@ def bench(
             "--tokens",
             "-n",
             min=2,
-            help="Tokens per run. Default: 32; host, serve, sweep 64; chain, memory, resume 2000.",
+            help="Tokens per run. Default: "
+            f"{', '.join(f'{mode} {count}' for mode, count in _DEFAULT_TOKENS.items())}.",
         ),
     ] = None,
     repeats: Annotated[
         int, typer.Option(min=1, max=1000, help="Runs, each with its own prompt and seed.")
     ] = 3,
     context: Annotated[
-        int, typer.Option(min=0, help="For overhead: tokens of filler before each timed prompt.")
+        int, typer.Option(min=0, help="For overhead and host: tokens of filler before the prompt.")
     ] = 0,
     clients: Annotated[
         int, typer.Option(min=2, max=64, help="For host, serve, soak and sweep.")
@@ -116,12 +115,14 @@ def bench(
     from entropy_sampler.bench.tables import print_report
 
     Settings().updated(settings)  # Report a mistake before the model loads.
+    if settings and mode not in _MODES_WITH_SETTINGS:
+        notice(f"warning: bench {mode} has its own settings, so the sampling flags have no effect.")
     arguments = Arguments(
         options=LoadOptions(fit="off").updated(options),
         settings=settings,
         methods=method or [],
         top_ks=top_k or [4, 8, 12, 20, 50],
-        tokens=tokens or _DEFAULT_TOKENS.get(mode, 2000),
+        tokens=tokens or _DEFAULT_TOKENS.get(mode, 0),
         repeats=repeats,
         context=context,
         clients=clients,

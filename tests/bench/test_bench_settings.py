@@ -29,3 +29,10 @@ def test_the_report_benchmark_names_the_install_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
     outcome = cli("bench", "report", "--samples", 1, env={"PYTHONPATH": tmp_path})
     assert_refused(outcome, "-m pip install 'matplotlib>=")
+
+
+def test_a_sampling_flag_is_used_or_warned_of(tiny):
+    flags = ("-m", tiny.path, "-n", 2, "--profile-strength", 1)
+    used, unused = (cli("bench", mode, *flags).stderr for mode in ("memory", "cache"))
+    assert ("There is no profile" in used, "no effect" in used) == (True, False)
+    assert "the sampling flags have no effect" in unused
