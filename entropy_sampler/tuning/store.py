@@ -129,17 +129,10 @@ class Store:
         first = self._database.execute("SELECT json FROM settings ORDER BY id").fetchone()
         return first is not None and setting not in json.loads(first[0])
 
-    def first_release_defaults(self) -> tuple[str | None, dict[str, bool]]:
-        """The default model and settings to resume with, if the first release began this run.
-
-        That release had another default model, and no `loop_guard` or `plain_reasoning`.
-        """
-        is_old = self.predates("loop_guard")
+    def default_model(self) -> str | None:
+        """The first release's default model, if this run was made with it."""
         is_old_model = (self.fact("model") or {}).get("name") == _FIRST_DEFAULT_FILE
-        return (
-            _FIRST_DEFAULT_MODEL if is_old_model else None,
-            {"loop_guard": False, "plain_reasoning": False} if is_old else {},
-        )
+        return _FIRST_DEFAULT_MODEL if is_old_model else None
 
     def settings_ids(self, wanted: Sequence[Settings]) -> list[int]:
         """An id for each of `wanted`. Equal settings share an id, across grids and families."""

@@ -57,11 +57,10 @@ class Sweep:
 
     def run(self, store: Store) -> None:
         """Begins or resumes a sweep. Its prompts and date are the stored ones, unless given."""
-        prompts = self._prompts(store)
-        options, (first_model, _) = self.options, store.first_release_defaults()
+        options, prompts = self.options, self._prompts(store)
         options = replace(
             options,
-            model=options.model if options.has_explicit_model else first_model,
+            model=options.model if options.has_explicit_model else store.default_model(),
             date=options.date or store.fact("date") or str(date.today()),
             # Never shrink the context to fit, since the samples may depend on its size.
             fit="layers" if options.fit == "on" else options.fit,
@@ -135,8 +134,9 @@ class Sweep:
         if store.predates("future_score"):  # Then the default was entropy, at this alpha.
             start = start.updated({"alpha": -0.5})
         base = build_settings(self.preset, self.changes, start)
-        _, stored = store.first_release_defaults()
-        kept = {name: stored[name] for name in stored.keys() - {*self.changes, *self.axes}}
+        # The first release had neither, so in its runs a preset does not turn them on.
+        unnamed = unguarded.keys() - {*self.changes, *self.axes}
+        kept = dict.fromkeys(unnamed if store.predates("loop_guard") else (), False)
         configurations = [
             replace(each, settings=each.settings.updated(kept))
             for each in plan_configurations(base, self.axes, self.rivals)
