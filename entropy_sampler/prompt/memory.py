@@ -16,7 +16,7 @@ from entropy_sampler.text.notes import ALWAYS, IN_CHAT, Note, fold, parse_notes
 from entropy_sampler.text.sentences import BETWEEN_SENTENCES
 
 # Shares of the context. Recalled passages are prefilled for every request, so they get little.
-_RECALL_SHARE = 1 / 12
+_RECALL_SHARE = 1 / 14
 _KEYED_NOTES_SHARE = 1 / 4
 _MIN_WINDOW_SHARE = 1 / 8
 _STEP_SHARE = 0.45

@@ -9,6 +9,7 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
+from entropy_sampler.text.notes import fold
 from entropy_sampler.text.sentences import BETWEEN_SENTENCES
 
 _PASSAGE_CHARACTERS = 50
@@ -78,7 +79,7 @@ def _query(scene: str, direction: str) -> dict[str, float]:
 
 
 def _words(text: str) -> list[str]:
-    return [pair or word for pair, word in _WORD.findall(text.lower())]
+    return [pair or word for pair, word in _WORD.findall(fold(text))]
 
 
 def _passages(text: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Splits a writer's notes at their `Keys:` lines, and finds where a text names those keys."""
 
+import unicodedata
 from typing import NamedTuple
 
 import regex
@@ -8,6 +9,7 @@ ALWAYS = "*"
 IN_CHAT = "{{char}}"
 """SillyTavern's name for the character that one chats with. Every chat counts as naming it."""
 KEYS_LINE = regex.compile(r"(?im)^keys:(.*)$")
+_BETWEEN_KEYS = regex.compile("[,;\uff0c\uff1b\u3001]")
 # Letter case stands for the scripts that put spaces between words.
 _WORD_CHARACTER = r"[\p{Cased}\d]"
 
@@ -22,16 +24,15 @@ class Note(NamedTuple):
 
 
 def fold(text: str) -> str:
-    return " ".join(text.casefold().replace("\u2019", "'").split())
+    folded = unicodedata.normalize("NFC", text.casefold())
+    return " ".join(folded.replace("\u2019", "'").split())
 
 
 def parse_notes(notes: str) -> list[Note]:
     """The text before the first `Keys:` line, or after an empty one, has the key `ALWAYS`."""
     parts = ["", *KEYS_LINE.split(notes)]
     return [
-        Note(
-            tuple(filter(None, map(fold, regex.split("[,\uff0c\u3001]", keys)))) or (ALWAYS,), body
-        )
+        Note(tuple(filter(None, map(fold, _BETWEEN_KEYS.split(keys)))) or (ALWAYS,), body)
         for keys, text in zip(parts[::2], parts[1::2], strict=True)
         if (body := text.strip())
     ]
