@@ -45,6 +45,7 @@ def generate_texts(
         wanted[_digest(prompt.text, prompt.raw, repeats[prompt.text, prompt.raw])] = prompt
         repeats[prompt.text, prompt.raw] += 1
     changed = {name: v for name, v in vars(settings).items() if v != getattr(Settings(), name)}
+    changed.pop("future_score", None)  # Nothing looks ahead here, and stored names lack it.
     name = _digest(
         model_fingerprint(runtime.model.path),
         options.reasoning + adaptation_fingerprint(options),

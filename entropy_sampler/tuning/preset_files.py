@@ -1,10 +1,14 @@
 """Writes a run's preset files, without overwriting any that the user has edited."""
 
 import hashlib
+from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from entropy_sampler.config.presets import dump_preset
+from entropy_sampler.config.presets import PER_RUN_SETTINGS, build_settings, dump_preset
+from entropy_sampler.config.settings import Settings
+from entropy_sampler.errors import SettingsError
 from entropy_sampler.terminal import notice
 from entropy_sampler.tuning.exports import write_file
 from entropy_sampler.tuning.findings import Findings, Row
@@ -24,7 +28,8 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
     if findings.has_favourites:
         rows[PREFERRED] = favourites(findings, store)[0]
     texts = [_as_preset(findings, row).encode(errors="replace") for row in findings.rows]
-    unedited = {*(store.fact(_WRITTEN_FACT) or ()), *map(_digest, texts)}
+    written = store.fact(_WRITTEN_FACT) or _unrecorded_presets(findings, store.folder)
+    unedited = {*written, *map(_digest, texts)}
     store.set_fact(_WRITTEN_FACT, sorted(unedited))
 
     def is_unedited(path: Path) -> bool:
@@ -43,6 +48,23 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
             if path.name.partition(".")[0] not in rows and is_unedited(path):
                 path.unlink()
     return paths
+
+
+def _unrecorded_presets(findings: Findings, folder: Path) -> list[str]:
+    """For a run that has no record of its presets: those that say no more than one of its rows."""
+    digests = []
+    for path in folder.glob("*.toml"):
+        with suppress(SettingsError):
+            data, settings = path.read_bytes(), build_settings(path, {})
+            if b"#" not in data and any(_is_of(settings, row) for row in findings.rows):
+                digests.append(_digest(data))
+    return digests
+
+
+def _is_of(settings: Settings, row: Row) -> bool:
+    chosen = row.configuration
+    left_out = {name for name in PER_RUN_SETTINGS if name not in chosen.point}
+    return settings == replace(chosen.settings, **{n: getattr(Settings(), n) for n in left_out})
 
 
 def _as_preset(findings: Findings, row: Row) -> str:

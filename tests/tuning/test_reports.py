@@ -142,6 +142,20 @@ def test_an_edited_preset_stays_and_an_outdated_one_goes(tmp_path):
     }
 
 
+def test_presets_that_a_run_did_not_record_are_replaced_unless_they_were_edited(tmp_path):
+    with open_store(tmp_path) as store:
+        fill(store, gaining, rivals=("min-p", "xtc", "top-p"))
+        report(store, 0.3, None)
+        store.set_fact("written presets", None)
+        edits = {"best-xtc": "seed = 3\n", "best-top-p": "# Mine\n"}
+        for path in tmp_path.glob("*.toml"):
+            older = path.read_text().replace("\ndepth = 1\n", "\n")
+            assert older != path.read_text()
+            path.write_text(edits.get(path.stem, "") + older)
+        presets = report(store, 0.3, None)[2]
+    assert {name for name, path in presets.items() if path.stem != name} == set(edits)
+
+
 @pytest.mark.parametrize("doubt", ["too few prompts", "no rival", "not clearly", "lost more"])
 def test_nothing_is_recommended_without_evidence(tmp_path, doubt):
     def write(family, place, prompt):
