@@ -15,7 +15,7 @@ from entropy_sampler.config.presets import BUILT_IN
 from entropy_sampler.config.settings import BAN
 from entropy_sampler.errors import SettingsError
 from entropy_sampler.files.phrase_lists import parse_phrase_list, phrase_warnings
-from entropy_sampler.files.reading import read_text_file
+from entropy_sampler.files.reading import read_text_file, without_fence
 from entropy_sampler.terminal import notice
 
 Command = Callable[..., None]
@@ -68,7 +68,16 @@ def read_chat_template(given: Path | None) -> str | None:
     if given is None:
         return None
     is_name = re.fullmatch(r"([a-z0-9_-]|\.\d)+", str(given)) and not given.exists()
-    return str(given) if is_name else read_text_file(given)
+    if is_name:
+        return str(given)
+    text = read_text_file(given)
+    if re.match(r"\s*```", text):  # A template itself may end in a fence.
+        text = without_fence(text).removeprefix("\n").removesuffix("\n")
+    if re.match(r'\s*\{\s*"', text):
+        raise SettingsError(
+            f"{given} is JSON, and not a Jinja template. Give the model's chat_template.jinja."
+        )
+    return text
 
 
 def with_flags(

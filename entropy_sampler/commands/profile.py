@@ -14,8 +14,8 @@ from entropy_sampler.config.options import LoadOptions
 from entropy_sampler.config.presets import build_settings
 from entropy_sampler.config.settings import Settings
 from entropy_sampler.errors import PromptError
+from entropy_sampler.files.manuscripts import read_manuscript
 from entropy_sampler.files.prompts import read_prompt_file
-from entropy_sampler.files.reading import read_text_file
 from entropy_sampler.files.writing import back_up, check_writable, write_atomically
 from entropy_sampler.terminal import notice, printable
 
@@ -74,7 +74,7 @@ def profile(
     load = LoadOptions(reasoning="off").updated(options)
     configure = partial(build_settings, "plain", {"max_tokens": _TOKENS, "seed": 0} | settings)
     frequency = overuse.general_frequencies(language)
-    human_texts = [read_text_file(file) for path in baseline or () for file in _text_files(path)]
+    human_texts = [read_manuscript(file) for path in baseline or () for file in _text_files(path)]
     asked = [each for file in prompts or () for each in read_prompt_file(file).values()]
     asked = asked or built_in_prompts()
     if out:
@@ -107,7 +107,7 @@ def _text_files(path: Path) -> list[Path]:
     from entropy_sampler.tuning.books import text_files
 
     if not (files := text_files(path) if path.is_dir() else [path]):
-        raise PromptError(f"{path} holds no .txt or .md file. Save your texts as plain text.")
+        raise PromptError(f"{path} holds no .txt or .md file, and no .docx.")
     return files
 
 

@@ -32,7 +32,8 @@ def serve(
     entropy-sampler serve --host 0.0.0.0 --api-key KEY --preset wave
     """
     listed = os.environ.get(API_KEY_VARIABLE)
-    keys = [] if listed is None else [key.strip() for key in listed.strip().split("\n")]
+    lines = [line.strip("\ufeff \t") for line in (listed or "").splitlines()]
+    keys = [] if listed is None else [*filter(None, lines)] or [""]
     chosen = ServerOptions().updated({"api_key": keys, **server})
     if not all(key.strip() for key in chosen.api_key):
         raise SettingsError(f"the API key is empty. Give --api-key or {API_KEY_VARIABLE} a value.")

@@ -86,7 +86,8 @@ class Repository:
             if weights := [name for name in needed if name.endswith((".gguf", ".safetensors"))]:
                 what = weights[0] if len(weights) == 1 else f"{len(weights)} files"
                 more = f", and converting it takes {megabytes(to_convert)}" if to_convert else ""
-                notice(f"Downloading {what} of {self.name}: {megabytes(size)}{more}.")
+                sizes = f": {megabytes(size)}{more}" if size else ""  # A mirror may give none.
+                notice(f"Downloading {what} of {self.name}{sizes}.")
             for name in names:
                 path = huggingface_hub.hf_hub_download(
                     self.name, name, revision=self._commit, cache_dir=self._cache

@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.files.manuscripts import natural_order
+from entropy_sampler.files.manuscripts import CHAPTER_SUFFIXES, natural_order, read_manuscript
 from entropy_sampler.files.reading import read_text_file
 
 _XHTML = "{http://www.w3.org/1999/xhtml}"
@@ -26,7 +26,7 @@ def passages(folder: Path, lengths: Sequence[int]) -> list[str]:
     entries = (entry for entry in sorted(folder.iterdir()) if not entry.name.startswith("."))
     books = [(entry, chapters) for entry in entries if (chapters := read_book(entry))]
     if not books:
-        raise PromptError(f"{folder} holds no novel as .txt or .md, or from Standard Ebooks.")
+        raise PromptError(f"{folder} holds no novel as text or .docx, or from Standard Ebooks.")
     chance, found = random.Random(0), list[str]()
     for (path, chapters), length in zip(cycle(books), lengths):
         tries = (_passage(chance, chapters, length) for _ in range(_TRIES))
@@ -53,21 +53,21 @@ def read_book(path: Path) -> list[_Chapter]:
     if path.is_dir() and (files := _files_in(path, "chapter*.xhtml")):
         chapters = [_xhtml_paragraphs(file) for file in files]
     else:
-        chapters = [_text_paragraphs(read_text_file(file)) for file in text_files(path)]
+        chapters = [_text_paragraphs(read_manuscript(file)) for file in text_files(path)]
     tidied = ([" ".join(each.split()) for each in chapter if each.strip()] for chapter in chapters)
     return [chapter for chapter in tidied if len(chapter) > _MIN_PARAGRAPHS]
 
 
 def text_files(path: Path) -> list[Path]:
-    """The .txt and .md files in a folder, or `path` itself if it is one."""
+    """The text and .docx files in a folder, or `path` itself if it is one."""
     files = _files_in(path, "*") if path.is_dir() else [path]
-    return [file for file in files if file.suffix.lower() in (".txt", ".md")]
+    return [file for file in files if file.suffix.lower() in CHAPTER_SUFFIXES]
 
 
 def _files_in(folder: Path, pattern: str) -> list[Path]:
-    """In order, and without hidden ones, such as macOS's `._NAME` or an editor's `.trash/`."""
+    """In order, and without hidden ones, such as macOS's `._NAME` or Word's `~$NAME`."""
     files = filter(Path.is_file, folder.rglob(pattern))
-    shown = (file for file in files if "/." not in f"/{file.relative_to(folder).as_posix()}")
+    shown = (f for f in files if not re.search(r"(^|/)(\.|~\$)", f.relative_to(folder).as_posix()))
     return sorted(shown, key=lambda file: natural_order(file.as_posix()))
 
 

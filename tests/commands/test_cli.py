@@ -281,6 +281,13 @@ def test_every_template_of_libllama_is_taken_by_its_name(library):
     assert [read_chat_template(Path(name)) for name in names] == names
 
 
+def test_a_template_may_be_in_a_fence_but_not_in_json(tmp_path):
+    (path := tmp_path / "template.txt").write_text("```jinja\n{{ messages }}\n```\n")
+    assert read_chat_template(path) == "{{ messages }}"
+    path.write_text('{\n "chat_template": "{{ messages }}"}')
+    assert_refused(cli("generate", "--chat-template", path, "Hi"), "is JSON")
+
+
 def test_tune_names_the_install_command_before_it_starts(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
     outcome = cli("tune", "--out", tmp_path / "run", env={"PYTHONPATH": tmp_path})

@@ -393,6 +393,7 @@ def test_stories_are_named_opened_downloaded_and_deleted(tab, tmp_path):
         ("#open-file", b"PK\3\4\0\0", "ZIP-based"),
         ("#open-file", b"a" * 5_000_001, "5 MB"),
         ("#restore", b'{"format": "entropy-sampler desk", "vers', "not a whole backup"),
+        ("#restore", '{"format": "Één"}'.encode("cp1252"), "UTF-8"),
         ("#restore", b"[1]", "not a backup"),
         ("#restore", b'{"format": "entropy-sampler desk", "version": 4}', "version 4"),
         (

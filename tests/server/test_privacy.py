@@ -26,7 +26,7 @@ def cached(server, headers=None, source="127.0.0.1", **fields):
     "start",
     [
         (["--api-key", "one", "--api-key", "two"], {}),
-        ([], {"ENTROPY_SAMPLER_API_KEY": "one\ntwo\n"}),
+        ([], {"ENTROPY_SAMPLER_API_KEY": "\ufeffone \r\n\ntwo\rfour\n"}),
     ],
 )
 def test_a_cache_is_shared_only_within_one_key_and_salt(tiny, start):

@@ -8,6 +8,7 @@ import pytest
 from support.driving import assert_refused, cli
 
 from entropy_sampler import PromptError
+from entropy_sampler.files.word import write_docx
 from entropy_sampler.tuning.books import passages
 from entropy_sampler.tuning.suite import JOBS, suite_prompts
 
@@ -29,13 +30,14 @@ def shelf(folder, name="novel.txt", data=None):
     [
         ("NOVEL.TXT", BOOK.replace("\n", "\r\n").encode("utf-8-sig")),
         ("novel.md", BOOK.replace("\n\n", "\n").encode("utf-16")),
+        ("novel.docx", write_docx(BOOK)),
         ("pg1.txt", GUTENBERG.format(BOOK.replace(" end", "\nend")).encode()),
         (
             "a_b/src/epub/text/chapter-1.xhtml",
             XHTML.format(TITLE + "".join(f"<p><i>\u2060{p}</i></p>" for p in PARAGRAPHS)).encode(),
         ),
     ],
-    ids=["crlf", "lines", "gutenberg", "standard ebooks"],
+    ids=["crlf", "lines", "word", "gutenberg", "standard ebooks"],
 )
 def test_every_form_of_a_novel_gives_the_same_passages(tmp_path, name, data):
     clean = passages(shelf(tmp_path / "clean"), [300, 1500])

@@ -114,8 +114,9 @@ export class StoryList {
 
   async #restore(file) {
     if (file.size > MAX_BACKUP_MEGABYTES * 1e6) throw new Error(`The file ${file.name} is larger than the limit of ${MAX_BACKUP_MEGABYTES} MB.`);
-    const notWhole = new Error(`The file ${file.name} is not a whole backup. For a story, use “Open a file”.`);
-    const backup = (await file.text().then(JSON.parse).catch(() => Promise.reject(notWhole))) ?? {};
+    const notWhole = new Error(`The file ${file.name} is not a whole backup in UTF-8. For a story, use “Open a file”.`);
+    const parse = (bytes) => JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(bytes));
+    const backup = (await file.arrayBuffer().then(parse).catch(() => Promise.reject(notWhole))) ?? {};
     const stories = await this.store.restore(backup);
     this.app.controls.restore(backup.settings);
     this.app.setStatus(`Restored ${count(stories, "item")}. Existing stories were kept.`);
