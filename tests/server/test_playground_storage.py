@@ -402,7 +402,7 @@ def test_stories_are_named_opened_downloaded_and_deleted(tab, tmp_path):
             "damaged",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_gets_its_cause(tab, tmp_path, field, content, cause):
     tab.editor.fill("Mine")
