@@ -54,6 +54,7 @@ def pytest_configure(config):
 def _no_presets_of_the_users(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENTROPY_SAMPLER_CONFIG", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
 
 

@@ -77,7 +77,7 @@ def run(args: Arguments) -> Report:
             results.append(
                 {
                     "beside": name,
-                    "answer": ", ".join(map(str, sorted(statuses))) or "none yet",
+                    "answer": ", ".join(map(str, sorted(statuses))) or "none in time",
                     "health_ms": health * 1000,
                     "seconds": short,
                     "overhead": short / (results[0]["seconds"] if results else short),

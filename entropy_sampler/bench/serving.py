@@ -24,6 +24,7 @@ from llama_capi import Batch, Model
 
 _CHAT_TOKENS = 1500
 _SINGLE_CLIENT_RUNS = 4
+_MIN_TOKENS = 16  # Fewer may all be held back for the loop guard, and arrive at once.
 
 # Takes the number of clients and the turn. Returns the tokens generated and the seconds taken.
 _Measure = Callable[[int, int], tuple[float, float]]
@@ -89,6 +90,8 @@ def throughput(
     server: Server, preset: str, model: Model, tokens: int, clients: int, turn: int
 ) -> tuple[float, float]:
     """Counts only the time in which every client is streaming."""
+    if tokens < _MIN_TOKENS:
+        raise GenerationError(f"a server's rate needs --tokens of {_MIN_TOKENS} or more.")
     settings = build_settings(preset, {})
     shared = {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     shared |= {"model": preset, "n_predict": tokens, "ignore_eos": True}

@@ -20,9 +20,7 @@ def config_folder() -> Path:
 
 
 def data_folder() -> Path:
-    """Not the platform's config folder, since people publish that with their dotfiles."""
-    if folder := os.environ.get(CONFIG_VARIABLE):
-        return user_path(folder)
+    """Apart from the config folder, since people publish that with their dotfiles."""
     import platformdirs
 
     return platformdirs.user_data_path("entropy-sampler", appauthor=False)

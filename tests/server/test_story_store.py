@@ -13,6 +13,9 @@ import requests
 from support.driving import posix_only
 from support.serving import assert_error, serving
 
+from entropy_sampler.files.paths import config_folder
+from entropy_sampler.server.options import ServerOptions
+
 ROUTE = "/playground/stories"
 
 
@@ -170,3 +173,8 @@ def test_no_record_makes_the_store_unreadable(tiny, tmp_path):
         record = '{"type": "story", "id": "s", "story": "s", "size": 1e999}'
         assert server.send(ROUTE, data=f'{{"tab": "t", "records": [{record}]}}').ok
         assert server.post(ROUTE, tab="u")["before"][-2]["size"] is None
+
+
+def test_stories_are_not_kept_with_the_config():
+    folder = ServerOptions().stories_folder
+    assert not folder.is_relative_to(config_folder())
