@@ -62,6 +62,14 @@ def find_nvcc() -> str | None:
     return shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("nvcc", path=default_bin)
 
 
+def toolkit_folders(backend: Backend) -> list[str]:
+    """Where CUDA's libraries are. Not every toolkit's installer tells the system's loader."""
+    if backend != "cuda" or not (nvcc := find_nvcc()):
+        return []
+    toolkit = Path(nvcc).resolve().parents[1]
+    return [str(file.parent) for file in sorted(toolkit.glob("lib*/libcudart.so"))]
+
+
 def build_options(backend: Backend) -> dict[str, str]:
     """CMake options. Metal is always set, since llama.cpp turns it on by default on macOS."""
     options = {"GGML_METAL": "ON" if backend == "metal" else "OFF"}

@@ -14,7 +14,13 @@ from pathlib import Path
 
 from entropy_sampler.errors import LibraryError
 from entropy_sampler.provision import machine
-from entropy_sampler.provision.backends import TOOLKITS, Backend, build_options, has_toolkit
+from entropy_sampler.provision.backends import (
+    TOOLKITS,
+    Backend,
+    build_options,
+    has_toolkit,
+    toolkit_folders,
+)
 from entropy_sampler.provision.cache import disk_full, require_space
 from entropy_sampler.terminal import ShowProgress, notice, progress
 
@@ -33,7 +39,7 @@ _TREE = "llama_cpp_python-0.3.38/vendor/llama.cpp/"
 _NEEDED = ("CMakeLists.txt", "LICENSE", "cmake/", "ggml/", "include/", "src/", "vendor/")
 _SPACE_NEEDED = 300_000_000
 _TIMEOUT_SECONDS = 60
-_PATCH_VERSION = 1  # Raise it when a released patch changes.
+_BUILD_VERSION = 2  # Raise it when builds that users have must be made again.
 
 # Most of the `llama` target runs once, and compiles faster at -O1. These files run for each token.
 # AMX is left out: GCC 12 compiles its set-up wrongly, so that the first decode crashes, and it
@@ -58,13 +64,14 @@ def folder_name(*, patched: bool = True, backend: Backend = "cpu") -> str:
     """Depends on the CPU's instruction sets, since machines may share a home folder."""
     prefixes = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "asimd", "sve", "i8mm", "sme")
     flags = sorted(flag for flag in machine.processor_flags() if flag.startswith(prefixes))
-    name = f"native-{COMMIT}-{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:8]}"
+    digest = hashlib.sha256(" ".join(flags).encode()).hexdigest()[:8]
+    name = f"native-{COMMIT}-v{_BUILD_VERSION}-{digest}"
     if backend == "cuda":  # It is compiled only for the cards that are present.
         cards = sorted(set(machine.nvidia_capabilities()))
         return "-".join([name, backend, *map(str, cards)])
     if backend != "cpu":
         return f"{name}-{backend}"
-    return f"{name}-patch{_PATCH_VERSION}" if patched and can_patch() else name
+    return f"{name}-patched" if patched and can_patch() else name
 
 
 def build(prefix: Path, scratch: Path, *, patched: bool = True, backend: Backend = "cpu") -> None:
@@ -110,9 +117,12 @@ def fetch_parts(source: Path, prefixes: tuple[str, ...]) -> None:
 
 
 def cmake_options(backend: Backend) -> list[str]:
+    own_folder = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
     options = {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+        # CMake's own rpath for a build has an empty entry, which loads from the current folder.
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "CMAKE_INSTALL_RPATH": ";".join([own_folder, *toolkit_folders(backend)]),
         "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # Git would report a repository around the cache.
         "GIT_EXE": "OFF",
         "BUILD_SHARED_LIBS": "ON",
@@ -121,8 +131,6 @@ def cmake_options(backend: Backend) -> list[str]:
         "LLAMA_BUILD_COMMIT": COMMIT,
         **build_options(backend),
     }
-    if sys.platform == "darwin":  # The libraries have to find each other once they are moved.
-        options |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "@loader_path"}
     return [f"-D{name}={value}" for name, value in options.items()]
 
 

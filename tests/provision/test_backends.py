@@ -76,6 +76,14 @@ def test_cuda_is_compiled_for_each_kind_of_card(equip):
     assert "-DCMAKE_CUDA_ARCHITECTURES=86-real;120-real" in native.cmake_options("cuda")
 
 
+def test_a_cuda_build_finds_its_toolkit_s_libraries(equip, tmp_path, monkeypatch):
+    for file in (nvcc := tmp_path / "cuda/bin/nvcc", tmp_path / "cuda/lib64/libcudart.so"):
+        file.parent.mkdir(parents=True)
+        file.touch(0o755)
+    monkeypatch.setenv("CUDACXX", str(nvcc))
+    assert f"-DCMAKE_INSTALL_RPATH=$ORIGIN;{tmp_path}/cuda/lib64" in native.cmake_options("cuda")
+
+
 def test_a_missing_toolkit_is_named(equip, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "find_compiler", lambda: "c++")
     with pytest.raises(LibraryError, match="needs the CUDA toolkit"):

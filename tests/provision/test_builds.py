@@ -16,7 +16,7 @@ from entropy_sampler.provision import conda_forge, native
 from entropy_sampler.provision.backends import can_compile
 from entropy_sampler.provision.builds import native_build
 from entropy_sampler.provision.cache import cache_home, make_once
-from llama_capi import LibraryError
+from llama_capi import LibraryError, find_library_file
 from llama_capi.declarations import (
     FILE_TYPES,
     GGML_TYPES,
@@ -122,6 +122,13 @@ def test_the_bindings_tests_pass(prefix):
         check=False,
     )
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+
+
+def test_no_library_is_loaded_from_the_current_folder(prefix, tmp_path):
+    for name in ("libstdc++.so.6", "libgomp.so.1", "libgcc_s.so.1"):
+        (tmp_path / name).write_text("Not a library.")
+    command = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])"]
+    subprocess.run([*command, find_library_file(prefix)], cwd=tmp_path, check=True)
 
 
 @pytest.mark.skipif(not (native.can_patch() and can_compile("cpu")), reason="AMX is of x86-64")

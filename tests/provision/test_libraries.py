@@ -55,7 +55,7 @@ def test_setup_chooses_among_cached_libraries(home, library):
 
 
 @pytest.mark.skipif(not native.can_patch(), reason="the patch is for x86-64")
-def test_the_last_release_s_build_is_used_and_doctor_names_the_faster_one(home, library):
+def test_an_unpatched_build_is_used_and_doctor_names_the_faster_one(home, library):
     old = link_prefix(home / "libraries" / native.folder_name(patched=False), library)
     assert doctor()["path"].startswith(f"{old}/")
     assert "setup native" in cli("doctor").stdout
