@@ -23,6 +23,7 @@ from entropy_sampler.provision.identity import (
     library_fingerprint,
     model_fingerprint,
 )
+from entropy_sampler.provision.native import COMMIT
 from entropy_sampler.runtime.models import uses_gpu
 from entropy_sampler.terminal import notice
 from llama_capi import StateError
@@ -123,7 +124,7 @@ class CacheFiles:
             if header["version"] not in range(1, FORMAT_VERSION + 1):
                 raise UnusableError("is from another release")
             for key, (value, origin) in self._identity.items():
-                if header[key] != value:
+                if header[key] != value and not (key == "library" and _pinned(header[key], value)):
                     raise UnusableError(f"is from {origin}")
             count = header["tokens"]
         except (ValueError, KeyError, TypeError, RecursionError):
@@ -164,3 +165,8 @@ def _read_start(file: BinaryIO) -> tuple[bytes, bytes]:
     """The digest and the header's line."""
     file.seek(len(MAGIC))
     return file.read(_DIGEST_BYTES), file.readline(_MAX_HEADER_BYTES)
+
+
+def _pinned(*fingerprints: object) -> bool:
+    """Whether all are builds of our pinned commit, which save their states in one format."""
+    return all(str(each).startswith(f"{COMMIT}-") for each in fingerprints)

@@ -69,6 +69,12 @@ def test_a_cache_from_elsewhere_is_rebuilt(
     assert cache.read_bytes() != before
 
 
+def test_a_cache_outlasts_a_new_build_of_the_pinned_commit(tiny, tmp_path, monkeypatch):
+    for build, cached in (("one", 0), ("two-patched", 200)):
+        monkeypatch.setattr(prompt_cache, "library_fingerprint", lambda _, b=build: f"f5e6915-{b}")
+        assert write(tiny.path, tmp_path / "cache")[0] == cached
+
+
 def test_format_1_is_still_read(tiny, cache):
     body = cache.read_bytes()[len(prompt_cache.MAGIC) + 32 :]
     body = body.replace(b'"version": 2', b'"version": 1')
