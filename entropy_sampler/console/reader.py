@@ -104,7 +104,7 @@ def typed_messages(completions: Mapping[str, Iterable[str]]) -> Iterator[str]:
         completer=NestedCompleter.from_nested_dict(words),
         complete_while_typing=False,
         reserve_space_for_menu=4,
-        output=create_output(always_prefer_tty=True),
+        output=create_output(always_prefer_tty=True) if sys.stderr.isatty() else None,
     )
     while True:
         try:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import zlib
 
 import docx
@@ -212,7 +213,7 @@ def test_generate_appends_to_the_last_chapter(tiny, tmp_path):
     (tmp_path / "1.txt").write_text("One.\n")
     (last := tmp_path / "2.txt").write_text("Two\n")
     command = ("generate", "-m", tiny.path, "--append", "-n", 3, "--logit-bias", "97=60")
-    assert cli(*command, "-f", tmp_path).stdout == "aaa\n"
+    assert cli(*command, "-f", tmp_path).stdout == f"aaa{os.linesep}"
     assert (last.read_text(), (tmp_path / "1.txt").read_text()) == ("Twoaaa\n", "One.\n")
     assert_refused(cli(*command, "Hi"), "-f FILE")
 
