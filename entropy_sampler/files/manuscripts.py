@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from itertools import pairwise
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from entropy_sampler.errors import PromptError, StorageError
 from entropy_sampler.files.reading import MAX_TEXT_BYTES, read_bytes, read_text
@@ -35,12 +35,17 @@ def files_of(path: Path) -> list[Path]:
     return [path / name for name in chapter_names(names, str(path))]
 
 
+def is_hidden(path: PurePath) -> bool:
+    """Such as macOS's `._NAME`, what is in `.trash/`, or Word's lock file `~$NAME`."""
+    return any(part.startswith((".", "~$")) for part in path.parts)
+
+
 def chapter_names(names: Iterable[str], folder: str) -> list[str]:
-    """Those that are chapters, in order. Hidden files and Word's lock files are not."""
+    """Those that are chapters, in order. Hidden files are not."""
     chapters = []
     for name in names:
         path = PurePosixPath(name)
-        if any(part.startswith((".", "~$")) for part in path.parts):
+        if is_hidden(path):
             continue
         if path.suffix.lower() in _OTHER_DOCUMENTS:
             raise PromptError(f"{folder} has {name}. Save it as .docx or text, or move it out.")

@@ -8,7 +8,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from entropy_sampler.errors import PromptError
-from entropy_sampler.files.manuscripts import CHAPTER_SUFFIXES, natural_order, read_manuscript
+from entropy_sampler.files.manuscripts import (
+    CHAPTER_SUFFIXES,
+    is_hidden,
+    natural_order,
+    read_manuscript,
+)
 from entropy_sampler.files.reading import read_text_file
 
 _XHTML = "{http://www.w3.org/1999/xhtml}"
@@ -65,9 +70,9 @@ def text_files(path: Path) -> list[Path]:
 
 
 def _files_in(folder: Path, pattern: str) -> list[Path]:
-    """In order, and without hidden ones, such as macOS's `._NAME` or Word's `~$NAME`."""
+    """In order, and without hidden ones."""
     files = filter(Path.is_file, folder.rglob(pattern))
-    shown = (f for f in files if not re.search(r"(^|/)(\.|~\$)", f.relative_to(folder).as_posix()))
+    shown = (file for file in files if not is_hidden(file.relative_to(folder)))
     return sorted(shown, key=lambda file: natural_order(file.as_posix()))
 
 
