@@ -60,10 +60,11 @@ class CacheFiles:
     def __init__(self, engine: Engine, options: LoadOptions) -> None:
         self._engine = engine
         model = engine.context.model
+        library = _state_format(library_fingerprint(model.library))
         # Each header key's value, and how a mismatch completes "the prompt cache is from ...".
         self._identity = {
             "model": (model_fingerprint(model.path), "another model"),
-            "library": (library_fingerprint(model.library), "another build of libllama"),
+            "library": (library, "another build of libllama"),
             "layout": (list(engine.context.cache_layout), "other cache types or attention"),
             "adaptation": (adaptation_fingerprint(options), "other adapters or RoPE flags"),
             "on_gpu": (uses_gpu(model, options), "another device"),
@@ -123,8 +124,9 @@ class CacheFiles:
             header = _AS_IN_FORMAT_1 | json.loads(line)
             if header["version"] not in range(1, FORMAT_VERSION + 1):
                 raise UnusableError("is from another release")
+            header["library"] = _state_format(str(header["library"]))
             for key, (value, origin) in self._identity.items():
-                if header[key] != value and not (key == "library" and _pinned(header[key], value)):
+                if header[key] != value:
                     raise UnusableError(f"is from {origin}")
             count = header["tokens"]
         except (ValueError, KeyError, TypeError, RecursionError):
@@ -167,6 +169,6 @@ def _read_start(file: BinaryIO) -> tuple[bytes, bytes]:
     return file.read(_DIGEST_BYTES), file.readline(_MAX_HEADER_BYTES)
 
 
-def _pinned(*fingerprints: object) -> bool:
-    """Whether all are builds of our pinned commit, which save their states in one format."""
-    return all(str(each).startswith(f"{COMMIT}-") for each in fingerprints)
+def _state_format(fingerprint: str) -> str:
+    """All builds of our pinned commit save states alike. Any other library counts as its own."""
+    return COMMIT if fingerprint.startswith(f"{COMMIT}-") else fingerprint
