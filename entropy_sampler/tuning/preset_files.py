@@ -28,7 +28,7 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
     if findings.has_favourites:
         rows[PREFERRED] = favourites(findings, store)[0]
     texts = [_as_preset(findings, row).encode(errors="replace") for row in findings.rows]
-    written = store.fact(_WRITTEN_FACT) or _unrecorded_presets(findings, store.folder)
+    written = store.fact(_WRITTEN_FACT) or _digests_of_unedited(findings, store.folder)
     unedited = {*written, *map(_digest, texts)}
     store.set_fact(_WRITTEN_FACT, sorted(unedited))
 
@@ -50,21 +50,22 @@ def write_presets(findings: Findings, store: Store) -> dict[str, Path]:
     return paths
 
 
-def _unrecorded_presets(findings: Findings, folder: Path) -> list[str]:
-    """For a run that has no record of its presets: those that say no more than one of its rows."""
-    digests = []
+def _digests_of_unedited(findings: Findings, folder: Path) -> list[str]:
+    """For a run that stored none: the files that have a row's settings, and no comment."""
+    expected, digests = [_preset_settings(row) for row in findings.rows], []
     for path in folder.glob("*.toml"):
         with suppress(SettingsError):
-            data, settings = path.read_bytes(), build_settings(path, {})
-            if b"#" not in data and any(_is_of(settings, row) for row in findings.rows):
+            data = path.read_bytes()
+            if b"#" not in data and build_settings(path, {}) in expected:
                 digests.append(_digest(data))
     return digests
 
 
-def _is_of(settings: Settings, row: Row) -> bool:
-    chosen = row.configuration
-    left_out = {name for name in PER_RUN_SETTINGS if name not in chosen.point}
-    return settings == replace(chosen.settings, **{n: getattr(Settings(), n) for n in left_out})
+def _preset_settings(row: Row) -> Settings:
+    """What the row's preset loads as."""
+    chosen, defaults = row.configuration, vars(Settings())
+    left_out = (name for name in PER_RUN_SETTINGS if name not in chosen.point)
+    return replace(chosen.settings, **{name: defaults[name] for name in left_out})
 
 
 def _as_preset(findings: Findings, row: Row) -> str:
