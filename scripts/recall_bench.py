@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import re
+import sys
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
@@ -63,7 +64,7 @@ def ask_about(
         for fact in book["facts"]:
             source, cue = (renamed(fact[key], book["names"]) for key in ("source", "cue"))
             if source not in text[:start]:
-                continue
+                sys.exit(f"error: {source!r} does not come before the window.")
             tokens, layout = encoder.encode(RawPrompt([f"{kept}\n\n{cue}"]), settings)
             marks = {"asked": True, "found": source in encoder.tokenizer.decode(tokens)}
             if engine:
